@@ -1,0 +1,77 @@
+"""Runs the benchmarks, prints a table and writes <family>.json."""
+
+import argparse
+import json
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import gemm
+from .harness import measure
+
+FAMILIES = {"gemm": gemm.cases}
+
+
+def table_line(row: dict[str, Any]) -> str:
+    peer, peer_us = min(row["peers"].items(), key=lambda item: item[1])
+    limit, extra = ("-", "-")
+    if "limit_us" in row:
+        limit, extra = f"{row['limit_us']:.1f}", f"{row['peak_bytes'] / 1e6:.1f}"
+    return f"{row['case']:30}{row['us']:12.1f}{limit:>10}{extra:>10}{peer_us:12.1f}{peer_us / row['us']:9.2f}x  {peer}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("family", nargs="?", choices=FAMILIES, help="default: all")
+    parser.add_argument("--out", type=Path, help="folder for the results")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases whose name matches")
+    parser.add_argument("--rounds", type=int, default=7, help="batches to take the median of")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU that torch can use, and there is none")
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {args.rounds}")
+    try:
+        wanted = re.compile(args.match)
+    except re.error as error:
+        parser.error(f"--match must be a regular expression, got {args.match!r}: {error}")
+
+    device = torch.device(args.device)
+    selected = {
+        family: cases
+        for family in ([args.family] if args.family else FAMILIES)
+        if (cases := [(name, make) for name, make in FAMILIES[family](device) if wanted.search(name)])
+    }
+    if not selected:
+        parser.error(f"--match must fit a case such as gemm/aifb/fp32/fwd, got {args.match!r}")
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+
+    machine = {
+        "cpu": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    }
+    if device.type == "cuda":
+        machine = {"gpu": torch.cuda.get_device_name()}
+    print(*machine.values(), f"torch {torch.__version__}", sep=", ")
+    print(
+        f"{'case':30}{'us':>12}{'limit us':>10}{'extra MB':>10}{'peer us':>12}{'speed-up':>10}  fastest peer"
+    )
+    for family, cases in selected.items():
+        rows = []
+        for name, make in cases:
+            torch.manual_seed(0)
+            rows.append(measure(name, make(), device, args.rounds))
+            print(table_line(rows[-1]), flush=True)
+        if args.out:
+            report = {**machine, "torch": torch.__version__, "results": rows}
+            (args.out / f"{family}.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""segment_matmul on graph and MoE workloads, a sweep between them, and grouped_matmul."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tilewright import grouped_matmul, segment_matmul
+
+from .harness import DTYPES, Case, Run
+
+
+@dataclass(frozen=True)
+class Workload:
+    groups: int
+    rows: int
+    sigma: float
+    k: int
+    n: int
+
+    def sizes(self) -> Tensor:
+        generator = torch.Generator().manual_seed(0)
+        shares = (torch.randn(self.groups, generator=generator, dtype=torch.float64) * self.sigma).exp()
+        sizes = (shares / shares.sum() * self.rows).long()
+        sizes[sizes.argmax()] += self.rows - sizes.sum()
+        return sizes
+
+
+# Group and row counts of public data sets. The segments' sizes are log-normal, not the data sets' own.
+GRAPHS = {
+    "aifb": Workload(90, 58_086, 1.5, 64, 64),
+    "fb15k": Workload(474, 544_230, 1.5, 128, 128),
+    "bgs64": Workload(206, 1_832_398, 2.5, 64, 64),
+    "bgs128": Workload(206, 1_832_398, 2.5, 128, 128),
+    "wikikg2": Workload(1070, 4_000_000, 2.5, 32, 32),
+    "mag": Workload(4, 1_939_743, 1.5, 256, 256),
+}
+EXPERTS = {
+    "qwen3-up": Workload(128, 65_536, 0.3, 2048, 1536),
+    "qwen3-down": Workload(128, 65_536, 0.3, 768, 2048),
+    "mixtral-up": Workload(8, 16_384, 0.3, 4096, 28_672),
+    "dsv3-up": Workload(32, 32_768, 0.3, 7168, 4096),
+}
+DECODE = Workload(128, 512, 0.3, 2048, 1536)
+SWEEP = {
+    f"sweep-{width}": Workload(64, 2**26 // width, 1.0, width, width)
+    for width in (16, 48, 96, 100, 160, 192, 320, 512, 1024)
+}
+
+
+def segment_case(workload: Workload, precision: str, train: bool, device: torch.device) -> Case:
+    groups, rows, k, n = workload.groups, workload.rows, workload.k, workload.n
+    randn = partial(torch.randn, device=device, dtype=DTYPES[precision])
+    inputs, other = randn(rows, k, requires_grad=train), randn(groups, k, n, requires_grad=train)
+    grad = randn(rows if train else 0, n)
+    sizes = workload.sizes().tolist()
+    ptr = torch.tensor([0, *sizes], device=device).cumsum(0)
+
+    def step(product: Callable[[], Tensor]) -> Run:
+        def run() -> list[Tensor]:
+            out = product()
+            return [out, *torch.autograd.grad(out, (inputs, other), grad)] if train else [out]
+
+        return run
+
+    @torch.no_grad()
+    def loop() -> list[Tensor]:
+        """The fastest form of the loop: no autograd, and every product written in place."""
+        out, segments = inputs.new_empty(rows, n), inputs.split(sizes)
+        for x, weight, y in zip(segments, other, out.split(sizes), strict=True):
+            torch.mm(x, weight, out=y)
+        if not train:
+            return [out]
+        grad_inputs, grad_other = torch.empty_like(inputs), torch.empty_like(other)
+        parts = zip(segments, other, grad.split(sizes), grad_inputs.split(sizes), grad_other, strict=True)
+        for x, weight, dy, dx, dw in parts:
+            torch.mm(dy, weight.T, out=dx)
+            torch.mm(x.T, dy, out=dw)
+        return [out, grad_inputs, grad_other]
+
+    peers: dict[str, Run] = {"torch.mm loop": loop}
+    if device.type == "cuda" and precision == "bf16" and groups < 1024 and k % 8 == 0 and n % 8 == 0:
+        ends = ptr[1:].int()
+        peers["torch._grouped_mm"] = step(lambda: torch._grouped_mm(inputs, other, ends))
+    if precision != "bf16" and importlib.util.find_spec("pyg_lib"):
+        pyg_ops = importlib.import_module("pyg_lib").ops
+        peers["pyg-lib"] = step(lambda: pyg_ops.segment_matmul(inputs, ptr, other))
+
+    # A training step at best moves each activation's bytes 2.5 times: it reads the output gradient once.
+    forward_bytes = (rows * (k + n) + other.numel()) * inputs.element_size()
+    return Case(
+        ours=step(lambda: segment_matmul(inputs, ptr, other)),
+        peers=peers,
+        precision=precision,
+        bytes_moved=forward_bytes * 5 // 2 if train else forward_bytes,
+        flops=(6 if train else 2) * rows * k * n,
+        shape=f"G={groups} M={rows} sigma={workload.sigma} K={k} N={n}",
+    )
+
+
+def grouped_case(device: torch.device) -> Case:
+    inputs = [torch.randn(200 + 37 * index, 32 + 8 * (index % 9), device=device) for index in range(64)]
+    others = [torch.randn(rows.shape[1], 64, device=device) for rows in inputs]
+    return Case(
+        ours=lambda: grouped_matmul(inputs, others),
+        peers={"torch.mm loop": lambda: list(map(torch.mm, inputs, others))},
+        precision="fp32",
+        bytes_moved=sum(a.nbytes + b.nbytes + 4 * 64 * len(a) for a, b in zip(inputs, others, strict=True)),
+        flops=sum(2 * 64 * rows.numel() for rows in inputs),
+        shape="64 matrices, M=200+37i K=32+8(i mod 9) N=64",
+    )
+
+
+def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:
+    """Names, each with a function that makes its tensors. The CPU has no TF32, and runs the graphs alone."""
+    tables = [(GRAPHS, ["fp32", "bf16"])]
+    if device.type == "cuda":
+        tables = [(GRAPHS, ["fp32", "tf32", "bf16"]), (EXPERTS, ["bf16"]), (SWEEP, ["fp32", "tf32", "bf16"])]
+    for table, precisions in tables:
+        for name, workload in table.items():
+            for precision in precisions:
+                for mode in ("fwd", "train"):
+                    make = partial(segment_case, workload, precision, mode == "train", device)
+                    yield f"gemm/{name}/{precision}/{mode}", make
+    if device.type == "cuda":
+        yield "gemm/qwen3-decode/bf16/fwd", partial(segment_case, DECODE, "bf16", False, device)
+    yield "gemm/grouped-64/fp32/fwd", partial(grouped_case, device)

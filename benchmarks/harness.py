@@ -1,0 +1,84 @@
+"""What every family's benchmark shares: a case, its measurement, and the device's limits."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright._timing import median_microseconds
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Run = Callable[[], list[Tensor]]
+
+
+@dataclass
+class Case:
+    ours: Run
+    peers: dict[str, Run]  # the first is the reference for checking
+    precision: str
+    bytes_moved: int
+    flops: int
+    shape: str
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if precision == "tf32" else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+@cache
+def copy_bytes_per_us(device: torch.device) -> float:
+    source = torch.randn(2**28, device=device)
+    destination = torch.empty_like(source)
+    return (
+        2 * source.nbytes / median_microseconds({"copy": lambda: destination.copy_(source)}, device)["copy"]
+    )
+
+
+@cache
+def flops_per_us(device: torch.device, precision: str) -> float:
+    if precision == "fp32":  # three TF32 products, which beat the fp32 units
+        return flops_per_us(device, "tf32") / 3
+    size = 8192
+    a, b = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
+    with matmul_precision(precision):
+        return 2 * size**3 / median_microseconds({"mm": lambda: a @ b.T}, device, rounds=3)["mm"]
+
+
+def check(name: str, case: Case) -> None:
+    tolerance = {"fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
+    reference = next(iter(case.peers.values()))
+    for actual, expected in zip(case.ours(), reference(), strict=True):
+        error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
+        if not error <= tolerance * scale:
+            raise AssertionError(f"{name}: differs from PyTorch by {error:.3g}, in values up to {scale:.3g}")
+
+
+def peak_extra_bytes(run: Run) -> int:
+    """Beyond the inputs and what the call returns."""
+    torch.cuda.reset_peak_memory_stats()
+    results = run()
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return extra
+
+
+def measure(name: str, case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
+    with matmul_precision(case.precision):
+        check(name, case)
+        times = median_microseconds({"ours": case.ours, **case.peers}, device, rounds)
+        row: dict[str, Any] = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
+        if device.type == "cuda":
+            rate = flops_per_us(device, case.precision)
+            row["limit_us"] = round(max(case.bytes_moved / copy_bytes_per_us(device), case.flops / rate), 1)
+            row["peak_bytes"] = peak_extra_bytes(case.ours)
+    return row | {"peers": {peer: round(us, 1) for peer, us in times.items()}}

@@ -1,0 +1,81 @@
+// Hopper's barriers, and the ring of stages that a producer and its consumers pass through them.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "device/shared_memory.cuh"
+
+namespace tilewright {
+
+inline constexpr int kWarpgroupThreads = 128;
+
+// Counts arrivals and, for the copy engine, bytes.
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// Known to the compiler to be the same across a warp, so what depends on it stays in uniform registers.
+TW_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+
+// A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
+TW_DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Orders this thread's stores to shared memory before later reads by wgmma or the copy engine.
+TW_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A position in a ring. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
+// on the first lap; consumers wait on its `full` barrier with `phase`.
+struct RingPosition {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  TW_DEVICE void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+template <int kMaxStages>
+struct RingBarriers {
+  Barrier full[kMaxStages];
+  Barrier empty[kMaxStages];
+
+  // For one thread; the block or cluster synchronises afterwards.
+  TW_DEVICE void initialise(int consumers) {
+    for (int stage = 0; stage < kMaxStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumers);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  TW_DEVICE void wait_empty(const RingPosition& at) { empty[at.stage].wait(at.phase ^ 1); }
+  TW_DEVICE void wait_full(const RingPosition& at) { full[at.stage].wait(at.phase); }
+};
+
+// Writes 16 bytes to the same shared address in block `rank` of the cluster, and counts them on its
+// `barrier`.
+TW_DEVICE void send_to_block(int rank, void* destination, const int4& value, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          cute::set_block_rank(shared_address(destination), rank)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
+      "r"(cute::set_block_rank(shared_address(&barrier), rank))
+      : "memory");
+}
+
+// Dynamic shared memory from its first multiple of 1024 bytes, where the swizzle starts over.
+template <class Storage>
+TW_DEVICE Storage& aligned_shared() {
+  extern __shared__ char dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared + (-shared_address(dynamic_shared) & 1023));
+}
+
+template <class Storage>
+inline constexpr int kAlignedSharedBytes = sizeof(Storage) + 1024;
+
+}  // namespace tilewright

@@ -1,0 +1,30 @@
+// Integer helpers for code that runs on both the host and the GPU.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__CUDACC__)
+#define TW_HOST_DEVICE __host__ __device__ __forceinline__
+#define TW_DEVICE __device__ __forceinline__
+#else
+#define TW_HOST_DEVICE inline
+#endif
+
+namespace tilewright {
+
+template <class T, class U>
+TW_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T, class U>
+TW_HOST_DEVICE constexpr T round_up(T value, U multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// `value`, or `limit` if that is smaller: how much of a 64-bit remainder fits a tile.
+TW_HOST_DEVICE constexpr int at_most(int64_t value, int limit) {
+  return value < limit ? static_cast<int>(value) : limit;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,63 @@
+// Shared memory by 32-bit address: the swizzle, matrix loads and asynchronous copies of sm_80 and later.
+#pragma once
+
+#include "device/host_device.h"
+
+namespace tilewright {
+
+TW_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The byte offset of 16-byte unit `unit` of 128-byte line `line`, in the layout that the copy engine and
+// wgmma call the 128-byte swizzle. The same unit of eight consecutive lines covers every bank.
+TW_DEVICE uint32_t swizzled(int line, int unit) { return line * 128 + ((unit ^ (line & 7)) << 4); }
+
+TW_DEVICE void load_shared(uint32_t address, uint32_t& word) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
+}
+
+TW_DEVICE void load_shared(uint32_t address, uint32_t& first, uint32_t& second) {
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(first), "=r"(second) : "r"(address));
+}
+
+TW_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Four matrices of 8 lines by 16 bytes. Lane i gives the address of line i % 8 of matrix i / 8.
+template <bool kTransposed>
+TW_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  }
+}
+
+// Fills kBytes (4 or 16) at `address` with `valid_bytes` of `source` and then zeros.
+template <int kBytes>
+TW_DEVICE void copy_async(uint32_t address, const void* source, int valid_bytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+                 "r"(valid_bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source),
+                 "r"(valid_bytes));
+  }
+}
+
+TW_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int kPending>
+TW_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace tilewright

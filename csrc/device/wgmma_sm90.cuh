@@ -1,0 +1,101 @@
+// A warpgroup's asynchronous 64 x N matrix product over 32 bytes of depth. For T = float the operands are
+// TF32.
+//
+// Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * h and columns 8 * j + 2 * (t % 4) + e of the sum, in
+// element 4 * j + 2 * h + e.
+#pragma once
+
+// Every N that is a multiple of 8.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
+#include <cute/layout.hpp>
+
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "device/numeric.cuh"
+
+namespace tilewright {
+
+// An operand in swizzled 128-byte lines. The lines run along the depth or, if kTransposed (16-bit types
+// only), along the other dimension, in boxes of 64 x 64.
+template <bool kTransposed>
+struct SharedOperand {
+  uint32_t low_word;
+
+  TW_DEVICE explicit SharedOperand(uint32_t address) {
+    constexpr uint32_t kBoxStride = 8192 / 16;
+    low_word = (address & 0x3ffff) / 16 | kBoxStride << 16;
+  }
+
+  // The descriptor for the `step`th 32 bytes of depth.
+  TW_DEVICE uint64_t at(int step) const {
+    constexpr uint64_t kEightLines = 1024 / 16, kSwizzle128 = 1;
+    return (low_word + step * (kTransposed ? 16 * 128 : 32) / 16) | kEightLines << 32 | kSwizzle128 << 62;
+  }
+};
+
+namespace detail {
+
+template <class T>
+using CuteType =
+    std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
+                       std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
+
+template <class T, int kCols>
+using WgmmaShape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;
+
+template <bool kTransposed>
+inline constexpr auto kMajor = kTransposed ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K;
+
+template <class Atom, int... kIndex, class... Operands>
+TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* sum, bool accumulate,
+                     Operands... operands) {
+  Atom::fma(operands..., sum[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+}
+
+}  // namespace detail
+
+// Uses the first kCols / 2 elements of `sum`.
+template <class T, int kCols, bool kTransposedA, bool kTransposedB>
+TW_DEVICE void wgmma(float* sum, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
+                     bool accumulate) {
+  using Atom =
+      decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
+                                                detail::WgmmaShape<T, kCols>, detail::kMajor<kTransposedA>,
+                                                detail::kMajor<kTransposedB>>());
+  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a.at(step), b.at(step));
+}
+
+// The same with A in registers, laid out as for warp_mma.
+template <class T, int kCols>
+TW_DEVICE void wgmma(float* sum, const uint32_t (&a)[4], SharedOperand<false> b, int step, bool accumulate) {
+  using Atom = decltype(cute::SM90::GMMA::rs_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
+                                                         detail::WgmmaShape<T, kCols>>());
+  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a[0], a[1], a[2], a[3],
+                      b.at(step));
+}
+
+TW_DEVICE void wgmma_begin() { cute::warpgroup_arrive(); }
+TW_DEVICE void wgmma_commit() { cute::warpgroup_commit_batch(); }
+
+template <int kPending>
+TW_DEVICE void wgmma_wait() {
+  cute::warpgroup_wait<kPending>();
+}
+
+// Stops the compiler from moving uses of these registers across the asynchronous instructions around them.
+template <int kCount, class Register>
+TW_DEVICE void pin_registers(Register* registers) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
+}
+
+// The counterpart of load_matrices<true>.
+TW_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+}  // namespace tilewright

@@ -1,0 +1,89 @@
+// 16-bit weight gradients on the stream mainloop: the rows are K, and the depth is one piece of a group's
+// rows.
+#include "kernels/gemm/stream_sm90.cuh"
+
+namespace tilewright::gemm {
+namespace {
+
+template <class Element>
+struct OuterPolicy {
+  using T = Element;
+  static constexpr int kRowStep = kBox;
+  static constexpr bool kColsTransposed = true;
+  static constexpr bool kRowsTransposed = true;
+
+  TensorMap col_map;
+  TensorMap row_map;
+  TensorMap out_map;
+  SumTarget target;
+  int cluster_cols;
+
+  TW_DEVICE bool begin() const { return begin_sum(target); }
+
+  template <class Claim, class Publish>
+  TW_DEVICE void schedule(Claim&& claim, Publish&& publish) const {
+    const int rows = static_cast<int>(target.out.first.rows);
+    const uint32_t row_tiles = ceil_div(rows, kStreamRows);
+    const uint32_t col_tiles = ceil_div(static_cast<int>(target.out.first.cols), cluster_cols);
+    const uint32_t tiles = row_tiles * col_tiles;
+    const RowRanges ranges(target.ptr, target.partition);
+    for (uint32_t item; (item = claim()) / tiles < target.partition.ranges;) {
+      const TileIndex<uint32_t> at = banded_tile(item % tiles, row_tiles, col_tiles);
+      const int first_row = at.row * kStreamRows;
+      ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
+        publish({.group = piece.group,
+                 .first_row = first_row,
+                 .rows = min(rows - first_row, kStreamRows),
+                 .first_col = static_cast<int>(at.col) * cluster_cols,
+                 .first_depth = static_cast<int>(piece.begin),
+                 .depth = static_cast<int>(piece.rows),
+                 .slot = piece.slot});
+      });
+    }
+  }
+
+  TW_DEVICE BoxCorner col_corner(const StreamWork& work, int col, int depth) const {
+    return ragged_corner<kBox>(col, work.first_depth + depth, work.depth - depth);
+  }
+
+  TW_DEVICE BoxCorner row_corner(const StreamWork& work, int row, int depth) const {
+    return col_corner(work, work.first_row + row, depth);
+  }
+
+  TW_DEVICE void finish(const StreamWork& work, const StreamSums& sums, int col,
+                        StreamOutput<T>& output) const {
+    if (work.slot < 0) {
+      output.store(
+          sums, work.rows, out_map, [](float sum, int) { return sum; },
+          [&](int row) { return BoxCorner{col, work.first_row + row, work.group}; });
+      return;
+    }
+    const Matrix partial = target.partials[work.slot];
+    const int stride = static_cast<int>(partial.cols), cols_left = stride - col - output.col_of(0);
+    float* line = &element<float>(partial, work.first_row + threadIdx.x % 4 * 2, col + output.col_of(0));
+#pragma unroll
+    for (int row = 0; row < kStreamRows; row += 8, line += 8 * stride) {
+      if (row >= work.rows) break;
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        if (index / 2 * 8 < cols_left) line[index % 2 * stride + index / 2 * 8] = sums[row / 2 + index];
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
+  const int64_t rows = problem.left.cols, cols = problem.right.cols;
+  const StreamShape shape =
+      StreamShape::make(plan, rows, cols, plan.partition.ranges * output_tiles(plan, rows, cols), gpu);
+  with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
+    const OuterPolicy<ElementOf<kMath>> policy{
+        TensorMap::ragged(problem.right, kBox), TensorMap::ragged(problem.left, kBox),
+        TensorMap::of_stack(problem.out, problem.ptr.groups, kBox), target, plan.cluster * kStreamCols};
+    launch_stream(policy, shape, plan, gpu);
+  });
+}
+
+}  // namespace tilewright::gemm

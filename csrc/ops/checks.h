@@ -1,0 +1,115 @@
+// Argument checks. Each error names the operator, the argument, what was expected and what was received.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <sstream>
+
+#include "ops/tensors.h"
+
+namespace tilewright::ops {
+
+// A tensor with the name that errors call it by, such as `others[3]`.
+struct Argument {
+  const char* name;
+  const Tensor& tensor;
+  int64_t index = -1;
+};
+
+inline std::ostream& operator<<(std::ostream& stream, const Argument& argument) {
+  stream << argument.name;
+  return argument.index < 0 ? stream : stream << '[' << argument.index << ']';
+}
+
+template <class Sizes>
+std::string shape_text(const Sizes& sizes) {
+  std::string text;
+  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+inline std::string dtype_text(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::Half:
+      return "float16";
+    case ScalarType::Float:
+      return "float32";
+    case ScalarType::Double:
+      return "float64";
+    case ScalarType::Byte:
+      return "uint8";
+    case ScalarType::Char:
+      return "int8";
+    case ScalarType::Short:
+      return "int16";
+    case ScalarType::Int:
+      return "int32";
+    case ScalarType::Long:
+      return "int64";
+    case ScalarType::ComplexFloat:
+      return "complex64";
+    case ScalarType::ComplexDouble:
+      return "complex128";
+    default:
+      std::string name = torch::headeronly::toString(tensor.scalar_type());
+      std::transform(name.begin(), name.end(), name.begin(), ::tolower);
+      return name;
+  }
+}
+
+inline std::string device_text(const Tensor& tensor) {
+  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
+  return tensor.is_cpu() ? "cpu" : "another kind of device";
+}
+
+inline bool same_device(const Tensor& a, const Tensor& b) {
+  return a.is_cpu() ? b.is_cpu() : b.is_cuda() && a.get_device_index() == b.get_device_index();
+}
+
+struct Checks {
+  const char* op;
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    std::ostringstream message;
+    ((message << op << ": ") << ... << parts);
+    throw std::runtime_error(message.str());
+  }
+
+  // `dims` names the dimensions, as in "[M, K]".
+  void rank(const Argument& argument, int64_t rank, const char* dims) const {
+    if (argument.tensor.dim() != rank) {
+      fail(argument, " must be ", rank, "-D ", dims, ", got shape ", shape_text(argument.tensor.sizes()));
+    }
+  }
+
+  void shape(const Argument& argument, std::initializer_list<int64_t> expected, const char* dims) const {
+    if (!std::ranges::equal(argument.tensor.sizes(), expected)) {
+      fail(argument, " must have shape ", dims, " = ", shape_text(expected), ", got ",
+           shape_text(argument.tensor.sizes()));
+    }
+  }
+
+  // For the argument that sets the call's dtype and device.
+  void floating(const Argument& argument) const {
+    if (!floating_dtype(argument.tensor)) {
+      fail(argument, " must be bfloat16, float16, float32 or float64, got ", dtype_text(argument.tensor));
+    }
+    if (!argument.tensor.is_cpu() && !argument.tensor.is_cuda()) {
+      fail(argument, " must be on the CPU or a CUDA device, got ", device_text(argument.tensor));
+    }
+  }
+
+  void same_dtype_and_device(const Argument& argument, const Argument& model) const {
+    if (argument.tensor.scalar_type() != model.tensor.scalar_type()) {
+      fail(argument, " must have the dtype of ", model, ", ", dtype_text(model.tensor), ", got ",
+           dtype_text(argument.tensor));
+    }
+    if (!same_device(model.tensor, argument.tensor)) {
+      fail(argument, " must be on the device of ", model, ", ", device_text(model.tensor), ", got ",
+           device_text(argument.tensor));
+    }
+  }
+};
+
+}  // namespace tilewright::ops

@@ -1,0 +1,83 @@
+// Runs a family's kernels where a call's tensors live: on the CPU, or on their GPU and its current stream.
+#pragma once
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
+
+#include <cstring>
+#include <vector>
+
+#include "ops/tensors.h"
+#include "runtime/gpu.h"
+
+namespace tilewright::ops {
+
+class Executor final : public Gpu {
+ public:
+  explicit Executor(const Tensor& tensor) {
+    if (!tensor.is_cuda()) return;
+#if TILEWRIGHT_CUDA
+    index = tensor.get_device_index();
+    guard_.emplace(index);
+    info = activate_device(index);
+    stream = current_stream(index);
+#else
+    throw std::runtime_error(
+        "tilewright was built for the CPU only, but got a GPU tensor. Put nvcc on PATH and rebuild with: "
+        "TILEWRIGHT_BACKEND=cuda pip install .");
+#endif
+  }
+
+  bool on_gpu() const { return guard_.has_value(); }
+
+  template <class Problem>
+  void run(const Problem& problem) {
+#if TILEWRIGHT_CUDA
+    if (on_gpu()) {
+      // Frees the problem's workspace for the next one. The stream keeps them in order.
+      const size_t kept = scratch_.size();
+      run_on_gpu(problem, *this);
+      scratch_.erase(scratch_.begin() + kept, scratch_.end());
+      return;
+    }
+#endif
+    run_on_cpu(problem);
+  }
+
+  void* scratch(size_t bytes) override {
+    const Allocator allocator{aoti_torch_dtype_uint8(), aoti_torch_device_type_cuda(), index};
+    return scratch_.emplace_back(allocator.empty(bytes)).mutable_data_ptr();
+  }
+
+  // torch keeps a pinned buffer alive until its copy has run, or as long as a CUDA graph that captured it.
+  void* upload(const void* data, size_t bytes) override {
+    const int64_t size = bytes, stride = 1;
+    AtenTensorHandle handle = nullptr;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided_pinned(1, &size, &stride, aoti_torch_dtype_uint8(),
+                                                           aoti_torch_device_type_cpu(), 0, &handle));
+    const Tensor pinned(handle);
+    std::memcpy(pinned.mutable_data_ptr(), data, bytes);
+    void* destination = scratch(bytes);
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(scratch_.back().get(), pinned.get(), /*non_blocking=*/1));
+    return destination;
+  }
+
+ private:
+  // The function lives in libtorch_cuda.so, which the torch that builds this library may lack.
+  static void* current_stream(int device) {
+    static const auto get_stream = [] {
+      void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+      void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+      if (!symbol) throw std::runtime_error("tilewright was built for CUDA, but this torch was not");
+      return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(symbol);
+    }();
+    void* stream = nullptr;
+    TORCH_ERROR_CODE_CHECK(get_stream(device, &stream));
+    return stream;
+  }
+
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  std::vector<Tensor> scratch_;
+};
+
+}  // namespace tilewright::ops

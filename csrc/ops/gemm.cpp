@@ -1,0 +1,197 @@
+// segment_matmul and grouped_matmul: schemas, argument checks, allocation and dispatch.
+#include "kernels/gemm/gemm.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <tuple>
+
+#include "ops/checks.h"
+#include "ops/executor.h"
+#include "runtime/switches.h"
+
+namespace tilewright::ops {
+namespace {
+
+gemm::Offsets as_offsets(const Tensor& ptr) {
+  return {ptr.const_data_ptr(), ptr.stride(0), static_cast<int>(ptr.size(0) - 1),
+          ptr.scalar_type() == ScalarType::Long};
+}
+
+void check_ptr_values(const Checks& check, const gemm::Offsets& ptr, int64_t rows) {
+  for (int index = 0; index <= ptr.groups; ++index) {
+    if (ptr.entry_valid(index, rows)) continue;
+    if (ptr[index] < 0 || ptr[index] > rows) {
+      check.fail("ptr[", index, "] must be within 0..M = 0..", rows, ", got ", ptr[index]);
+    }
+    check.fail("ptr[", index, "] must be at least the entry before it, ", ptr[index - 1], ", got ",
+               ptr[index]);
+  }
+}
+
+// Returns the number of groups.
+int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument& rows) {
+  check.rank({"ptr", ptr}, 1, "[G + 1]");
+  if (ptr.scalar_type() != ScalarType::Int && ptr.scalar_type() != ScalarType::Long) {
+    check.fail("ptr must be int32 or int64, got ", dtype_text(ptr));
+  }
+  if (!ptr.is_cpu() && !same_device(rows.tensor, ptr)) {
+    check.fail("ptr must be on the CPU or the device of ", rows, ", ", device_text(rows.tensor), ", got ",
+               device_text(ptr));
+  }
+  if (ptr.size(0) < 1 || ptr.size(0) > gemm::kMaxGroups + 1) {
+    check.fail("ptr must have G + 1 entries, with G within 0..", gemm::kMaxGroups, ", got ", ptr.size(0));
+  }
+  if (ptr.is_cpu()) {
+    check_ptr_values(check, as_offsets(ptr), rows.tensor.size(0));
+  } else if (check_device_arguments()) {
+    const Tensor copy = torch::stable::to(ptr, torch::stable::Device(torch::stable::DeviceType::CPU));
+    check_ptr_values(check, as_offsets(copy), rows.tensor.size(0));
+  }
+  return ptr.size(0) - 1;
+}
+
+// `ptr` where the executor's kernels can read it.
+gemm::Offsets place_offsets(const Tensor& ptr, Executor& executor) {
+  const gemm::Offsets offsets = as_offsets(ptr);
+  if (!executor.on_gpu() || !ptr.is_cpu()) return offsets;
+  std::vector<int64_t> entries(offsets.groups + 1);
+  for (int index = 0; index <= offsets.groups; ++index) entries[index] = offsets[index];
+  return {executor.upload(entries.data(), entries.size() * sizeof(int64_t)), 1, offsets.groups, true};
+}
+
+Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& other,
+                      const std::optional<Tensor>& bias, std::optional<bool> allow_tf32) {
+  const Checks check{"segment_matmul"};
+  const Argument rows{"inputs", inputs};
+  check.rank(rows, 2, "[M, K]");
+  check.floating(rows);
+  check.rank({"other", other}, 3, "[G, K, N]");
+  check.same_dtype_and_device({"other", other}, rows);
+  const int64_t groups = check_ptr(check, ptr, rows);
+  if (groups != other.size(0)) {
+    check.fail("ptr must have one entry more than other has matrices, ", other.size(0) + 1, ", got ",
+               groups + 1);
+  }
+  check.shape({"other", other}, {groups, inputs.size(1), other.size(2)}, "[G, K, N]");
+  if (bias) {
+    check.shape({"bias", *bias}, {groups, other.size(2)}, "[G, N]");
+    check.same_dtype_and_device({"bias", *bias}, rows);
+  }
+
+  Executor executor(inputs);
+  Tensor out = Allocator::like(inputs).empty(inputs.size(0), other.size(2));
+  executor.run(gemm::SegmentProduct{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other),
+                                    as_matrix(bias), as_matrix(out), allow_tf32.value_or(false)});
+  return out;
+}
+
+// The gradients of inputs (given `other`), of other (given `inputs`) and of the bias. One that is not asked
+// for is empty. With `transposed`, other's comes as [G, N, K], the layout of a parameter stored that way.
+std::tuple<Tensor, Tensor, Tensor> segment_matmul_backward(const Tensor& grad, const Tensor& ptr,
+                                                           const std::optional<Tensor>& inputs,
+                                                           const std::optional<Tensor>& other, bool bias,
+                                                           bool transposed, bool allow_tf32) {
+  const Checks check{"segment_matmul's backward"};
+  const Argument rows{"grad", grad};
+  check.rank(rows, 2, "[M, N]");
+  check.floating(rows);
+  const int64_t groups = check_ptr(check, ptr, rows);
+  if (inputs) {
+    check.rank({"inputs", *inputs}, 2, "[M, K]");
+    check.shape({"inputs", *inputs}, {grad.size(0), inputs->size(1)}, "[M, K]");
+    check.same_dtype_and_device({"inputs", *inputs}, rows);
+  }
+  if (other) {
+    check.rank({"other", *other}, 3, "[G, K, N]");
+    check.shape({"other", *other}, {groups, inputs ? inputs->size(1) : other->size(1), grad.size(1)},
+                "[G, K, N]");
+    check.same_dtype_and_device({"other", *other}, rows);
+  }
+
+  Executor executor(grad);
+  const Allocator allocator = Allocator::like(grad);
+  const gemm::Offsets offsets = place_offsets(ptr, executor);
+  const Matrix values = as_matrix(grad);
+  const Matrix left = transposed ? values : as_matrix(inputs);
+  const Matrix right = transposed ? as_matrix(inputs) : values;
+  Tensor grad_inputs = other ? allocator.empty(values.rows, other->size(1)) : allocator.empty(0);
+  Tensor grad_other = inputs ? allocator.empty(groups, left.cols, right.cols) : allocator.empty(0);
+  Tensor grad_bias = bias ? allocator.empty(groups, values.cols) : allocator.empty(0);
+  if (other) {
+    executor.run(gemm::SegmentProduct{offsets, values, as_stack(*other).transposed(), Matrix{},
+                                      as_matrix(grad_inputs), allow_tf32});
+  }
+  if (inputs) executor.run(gemm::SegmentOuter{offsets, left, right, as_stack(grad_other), allow_tf32});
+  if (bias)
+    executor.run(gemm::SegmentSum{offsets, values, {as_matrix(grad_bias).slice_rows(0, 1), values.cols}});
+  return {grad_inputs, grad_other, grad_bias};
+}
+
+std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std::vector<Tensor>& others,
+                                   const std::optional<std::vector<Tensor>>& biases,
+                                   std::optional<bool> allow_tf32) {
+  const Checks check{"grouped_matmul"};
+  const int64_t count = std::ssize(inputs);
+  const auto check_length = [&](const char* name, int64_t length) {
+    if (length != count) check.fail(name, " must hold as many tensors as inputs, ", count, ", got ", length);
+  };
+  check_length("others", std::ssize(others));
+  if (biases) check_length("biases", std::ssize(*biases));
+  if (count > gemm::kMaxGroups)
+    check.fail("inputs must hold at most ", gemm::kMaxGroups, " tensors, got ", count);
+  if (count == 0) return {};
+
+  const Argument model{"inputs", inputs[0], 0};
+  check.floating(model);
+  gemm::GroupedProduct problem{std::vector<gemm::Product>(count), allow_tf32.value_or(false)};
+  for (int64_t index = 0; index < count; ++index) {
+    const Argument a{"inputs", inputs[index], index}, b{"others", others[index], index};
+    check.rank(a, 2, "[M, K]");
+    check.rank(b, 2, "[K, N]");
+    check.same_dtype_and_device(a, model);
+    check.same_dtype_and_device(b, model);
+    gemm::Product& product = problem.products[index];
+    product.a = as_matrix(a.tensor);
+    product.b = as_matrix(b.tensor);
+    check.shape(b, {product.a.cols, product.b.cols}, "[K, N]");
+    if (biases) {
+      const Argument bias{"biases", (*biases)[index], index};
+      check.shape(bias, {product.b.cols}, "[N]");
+      check.same_dtype_and_device(bias, model);
+      product.bias = as_matrix(bias.tensor);
+    }
+  }
+
+  Executor executor(inputs[0]);
+  const Allocator allocator = Allocator::like(inputs[0]);
+  std::vector<Tensor> outputs;
+  outputs.reserve(count);
+  for (gemm::Product& product : problem.products) {
+    product.out = as_matrix(outputs.emplace_back(allocator.empty(product.a.rows, product.b.cols)));
+  }
+  executor.run(problem);
+  return outputs;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
+  library.def(
+      "segment_matmul(Tensor inputs, Tensor ptr, Tensor other, Tensor? bias=None, bool? allow_tf32=None) -> "
+      "Tensor");
+  library.def(
+      "_segment_matmul_backward(Tensor grad, Tensor ptr, Tensor? inputs, Tensor? other, bool bias, "
+      "bool transposed, bool allow_tf32) -> (Tensor, Tensor, Tensor)");
+  library.def(
+      "grouped_matmul(Tensor[] inputs, Tensor[] others, Tensor[]? biases=None, bool? allow_tf32=None) -> "
+      "Tensor[]");
+}
+
+// One kernel for every device, so that a wrong device or an empty list reaches the checks above.
+STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
+  library.impl("segment_matmul", TORCH_BOX(&segment_matmul));
+  library.impl("_segment_matmul_backward", TORCH_BOX(&segment_matmul_backward));
+  library.impl("grouped_matmul", TORCH_BOX(&grouped_matmul));
+}
+
+}  // namespace tilewright::ops

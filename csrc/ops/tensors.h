@@ -1,0 +1,93 @@
+// Between torch's tensors and the kernels' plain views: conversion and allocation.
+#pragma once
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <array>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "runtime/matrix.h"
+
+namespace tilewright::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+
+inline std::optional<DType> floating_dtype(const Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case ScalarType::BFloat16:
+      return DType::kBFloat16;
+    case ScalarType::Half:
+      return DType::kFloat16;
+    case ScalarType::Float:
+      return DType::kFloat32;
+    case ScalarType::Double:
+      return DType::kFloat64;
+    default:
+      return std::nullopt;
+  }
+}
+
+// The last two dimensions of a floating-point tensor. A vector becomes one row.
+inline Matrix as_matrix(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  const size_t last = sizes.size() - 1;
+  // The const pointer, since asking for a mutable one would copy a copy-on-write input.
+  return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+          *floating_dtype(tensor),
+          last ? sizes[last - 1] : 1,
+          sizes[last],
+          last ? strides[last - 1] : 0,
+          strides[last]};
+}
+
+inline Matrix as_matrix(const std::optional<Tensor>& tensor) {
+  return tensor ? as_matrix(*tensor) : Matrix{};
+}
+
+inline MatrixStack as_stack(const Tensor& tensor) { return {as_matrix(tensor), tensor.stride(0)}; }
+
+// Makes uninitialised contiguous tensors of one dtype on one device.
+struct Allocator {
+  int32_t dtype = 0;
+  int32_t device_type = 0;
+  int32_t device_index = 0;
+
+  static Allocator like(const Tensor& tensor) {
+    Allocator allocator;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &allocator.dtype));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &allocator.device_type));
+    allocator.device_index = tensor.get_device_index();
+    return allocator;
+  }
+
+  template <class... Sizes>
+  Tensor empty(Sizes... extents) const {
+    constexpr int kRank = sizeof...(Sizes);
+    const std::array<int64_t, kRank> sizes{static_cast<int64_t>(extents)...};
+    std::array<int64_t, kRank> strides;
+    int64_t elements = 1;
+    for (int dim = kRank - 1; dim >= 0; --dim) {
+      strides[dim] = elements;
+      if (__builtin_mul_overflow(elements, std::max<int64_t>(sizes[dim], 1), &elements)) {
+        throw std::runtime_error("tilewright: the result would have 2^63 elements or more");
+      }
+    }
+    AtenTensorHandle handle = nullptr;
+    if (aoti_torch_empty_strided(kRank, sizes.data(), strides.data(), dtype, device_type, device_index,
+                                 &handle)) {
+      // The stable ABI drops torch's exception. Batch-size finders look for the words "CUDA out of memory."
+      const std::string device = device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU";
+      throw std::runtime_error(device + " out of memory. tilewright could not allocate " +
+                               std::to_string(elements) + " elements of " +
+                               std::to_string(aoti_torch_dtype_element_size(dtype)) + " bytes");
+    }
+    return Tensor(handle);
+  }
+};
+
+}  // namespace tilewright::ops

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace tilewright {
+
+void bind_gemm(pybind11::module_ module);
+
+}  // namespace tilewright

@@ -1,0 +1,106 @@
+#include "runtime/cpu.h"
+
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <torch/csrc/stable/ops.h>
+
+namespace tilewright::cpu {
+namespace {
+
+int32_t shim_dtype(DType dtype) {
+  switch (dtype) {
+    case DType::kBFloat16:
+      return aoti_torch_dtype_bfloat16();
+    case DType::kFloat16:
+      return aoti_torch_dtype_float16();
+    case DType::kFloat32:
+      return aoti_torch_dtype_float32();
+    default:
+      return aoti_torch_dtype_float64();
+  }
+}
+
+torch::stable::Tensor borrow(const Matrix& matrix) {
+  const int64_t sizes[] = {matrix.rows, matrix.cols};
+  const int64_t strides[] = {matrix.row_stride, matrix.col_stride};
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(matrix.data, 2, sizes, strides, 0,
+                                                            shim_dtype(matrix.dtype),
+                                                            aoti_torch_device_type_cpu(), -1, &handle));
+  return torch::stable::Tensor(handle);
+}
+
+// out = a @ b + addend, where the addend is absent, one row, or `out` itself.
+void aten_gemm(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& out) {
+  if (addend.data) {
+    const auto result = borrow(out), added = addend.data == out.data ? result : borrow(addend);
+    TORCH_ERROR_CODE_CHECK(
+        aoti_torch_cpu_addmm_out(result.get(), added.get(), borrow(a).get(), borrow(b).get(), 1, 1));
+  } else {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_cpu_mm_out(borrow(out).get(), borrow(a).get(), borrow(b).get()));
+  }
+}
+
+void convert(const Matrix& from, const Matrix& to) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(borrow(to).get(), borrow(from).get(), /*non_blocking=*/0));
+}
+
+// Without AVX-512, ATen's 16-bit product is a plain loop, tens of times slower than its float32 one.
+bool has_fast_16_bit_gemm() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512f");
+#else
+  return true;
+#endif
+}
+
+// A float32 matrix with the shape and orientation of `model`.
+struct Widened {
+  torch::stable::Tensor storage;
+  Matrix matrix;
+
+  explicit Widened(const Matrix& model)
+      : storage(torch::stable::empty({model.rows * model.cols}, torch::headeronly::ScalarType::Float)),
+        matrix(model.is_transposed()
+                   ? Matrix::dense(storage.mutable_data_ptr(), DType::kFloat32, model.cols, model.rows)
+                         .transposed()
+                   : Matrix::dense(storage.mutable_data_ptr(), DType::kFloat32, model.rows, model.cols)) {}
+
+  static Widened copy_of(const Matrix& source) {
+    Widened copy(source);
+    convert(source, copy.matrix);
+    return copy;
+  }
+};
+
+// In blocks, so that the copies stay small.
+void widened_gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Matrix& out) {
+  constexpr int kBlock = 1024;
+  for (int64_t row = 0; row < out.rows; row += kBlock) {
+    const Matrix out_rows = out.slice_rows(row, at_most(out.rows - row, kBlock));
+    const Widened sum(out_rows);
+    if (bias.data) convert(bias, sum.matrix);
+    for (int64_t depth = 0; depth < a.cols; depth += kBlock) {
+      const int count = at_most(a.cols - depth, kBlock);
+      aten_gemm(Widened::copy_of(a.slice_rows(row, out_rows.rows).slice_cols(depth, count)).matrix,
+                Widened::copy_of(b.slice_rows(depth, count)).matrix,
+                bias.data || depth > 0 ? sum.matrix : Matrix{}, sum.matrix);
+    }
+    convert(sum.matrix, out_rows);
+  }
+}
+
+}  // namespace
+
+int thread_count() { return static_cast<int>(torch::stable::get_num_threads()); }
+
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+void gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Matrix& out) {
+  if (out.rows == 0 || out.cols == 0) return;
+  const bool widen = element_bytes(out.dtype) == 2 && a.cols > 0 && !has_fast_16_bit_gemm();
+  (widen ? widened_gemm : aten_gemm)(a, b, bias, out);
+}
+
+}  // namespace tilewright::cpu

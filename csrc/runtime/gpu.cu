@@ -1,0 +1,38 @@
+#include <stdexcept>
+#include <string>
+
+#include "runtime/launch.cuh"
+#include "runtime/switches.h"
+
+namespace tilewright {
+
+void check_cuda(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message =
+      std::string("tilewright: CUDA error while ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Rebuild with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
+  }
+  throw std::runtime_error(message);
+}
+
+DeviceInfo activate_device(int index) {
+  // torch binds no context to a new thread that stays on device 0, and the driver's calls need one.
+  check_cuda(cudaSetDevice(index), "selecting the device");
+  const auto attribute = [index](cudaDeviceAttr name) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, name, index), "reading the device's properties");
+    return value;
+  };
+  const int capability =
+      10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability < 80) {
+    throw std::runtime_error("tilewright needs a GPU of compute capability 8.0 or later, got " +
+                             std::to_string(capability / 10) + "." + std::to_string(capability % 10));
+  }
+  return {capability, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), use_hopper_kernels(capability)};
+}
+
+}  // namespace tilewright

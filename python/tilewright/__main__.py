@@ -1,0 +1,93 @@
+"""Checks each family against PyTorch on the best device present, and prints the speed-up."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from . import __version__, grouped_matmul, segment_matmul
+from ._explain import host_module
+from ._timing import median_microseconds
+
+
+@dataclass
+class Trial:
+    name: str
+    ours: Callable[[], list[Tensor]]
+    pytorch: Callable[[], list[Tensor]]
+
+
+def segment_trials(device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
+    groups, width = 200, 64
+    sizes = (torch.randn(groups).exp() * (1000 if device.type == "cuda" else 100)).long().tolist()
+    ptr = torch.tensor([0, *sizes], device=device).cumsum(0)
+    inputs = torch.randn(sum(sizes), width, device=device, dtype=dtype, requires_grad=True)
+    other = torch.randn(groups, width, width, device=device, dtype=dtype, requires_grad=True)
+    grad = torch.randn_like(inputs)
+
+    def ours() -> Tensor:
+        return segment_matmul(inputs, ptr, other)
+
+    def loop() -> Tensor:
+        return torch.cat([rows @ weight for rows, weight in zip(inputs.split(sizes), other, strict=True)])
+
+    @torch.no_grad()
+    def forward(product: Callable[[], Tensor]) -> list[Tensor]:
+        return [product()]
+
+    def training(product: Callable[[], Tensor]) -> list[Tensor]:
+        return list(torch.autograd.grad(product(), [inputs, other], grad))
+
+    for step in (forward, training):
+        name = f"segment_matmul {str(dtype).removeprefix('torch.')} {step.__name__}"
+        yield Trial(name, partial(step, ours), partial(step, loop))
+
+
+def gemm_trials(device: torch.device) -> Iterator[Trial]:
+    for dtype in [torch.float32, torch.bfloat16] if device.type == "cuda" else [torch.float32]:
+        yield from segment_trials(device, dtype)
+    inputs = [torch.randn(100 + 20 * index, 16 * (1 + index % 4), device=device) for index in range(50)]
+    others = [torch.randn(rows.shape[1], 48, device=device) for rows in inputs]
+    yield Trial(
+        "grouped_matmul float32 forward",
+        lambda: grouped_matmul(inputs, others),
+        lambda: list(map(torch.mm, inputs, others)),
+    )
+
+
+def agrees(trial: Trial) -> bool:
+    return all(
+        (ours - theirs).abs().max() <= max(1e-5, 2 * torch.finfo(ours.dtype).eps) * theirs.abs().max()
+        for ours, theirs in zip(trial.ours(), trial.pytorch(), strict=True)
+    )
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="python -m tilewright", description=__doc__).parse_args()
+    host = host_module()
+    device = torch.device("cuda" if torch.cuda.is_available() and host.backend == "cuda" else "cpu")
+    build = f"{host.backend} {host.architectures}".strip()
+    print(f"tilewright {__version__}, built for {build}, on torch {torch.__version__}")
+    print(
+        torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    )
+    if device.type == "cpu" and torch.cuda.is_available():
+        print("To use the GPU, put nvcc on PATH and install again.")
+
+    torch.manual_seed(0)
+    print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
+    passed = []
+    for trial in gemm_trials(device):
+        passed.append(agrees(trial))
+        ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
+        verdict = "ok" if passed[-1] else "WRONG"
+        print(f"{trial.name:34}{verdict:>6}{ours:11.1f}{theirs:12.1f}{theirs / ours:9.2f}x")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import tilewright
+from tilewright._explain import host_module
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on every path; one that takes `gpu`, on every GPU path."""
+    gpu_paths = ["cuda", "cuda-portable"]
+    for name, paths in (("device", ["cpu", *gpu_paths]), ("gpu", gpu_paths)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, paths, indirect=True)
+
+
+def pytest_report_header():
+    host = host_module()
+    return f"tilewright {tilewright.__version__} ({host.backend} {host.architectures}), torch {torch.__version__}"
+
+
+def select_path(path, monkeypatch):
+    if path == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if host_module().backend != "cuda":
+        pytest.skip("tilewright was built for the CPU only")
+    if path == "cuda-portable":
+        if torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("this GPU runs the portable kernels by default")
+        monkeypatch.setenv("TILEWRIGHT_KERNELS", "portable")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    return select_path(request.param, monkeypatch)
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    return select_path(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
