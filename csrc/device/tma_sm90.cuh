@@ -18,70 +18,78 @@ struct BoxCorner {
   int col;
   int row;
   int layer;
+  int wrap = 0;
 };
 
-struct TensorMap {
-  CUtensorMap map;
+// A ragged map lets a box stop at any row, such as a group's last. Layer i of it is the kRaggedRows rows that end
+// before row i, so the engine's own bounds check cuts a box off there. Those layers start kRaggedRows rows before
+// the matrix. The map's base cannot, since a box that is wholly outside faults on an unmapped base. So a fourth
+// dimension supplies the negative offset: kRaggedRows steps of 2^34 bytes less a row wrap around 2^64.
+inline constexpr int kRaggedRows = 1 << 30;
 
+// The box of a ragged map that starts at `row` and holds at most `rows_left` rows.
+TW_DEVICE BoxCorner ragged_corner(int col, int row, int rows_left) {
+  const int rows = min(rows_left, kRaggedRows);
+  return {col, kRaggedRows - rows, row + rows, kRaggedRows};
+}
+
+class TensorMap {
+ public:
   // Layer i is matrix i of a stack, whose rows are contiguous.
-  static TensorMap of_stack(const MatrixStack& stack, int64_t layers, int box_rows) {
-    static const auto encode = [] {
-      void* function = nullptr;
-      check_cuda(
-          cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "looking up the tensor map encoder");
-      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
+  static TensorMap of_stack(const MatrixStack& stack, uint64_t layers, int box_rows) {
     const Matrix& matrix = stack.first;
-    const cuuint32_t bytes = element_bytes(matrix.dtype);
-    const cuuint64_t sizes[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows), cuuint64_t(layers)};
-    const cuuint64_t strides[] = {cuuint64_t(matrix.row_stride) * bytes, cuuint64_t(stack.stride) * bytes};
-    const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-    TensorMap result;
-    const CUresult status = encode(
-        &result.map, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 3,
-        matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    if (status != CUDA_SUCCESS) {
-      throw std::runtime_error("tilewright: the driver refused a tensor map, error " +
-                               std::to_string(status));
-    }
-    return result;
+    const uint64_t bytes = element_bytes(matrix.dtype);
+    return TensorMap(matrix, {uint64_t(matrix.cols), uint64_t(matrix.rows), layers, 1},
+                     {matrix.row_stride * bytes, stack.stride * bytes, 0}, box_rows);
   }
 
-  // For boxes that stop at any row, such as a group's last. Layer i is the `box_rows` rows that end before
-  // row i, so the engine's own bounds check cuts a box off there. Address it with ragged_corner.
   static TensorMap ragged(const Matrix& matrix, int box_rows) {
-    return of_stack({matrix.slice_rows(-box_rows, box_rows), matrix.row_stride}, matrix.rows + 1, box_rows);
+    const uint64_t row_bytes = matrix.row_stride * element_bytes(matrix.dtype);
+    return TensorMap(matrix, {uint64_t(matrix.cols), kRaggedRows, uint64_t(matrix.rows + 1), kRaggedRows + 1},
+                     {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, box_rows);
   }
 
-  TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map); }
+  TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
 
-  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), kOrdinaryEviction, box, at.col,
-                                 at.row, at.layer);
+  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier, uint64_t hint = kOrdinaryEviction) const {
+    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), hint, box, at.col,
+                                 at.row, at.layer, at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
-  TW_DEVICE void load_for_pair(void* box, BoxCorner at, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), 0b11,
-                                           kOrdinaryEviction, box, at.col, at.row, at.layer);
+  TW_DEVICE void load_for_pair(void* box, BoxCorner at, Barrier& barrier, uint64_t hint = kOrdinaryEviction) const {
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, hint,
+                                           box, at.col, at.row, at.layer, at.wrap);
   }
 
   TW_DEVICE void store(const void* box, BoxCorner at) const {
-    cute::SM90_TMA_STORE_3D::copy(&map, box, at.col, at.row, at.layer);
+    cute::SM90_TMA_STORE_4D::copy(&map_, box, at.col, at.row, at.layer, at.wrap);
     cute::tma_store_arrive();
   }
 
+ private:
   static constexpr auto kOrdinaryEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-};
 
-// The box of a ragged map that starts at `row` and holds at most `rows_left` rows.
-template <int kBoxRows>
-TW_DEVICE BoxCorner ragged_corner(int col, int row, int rows_left) {
-  const int rows = min(rows_left, kBoxRows);
-  return {col, kBoxRows - rows, row + rows};
-}
+  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int box_rows) {
+    static const auto encode = [] {
+      void* function = nullptr;
+      check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+                 "looking up the tensor map encoder");
+      return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint32_t bytes = element_bytes(matrix.dtype);
+    const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+    const CUresult status =
+        encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, matrix.data,
+               sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    if (status != CUDA_SUCCESS) {
+      throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
+    }
+  }
+
+  CUtensorMap map_;
+};
 
 // Until all but this thread's last kPending stores have been read out of shared memory.
 template <int kPending>

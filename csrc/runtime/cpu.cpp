@@ -103,4 +103,11 @@ void gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Matrix& ou
   (widen ? widened_gemm : aten_gemm)(a, b, bias, out);
 }
 
+void sum_rows(const Matrix& values, const Matrix& out) {
+  if (out.cols == 0) return;
+  torch::stable::Tensor result = borrow(out);
+  const int64_t dim = 0;
+  torch::stable::sum_out(result, borrow(values), torch::headeronly::IntHeaderOnlyArrayRef(&dim, 1), /*keepdim=*/true);
+}
+
 }  // namespace tilewright::cpu

@@ -15,4 +15,7 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 // out = a @ b, plus the single row `bias` if it has data. Uses every thread, or one inside parallel_for.
 void gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Matrix& out);
 
+// The single row out = the sum of the rows of `values`.
+void sum_rows(const Matrix& values, const Matrix& out);
+
 }  // namespace tilewright::cpu

@@ -31,6 +31,14 @@ def test_an_empty_group_gets_zero_gradients(device, precision, k, n):
     assert not grad_other[1].any() and not grad_bias[1].any()
 
 
+@pytest.mark.parametrize("width", [64, 520])
+def test_operands_at_the_edge_of_mapped_memory(gpu, width):
+    """An empty group's loads lie wholly outside the operand, and must not touch the memory before it."""
+    for rows in (20_000, 50_000, 170_000):
+        torch.cuda.empty_cache()
+        Segments.random(gpu, "bf16", [0, rows, 0], width, width).check()
+
+
 @every_precision
 @every_width
 def test_no_rows(device, precision, k, n):

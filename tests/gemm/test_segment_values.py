@@ -110,7 +110,7 @@ def test_random_shapes(device, seed):
 )
 def test_long_fp32_sums_of_one_sign(device, rows, k, n):
     """The tensor cores' accumulator truncates, which shows most when nothing cancels."""
-    case = Segments.random(device, "fp32", [rows], k, n, bias=False)
+    case = Segments.random(device, "fp32", [rows], k, n)
     for tensor in (case.inputs, case.other, case.grad):
         tensor.uniform_(0.5, 1.5)
     case.check()

@@ -50,15 +50,6 @@ void zero_rows(const Matrix& out, int64_t begin, int64_t end) {
   if (bytes > 0) std::memset(out.slice_rows(begin, end - begin).data, 0, bytes);
 }
 
-// The number one in any dtype, as a [1, count] matrix that occupies one element.
-Matrix ones(DType dtype, int64_t count) {
-  static uint16_t bfloat16 = 0x3f80, float16 = 0x3c00;
-  static float float32 = 1;
-  static double float64 = 1;
-  void* const by_dtype[] = {&bfloat16, &float16, &float32, &float64};
-  return {static_cast<char*>(by_dtype[static_cast<int>(dtype)]), dtype, 1, count, 0, 0};
-}
-
 }  // namespace
 
 void run_on_cpu(const SegmentProduct& problem) {
@@ -79,10 +70,9 @@ void run_on_cpu(const SegmentOuter& problem) {
 }
 
 void run_on_cpu(const SegmentSum& problem) {
-  multiply_all(problem.ptr.groups, [&](int group) {
-    const Matrix rows = group_rows(problem.values, problem.ptr, group);
-    return Product{ones(rows.dtype, rows.rows), rows, Matrix{}, problem.out[group]};
-  });
+  for (int group = 0; group < problem.ptr.groups; ++group) {
+    cpu::sum_rows(group_rows(problem.values, problem.ptr, group), problem.out[group]);
+  }
 }
 
 void run_on_cpu(const GroupedProduct& problem) {

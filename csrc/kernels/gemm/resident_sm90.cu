@@ -182,7 +182,7 @@ TW_DEVICE void produce(const Parameters& parameters, Storage& storage, const Row
         Barrier& full = storage.ring.full[position.stage];
         full.arrive_and_expect_tx(kStageBytes);
         parameters.rows.load(storage.slots[position.stage],
-                             ragged_corner<kResidentRows>(chunk * chunk_depth, row, end - row), full);
+                             ragged_corner(chunk * chunk_depth, row, end - row), full);
       }
     }
   });

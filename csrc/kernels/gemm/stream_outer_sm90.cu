@@ -43,7 +43,7 @@ struct OuterPolicy {
   }
 
   TW_DEVICE BoxCorner col_corner(const StreamWork& work, int col, int depth) const {
-    return ragged_corner<kBox>(col, work.first_depth + depth, work.depth - depth);
+    return ragged_corner(col, work.first_depth + depth, work.depth - depth);
   }
 
   TW_DEVICE BoxCorner row_corner(const StreamWork& work, int row, int depth) const {

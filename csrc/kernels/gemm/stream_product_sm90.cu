@@ -39,7 +39,7 @@ struct ProductPolicy {
   }
 
   TW_DEVICE BoxCorner row_corner(const StreamWork& work, int row, int depth) const {
-    return ragged_corner<kBox>(depth, work.first_row + row, work.rows - row);
+    return ragged_corner(depth, work.first_row + row, work.rows - row);
   }
 
   TW_DEVICE void finish(const StreamWork& work, const StreamSums& sums, int col,

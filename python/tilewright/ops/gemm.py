@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import call, follow_autocast, tf32_allowed
+from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
 
 _segment = torch.ops.tilewright.segment_matmul.default
 _segment_backward = torch.ops.tilewright._segment_matmul_backward.default
@@ -118,27 +118,34 @@ def _grouped_fake(
 
 def _is_transposed(weights: Tensor) -> bool:
     """A gradient in its parameter's layout spares autograd a copy."""
-    return weights.stride(-1) != 1 and weights.stride(-2) == 1
+    *_, row_stride, col_stride = weights.stride()
+    return col_stride != 1 and row_stride == 1
 
 
-def _save_segment(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, ptr, other, bias, allow_tf32 = inputs
-    # Each operand serves only the other's gradient.
-    ctx.save_for_backward(ptr, rows if other.requires_grad else None, other if rows.requires_grad else None)
-    ctx.options = (bias is not None and bias.requires_grad, _is_transposed(other), bool(allow_tf32))
+class SegmentMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None, allow_tf32: bool | None
+    ) -> Tensor:
+        wants_rows, _, wants_other, wants_bias, _ = ctx.needs_input_grad
+        # Each operand serves only the other's gradient.
+        ctx.save_for_backward(ptr, rows if wants_other else None, other if wants_rows else None)
+        out = below_autograd(_segment, rows, ptr, other, bias, allow_tf32)
+        ctx.options = (wants_bias, _is_transposed(other), bool(allow_tf32))
+        return out
 
-
-def _segment_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    ptr, rows, other = ctx.saved_tensors
-    bias, transposed, _ = ctx.options
-    grad_rows, grad_other, grad_bias = call(_segment_backward, grad, ptr, rows, other, *ctx.options)
-    return (
-        None if other is None else grad_rows,
-        None,
-        None if rows is None else grad_other.mT if transposed else grad_other,
-        grad_bias if bias else None,
-        None,
-    )
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ptr, rows, other = ctx.saved_tensors
+        bias, transposed, allow_tf32 = ctx.options
+        grad_rows, grad_other, grad_bias = call(_segment_backward, grad, ptr, rows, other, bias, transposed, allow_tf32)
+        return (
+            None if other is None else grad_rows,
+            None,
+            None if rows is None else grad_other.mT if transposed else grad_other,
+            grad_bias if bias else None,
+            None,
+        )
 
 
 def _save_segment_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -202,6 +209,9 @@ def _sparse_products(pairs: list[tuple[Tensor, Tensor] | None], allow_tf32: bool
 
 
 def _column_sums(matrices: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
+    if matrices[0].is_cpu:
+        return [matrix.sum(0) if needed else None for matrix, needed in zip(matrices, wanted, strict=True)]
+    # Products with a row of ones take one launch for all.
     one = matrices[0].new_ones(())
     pairs = [
         (one.expand(1, matrix.shape[0]), matrix) if needed else None
@@ -232,7 +242,7 @@ def _grouped_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     return (grad_rows, grad_others, grad_biases, None)[: len(ctx.needs_input_grad)]
 
 
-torch.library.register_autograd(_segment, _segment_gradients, setup_context=_save_segment)
+register_function(_segment, SegmentMatmul)
 torch.library.register_autograd(
     _segment_backward, _segment_second_gradients, setup_context=_save_segment_backward
 )

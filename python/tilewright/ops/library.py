@@ -12,6 +12,7 @@ LIBRARY_PATH = Path(__file__).parents[1] / "libtilewright.so"
 torch.ops.load_library(str(LIBRARY_PATH))
 
 _registrations = torch.library.Library("tilewright", "IMPL")
+_recorders: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def tf32_allowed() -> bool:
@@ -22,16 +23,46 @@ def tf32_allowed() -> bool:
 tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def call(op: OpOverload, *args: Any) -> Any:
-    """Calls `op`, past its Python autograd kernel when nothing needs a gradient: that halves the host time."""
-    if (
-        torch.compiler.is_compiling()
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
-        or torch._C._are_functorch_transforms_active()
-    ):
-        return op(*args)
+def below_autograd(op: OpOverload, *args: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
+        return op._op(*args)
+
+
+def _needs_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def call(op: OpOverload, *args: Any) -> Any:
+    """Calls `op` with all its arguments.
+
+    A trip from the dispatcher back into Python costs more than the rest of a call. So when nothing needs to see
+    the call first, autograd is done here, or skipped if no gradient is wanted.
+    """
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return op(*args)
+    if not _needs_gradient(args):
+        return below_autograd(op, *args)
+    record = _recorders.get(op)
+    if record is None or torch._C._is_any_autocast_enabled() or torch._C._is_tracing():
+        return op(*args)
+    return record(*args)
+
+
+def register_function(op: OpOverload, function: type[torch.autograd.Function]) -> None:
+    """Makes `function`, whose forward calls `op` below autograd, the gradient of an operator without lists.
+
+    torch.library.register_autograd does the same, at several times the host time.
+    """
+    # Function.apply is this, after preparing for functorch, which `call` has ruled out.
+    _recorders[op] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    defaults = tuple(argument.default_value for argument in op._schema.arguments)
+
+    def kernel(*args: Any) -> Any:
+        if _needs_gradient(args):
+            return function.apply(*args, *defaults[len(args) :])
+        return below_autograd(op, *args)
+
+    _registrations.impl(op, kernel, "Autograd")
 
 
 def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey) -> Callable[..., Any]:
