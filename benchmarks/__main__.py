@@ -27,11 +27,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("family", nargs="?", choices=FAMILIES, help="default: all")
     parser.add_argument("--out", type=Path, help="folder for the results")
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases whose name matches")
     parser.add_argument("--rounds", type=int, default=7, help="batches to take the median of")
+    parser.add_argument(
+        "--sustained", action="store_true", help="no rest between batches: the GPU runs at its power limit"
+    )
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU that torch can use, and there is none")
@@ -59,14 +60,12 @@ def main() -> None:
     if device.type == "cuda":
         machine = {"gpu": torch.cuda.get_device_name()}
     print(*machine.values(), f"torch {torch.__version__}", sep=", ")
-    print(
-        f"{'case':30}{'us':>12}{'limit us':>10}{'extra MB':>10}{'peer us':>12}{'speed-up':>10}  fastest peer"
-    )
+    print(f"{'case':30}{'us':>12}{'limit us':>10}{'extra MB':>10}{'peer us':>12}{'speed-up':>10}  fastest peer")
     for family, cases in selected.items():
         rows = []
         for name, make in cases:
             torch.manual_seed(0)
-            rows.append(measure(name, make(), device, args.rounds))
+            rows.append(measure(name, make(), device, args.rounds, not args.sustained))
             print(table_line(rows[-1]), flush=True)
         if args.out:
             report = {**machine, "torch": torch.__version__, "results": rows}

@@ -39,9 +39,7 @@ def matmul_precision(precision: str) -> Iterator[None]:
 def copy_bytes_per_us(device: torch.device) -> float:
     source = torch.randn(2**28, device=device)
     destination = torch.empty_like(source)
-    return (
-        2 * source.nbytes / median_microseconds({"copy": lambda: destination.copy_(source)}, device)["copy"]
-    )
+    return 2 * source.nbytes / median_microseconds({"copy": lambda: destination.copy_(source)}, device)["copy"]
 
 
 @cache
@@ -72,10 +70,10 @@ def peak_extra_bytes(run: Run) -> int:
     return extra
 
 
-def measure(name: str, case: Case, device: torch.device, rounds: int) -> dict[str, Any]:
+def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> dict[str, Any]:
     with matmul_precision(case.precision):
         check(name, case)
-        times = median_microseconds({"ours": case.ours, **case.peers}, device, rounds)
+        times = median_microseconds({"ours": case.ours, **case.peers}, device, rounds, rest)
         row: dict[str, Any] = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
         if device.type == "cuda":
             rate = flops_per_us(device, case.precision)

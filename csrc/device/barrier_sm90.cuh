@@ -45,27 +45,41 @@ struct RingBarriers {
   Barrier empty[kMaxStages];
 
   // For one thread; the block or cluster synchronises afterwards.
-  TW_DEVICE void initialise(int consumers) {
+  TW_DEVICE void initialise(int consumers, int producers = 1) {
     for (int stage = 0; stage < kMaxStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(producers);
       empty[stage].init(consumers);
     }
     cutlass::arch::fence_barrier_init();
   }
 
   TW_DEVICE void wait_empty(const RingPosition& at) { empty[at.stage].wait(at.phase ^ 1); }
+  // One arrival for the calling warp.
+  TW_DEVICE void arrive_full(const RingPosition& at) {
+    if (threadIdx.x % 32 == 0) full[at.stage].arrive();
+  }
+  TW_DEVICE void arrive_empty(const RingPosition& at) {
+    if (threadIdx.x % 32 == 0) empty[at.stage].arrive();
+  }
+
+  // Waits for room, and returns the barrier on which the stage's `bytes` are to be loaded.
+  TW_DEVICE Barrier& begin_loads(const RingPosition& at, int bytes) {
+    wait_empty(at);
+    full[at.stage].arrive_and_expect_tx(bytes);
+    return full[at.stage];
+  }
+
   TW_DEVICE void wait_full(const RingPosition& at) { full[at.stage].wait(at.phase); }
 };
 
 // Writes 16 bytes to the same shared address in block `rank` of the cluster, and counts them on its
 // `barrier`.
 TW_DEVICE void send_to_block(int rank, void* destination, const int4& value, Barrier& barrier) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          cute::set_block_rank(shared_address(destination), rank)),
-      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
-      "r"(cute::set_block_rank(shared_address(&barrier), rank))
-      : "memory");
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   cute::set_block_rank(shared_address(destination), rank)),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
+               "r"(cute::set_block_rank(shared_address(&barrier), rank))
+               : "memory");
 }
 
 // Dynamic shared memory from its first multiple of 1024 bytes, where the swizzle starts over.

@@ -77,4 +77,8 @@ TW_DEVICE Tf32Terms split_rounded(uint32_t bits) {
 // `cross` NaN, while `main` is already the right answer.
 TW_DEVICE float add_cross_terms(float main, float cross) { return isinf(main) ? main : main + cross; }
 
+// For adding the high products on top of the cross products instead. NaN becomes a finite value, which the
+// infinity or NaN that caused it then swallows.
+TW_DEVICE float without_nan(float cross) { return fmaxf(cross, -3.4e38f); }
+
 }  // namespace tilewright

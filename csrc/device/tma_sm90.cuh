@@ -51,15 +51,15 @@ class TensorMap {
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
 
-  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier, uint64_t hint = kOrdinaryEviction) const {
-    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), hint, box, at.col,
-                                 at.row, at.layer, at.wrap);
+  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier) const {
+    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), kOrdinaryEviction, box, at.col, at.row,
+                                 at.layer, at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
-  TW_DEVICE void load_for_pair(void* box, BoxCorner at, Barrier& barrier, uint64_t hint = kOrdinaryEviction) const {
-    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, hint,
-                                           box, at.col, at.row, at.layer, at.wrap);
+  TW_DEVICE void load_for_pair(void* box, BoxCorner at, Barrier& barrier) const {
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, kOrdinaryEviction, box,
+                                           at.col, at.row, at.layer, at.wrap);
   }
 
   TW_DEVICE void store(const void* box, BoxCorner at) const {

@@ -18,15 +18,13 @@
 namespace tilewright {
 
 // An operand in swizzled 128-byte lines. The lines run along the depth or, if kTransposed (16-bit types
-// only), along the other dimension, in boxes of 64 x 64.
+// only), along the other dimension, in boxes 64 wide that are `box_bytes` apart.
 template <bool kTransposed>
 struct SharedOperand {
   uint32_t low_word;
 
-  TW_DEVICE explicit SharedOperand(uint32_t address) {
-    constexpr uint32_t kBoxStride = 8192 / 16;
-    low_word = (address & 0x3ffff) / 16 | kBoxStride << 16;
-  }
+  TW_DEVICE explicit SharedOperand(uint32_t address, uint32_t box_bytes = 8192)
+      : low_word((address & 0x3ffff) / 16 | box_bytes / 16 << 16) {}
 
   // The descriptor for the `step`th 32 bytes of depth.
   TW_DEVICE uint64_t at(int step) const {
@@ -38,9 +36,8 @@ struct SharedOperand {
 namespace detail {
 
 template <class T>
-using CuteType =
-    std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
-                       std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
+using CuteType = std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
+                                    std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
 
 template <class T, int kCols>
 using WgmmaShape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;
@@ -49,8 +46,7 @@ template <bool kTransposed>
 inline constexpr auto kMajor = kTransposed ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K;
 
 template <class Atom, int... kIndex, class... Operands>
-TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* sum, bool accumulate,
-                     Operands... operands) {
+TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* sum, bool accumulate, Operands... operands) {
   Atom::fma(operands..., sum[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
@@ -60,10 +56,9 @@ TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* sum, bool acc
 template <class T, int kCols, bool kTransposedA, bool kTransposedB>
 TW_DEVICE void wgmma(float* sum, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
                      bool accumulate) {
-  using Atom =
-      decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
-                                                detail::WgmmaShape<T, kCols>, detail::kMajor<kTransposedA>,
-                                                detail::kMajor<kTransposedB>>());
+  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
+                                                         detail::WgmmaShape<T, kCols>, detail::kMajor<kTransposedA>,
+                                                         detail::kMajor<kTransposedB>>());
   detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a.at(step), b.at(step));
 }
 
@@ -91,10 +86,27 @@ TW_DEVICE void pin_registers(Register* registers) {
   for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
 }
 
+// Stores this thread's sums to rows `row` and `row + row_gap` of `out`, as far as it reaches. Its rows hold whole
+// pairs.
+template <class Out, int kCols>
+TW_DEVICE void store_sums(const float (&sums)[kCols / 2], const Matrix& out, int row, int row_gap) {
+  const int col = threadIdx.x % 4 * 2, cols_left = at_most(out.cols, kCols) - col;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (row + half * row_gap >= out.rows) continue;
+    auto* const line = reinterpret_cast<Vector<Out, 2>*>(&element<Out>(out, row + half * row_gap, col));
+#pragma unroll
+    for (int j = 0; j < kCols / 8; ++j) {
+      if (8 * j < cols_left)
+        line[4 * j] = {static_cast<Out>(sums[4 * j + 2 * half]), static_cast<Out>(sums[4 * j + 2 * half + 1])};
+    }
+  }
+}
+
 // The counterpart of load_matrices<true>.
 TW_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&words)[4]) {
-  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+  asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 

@@ -23,8 +23,7 @@ void check_ptr_values(const Checks& check, const gemm::Offsets& ptr, int64_t row
     if (ptr[index] < 0 || ptr[index] > rows) {
       check.fail("ptr[", index, "] must be within 0..M = 0..", rows, ", got ", ptr[index]);
     }
-    check.fail("ptr[", index, "] must be at least the entry before it, ", ptr[index - 1], ", got ",
-               ptr[index]);
+    check.fail("ptr[", index, "] must be at least the entry before it, ", ptr[index - 1], ", got ", ptr[index]);
   }
 }
 
@@ -59,8 +58,8 @@ gemm::Offsets place_offsets(const Tensor& ptr, Executor& executor) {
   return {executor.upload(entries.data(), entries.size() * sizeof(int64_t)), 1, offsets.groups, true};
 }
 
-Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& other,
-                      const std::optional<Tensor>& bias, std::optional<bool> allow_tf32) {
+Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& other, const std::optional<Tensor>& bias,
+                      std::optional<bool> allow_tf32) {
   const Checks check{"segment_matmul"};
   const Argument rows{"inputs", inputs};
   check.rank(rows, 2, "[M, K]");
@@ -69,8 +68,7 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
   check.same_dtype_and_device({"other", other}, rows);
   const int64_t groups = check_ptr(check, ptr, rows);
   if (groups != other.size(0)) {
-    check.fail("ptr must have one entry more than other has matrices, ", other.size(0) + 1, ", got ",
-               groups + 1);
+    check.fail("ptr must have one entry more than other has matrices, ", other.size(0) + 1, ", got ", groups + 1);
   }
   check.shape({"other", other}, {groups, inputs.size(1), other.size(2)}, "[G, K, N]");
   if (bias) {
@@ -80,17 +78,16 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
 
   Executor executor(inputs);
   Tensor out = Allocator::like(inputs).empty(inputs.size(0), other.size(2));
-  executor.run(gemm::SegmentProduct{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other),
-                                    as_matrix(bias), as_matrix(out), allow_tf32.value_or(false)});
+  executor.run(gemm::SegmentProduct{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other), as_matrix(bias),
+                                    as_matrix(out), allow_tf32.value_or(false)});
   return out;
 }
 
 // The gradients of inputs (given `other`), of other (given `inputs`) and of the bias. One that is not asked
-// for is empty. With `transposed`, other's comes as [G, N, K], the layout of a parameter stored that way.
-std::tuple<Tensor, Tensor, Tensor> segment_matmul_backward(const Tensor& grad, const Tensor& ptr,
-                                                           const std::optional<Tensor>& inputs,
-                                                           const std::optional<Tensor>& other, bool bias,
-                                                           bool transposed, bool allow_tf32) {
+// for is None. With `transposed`, other's comes as [G, N, K], the layout of a parameter stored that way.
+std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>> segment_matmul_backward(
+    const Tensor& grad, const Tensor& ptr, const std::optional<Tensor>& inputs, const std::optional<Tensor>& other,
+    bool bias, bool transposed, bool allow_tf32) {
   const Checks check{"segment_matmul's backward"};
   const Argument rows{"grad", grad};
   check.rank(rows, 2, "[M, N]");
@@ -103,8 +100,7 @@ std::tuple<Tensor, Tensor, Tensor> segment_matmul_backward(const Tensor& grad, c
   }
   if (other) {
     check.rank({"other", *other}, 3, "[G, K, N]");
-    check.shape({"other", *other}, {groups, inputs ? inputs->size(1) : other->size(1), grad.size(1)},
-                "[G, K, N]");
+    check.shape({"other", *other}, {groups, inputs ? inputs->size(1) : other->size(1), grad.size(1)}, "[G, K, N]");
     check.same_dtype_and_device({"other", *other}, rows);
   }
 
@@ -114,22 +110,33 @@ std::tuple<Tensor, Tensor, Tensor> segment_matmul_backward(const Tensor& grad, c
   const Matrix values = as_matrix(grad);
   const Matrix left = transposed ? values : as_matrix(inputs);
   const Matrix right = transposed ? as_matrix(inputs) : values;
-  Tensor grad_inputs = other ? allocator.empty(values.rows, other->size(1)) : allocator.empty(0);
-  Tensor grad_other = inputs ? allocator.empty(groups, left.cols, right.cols) : allocator.empty(0);
-  Tensor grad_bias = bias ? allocator.empty(groups, values.cols) : allocator.empty(0);
+  std::optional<Tensor> grad_inputs, grad_other, grad_bias;
+  gemm::SegmentBackward both{.input_gradient = {}, .weight_gradient = {}, .grad_is_left = transposed};
   if (other) {
-    executor.run(gemm::SegmentProduct{offsets, values, as_stack(*other).transposed(), Matrix{},
-                                      as_matrix(grad_inputs), allow_tf32});
+    grad_inputs = allocator.empty(values.rows, other->size(1));
+    both.input_gradient = {offsets,   values, as_stack(*other).transposed(), Matrix{}, as_matrix(grad_inputs),
+                           allow_tf32};
   }
-  if (inputs) executor.run(gemm::SegmentOuter{offsets, left, right, as_stack(grad_other), allow_tf32});
-  if (bias)
+  if (inputs) {
+    grad_other = allocator.empty(groups, left.cols, right.cols);
+    both.weight_gradient = {offsets, left, right, as_stack(*grad_other), allow_tf32};
+  }
+  if (other && inputs) {
+    executor.run(both);
+  } else if (other) {
+    executor.run(both.input_gradient);
+  } else if (inputs) {
+    executor.run(both.weight_gradient);
+  }
+  if (bias) {
+    grad_bias = allocator.empty(groups, values.cols);
     executor.run(gemm::SegmentSum{offsets, values, {as_matrix(grad_bias).slice_rows(0, 1), values.cols}});
+  }
   return {grad_inputs, grad_other, grad_bias};
 }
 
 std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std::vector<Tensor>& others,
-                                   const std::optional<std::vector<Tensor>>& biases,
-                                   std::optional<bool> allow_tf32) {
+                                   const std::optional<std::vector<Tensor>>& biases, std::optional<bool> allow_tf32) {
   const Checks check{"grouped_matmul"};
   const int64_t count = std::ssize(inputs);
   const auto check_length = [&](const char* name, int64_t length) {
@@ -137,8 +144,7 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
   };
   check_length("others", std::ssize(others));
   if (biases) check_length("biases", std::ssize(*biases));
-  if (count > gemm::kMaxGroups)
-    check.fail("inputs must hold at most ", gemm::kMaxGroups, " tensors, got ", count);
+  if (count > gemm::kMaxGroups) check.fail("inputs must hold at most ", gemm::kMaxGroups, " tensors, got ", count);
   if (count == 0) return {};
 
   const Argument model{"inputs", inputs[0], 0};
@@ -181,7 +187,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
       "Tensor");
   library.def(
       "_segment_matmul_backward(Tensor grad, Tensor ptr, Tensor? inputs, Tensor? other, bool bias, "
-      "bool transposed, bool allow_tf32) -> (Tensor, Tensor, Tensor)");
+      "bool transposed, bool allow_tf32) -> (Tensor?, Tensor?, Tensor?)");
   library.def(
       "grouped_matmul(Tensor[] inputs, Tensor[] others, Tensor[]? biases=None, bool? allow_tf32=None) -> "
       "Tensor[]");

@@ -45,9 +45,7 @@ inline Matrix as_matrix(const Tensor& tensor) {
           strides[last]};
 }
 
-inline Matrix as_matrix(const std::optional<Tensor>& tensor) {
-  return tensor ? as_matrix(*tensor) : Matrix{};
-}
+inline Matrix as_matrix(const std::optional<Tensor>& tensor) { return tensor ? as_matrix(*tensor) : Matrix{}; }
 
 inline MatrixStack as_stack(const Tensor& tensor) { return {as_matrix(tensor), tensor.stride(0)}; }
 
@@ -78,13 +76,11 @@ struct Allocator {
       }
     }
     AtenTensorHandle handle = nullptr;
-    if (aoti_torch_empty_strided(kRank, sizes.data(), strides.data(), dtype, device_type, device_index,
-                                 &handle)) {
+    if (aoti_torch_empty_strided(kRank, sizes.data(), strides.data(), dtype, device_type, device_index, &handle)) {
       // The stable ABI drops torch's exception. Batch-size finders look for the words "CUDA out of memory."
       const std::string device = device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU";
-      throw std::runtime_error(device + " out of memory. tilewright could not allocate " +
-                               std::to_string(elements) + " elements of " +
-                               std::to_string(aoti_torch_dtype_element_size(dtype)) + " bytes");
+      throw std::runtime_error(device + " out of memory. tilewright could not allocate " + std::to_string(elements) +
+                               " elements of " + std::to_string(aoti_torch_dtype_element_size(dtype)) + " bytes");
     }
     return Tensor(handle);
   }

@@ -20,16 +20,15 @@ PYBIND11_MODULE(_host, module) {
       .value("float64", DType::kFloat64);
 
   py::class_<DeviceInfo>(module, "DeviceInfo")
-      .def(py::init<int, int, int, bool>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
-           "hopper_kernels"_a);
+      .def(py::init<int, int, int, bool>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper_kernels"_a);
 
   // Planners look at an address for its alignment and never read through it.
   py::class_<Matrix>(module, "Matrix")
       .def(py::init<>())
-      .def(py::init([](uintptr_t address, DType dtype, int64_t rows, int64_t cols, int64_t row_stride,
-                       int64_t col_stride) {
-        return Matrix{reinterpret_cast<char*>(address), dtype, rows, cols, row_stride, col_stride};
-      }));
+      .def(py::init(
+          [](uintptr_t address, DType dtype, int64_t rows, int64_t cols, int64_t row_stride, int64_t col_stride) {
+            return Matrix{reinterpret_cast<char*>(address), dtype, rows, cols, row_stride, col_stride};
+          }));
 
   bind_gemm(module.def_submodule("gemm"));
 }

@@ -23,8 +23,7 @@ torch::stable::Tensor borrow(const Matrix& matrix) {
   const int64_t sizes[] = {matrix.rows, matrix.cols};
   const int64_t strides[] = {matrix.row_stride, matrix.col_stride};
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(matrix.data, 2, sizes, strides, 0,
-                                                            shim_dtype(matrix.dtype),
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(matrix.data, 2, sizes, strides, 0, shim_dtype(matrix.dtype),
                                                             aoti_torch_device_type_cpu(), -1, &handle));
   return torch::stable::Tensor(handle);
 }
@@ -33,8 +32,7 @@ torch::stable::Tensor borrow(const Matrix& matrix) {
 void aten_gemm(const Matrix& a, const Matrix& b, const Matrix& addend, const Matrix& out) {
   if (addend.data) {
     const auto result = borrow(out), added = addend.data == out.data ? result : borrow(addend);
-    TORCH_ERROR_CODE_CHECK(
-        aoti_torch_cpu_addmm_out(result.get(), added.get(), borrow(a).get(), borrow(b).get(), 1, 1));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_cpu_addmm_out(result.get(), added.get(), borrow(a).get(), borrow(b).get(), 1, 1));
   } else {
     TORCH_ERROR_CODE_CHECK(aoti_torch_cpu_mm_out(borrow(out).get(), borrow(a).get(), borrow(b).get()));
   }
@@ -61,8 +59,7 @@ struct Widened {
   explicit Widened(const Matrix& model)
       : storage(torch::stable::empty({model.rows * model.cols}, torch::headeronly::ScalarType::Float)),
         matrix(model.is_transposed()
-                   ? Matrix::dense(storage.mutable_data_ptr(), DType::kFloat32, model.cols, model.rows)
-                         .transposed()
+                   ? Matrix::dense(storage.mutable_data_ptr(), DType::kFloat32, model.cols, model.rows).transposed()
                    : Matrix::dense(storage.mutable_data_ptr(), DType::kFloat32, model.rows, model.cols)) {}
 
   static Widened copy_of(const Matrix& source) {
@@ -82,8 +79,8 @@ void widened_gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Ma
     for (int64_t depth = 0; depth < a.cols; depth += kBlock) {
       const int count = at_most(a.cols - depth, kBlock);
       aten_gemm(Widened::copy_of(a.slice_rows(row, out_rows.rows).slice_cols(depth, count)).matrix,
-                Widened::copy_of(b.slice_rows(depth, count)).matrix,
-                bias.data || depth > 0 ? sum.matrix : Matrix{}, sum.matrix);
+                Widened::copy_of(b.slice_rows(depth, count)).matrix, bias.data || depth > 0 ? sum.matrix : Matrix{},
+                sum.matrix);
     }
     convert(sum.matrix, out_rows);
   }

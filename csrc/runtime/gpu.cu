@@ -9,17 +9,14 @@ namespace tilewright {
 void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  std::string message =
-      std::string("tilewright: CUDA error while ") + action + ": " + cudaGetErrorString(status);
+  std::string message = std::string("tilewright: CUDA error while ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message += ". Rebuild with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
   }
   throw std::runtime_error(message);
 }
 
-DeviceInfo activate_device(int index) {
-  // torch binds no context to a new thread that stays on device 0, and the driver's calls need one.
-  check_cuda(cudaSetDevice(index), "selecting the device");
+static DeviceInfo describe_device(int index) {
   const auto attribute = [index](cudaDeviceAttr name) {
     int value = 0;
     check_cuda(cudaDeviceGetAttribute(&value, name, index), "reading the device's properties");
@@ -32,7 +29,18 @@ DeviceInfo activate_device(int index) {
                              std::to_string(capability / 10) + "." + std::to_string(capability % 10));
   }
   return {capability, attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), use_hopper_kernels(capability)};
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+}
+
+DeviceInfo activate_device(int index) {
+  // torch binds no context to a new thread that stays on device 0, and the driver's calls need one.
+  check_cuda(cudaSetDevice(index), "selecting the device");
+  thread_local int described = -1;
+  thread_local DeviceInfo info;
+  if (index != described) info = describe_device(index);
+  described = index;
+  info.hopper_kernels = use_hopper_kernels(info.capability);
+  return info;
 }
 
 }  // namespace tilewright

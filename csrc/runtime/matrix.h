@@ -29,8 +29,7 @@ struct Matrix {
   TW_HOST_DEVICE Matrix transposed() const { return {data, dtype, cols, rows, col_stride, row_stride}; }
 
   TW_HOST_DEVICE Matrix shifted(int64_t elements) const {
-    return {
-        data ? data + elements * element_bytes(dtype) : nullptr, dtype, rows, cols, row_stride, col_stride};
+    return {data ? data + elements * element_bytes(dtype) : nullptr, dtype, rows, cols, row_stride, col_stride};
   }
 
   TW_HOST_DEVICE Matrix slice_rows(int64_t begin, int64_t count) const {

@@ -12,8 +12,8 @@ inline bool read_switch(const char* name, std::string_view off, std::string_view
   const char* value = std::getenv(name);
   if (!value || !*value || value == off) return false;
   if (value == on) return true;
-  throw std::runtime_error(std::string(name) + " must be " + std::string(off) + " or " + std::string(on) +
-                           ", got '" + value + "'");
+  throw std::runtime_error(std::string(name) + " must be " + std::string(off) + " or " + std::string(on) + ", got '" +
+                           value + "'");
 }
 
 // Whether to wait for the GPU in order to check arguments that live on it.

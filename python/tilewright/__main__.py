@@ -72,9 +72,7 @@ def main() -> int:
     device = torch.device("cuda" if torch.cuda.is_available() and host.backend == "cuda" else "cpu")
     build = f"{host.backend} {host.architectures}".strip()
     print(f"tilewright {__version__}, built for {build}, on torch {torch.__version__}")
-    print(
-        torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    )
+    print(torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     if device.type == "cpu" and torch.cuda.is_available():
         print("To use the GPU, put nvcc on PATH and install again.")
 

@@ -65,18 +65,14 @@ class _Planner:
             hopper = self.host.use_hopper_kernels(capability)
         else:
             hopper = gpu is not None and gpu.capability == 90
-        self.device = gpu and self.host.DeviceInfo(
-            gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper
-        )
+        self.device = gpu and self.host.DeviceInfo(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper)
 
     def matrix(self, tensor: Tensor | None) -> Any:
         if tensor is None:
             return self.host.Matrix()
         dtype = self.host.DType.__members__.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None:
-            raise TypeError(
-                f"{self.op}: tensors must be bfloat16, float16, float32 or float64, got {tensor.dtype}"
-            )
+            raise TypeError(f"{self.op}: tensors must be bfloat16, float16, float32 or float64, got {tensor.dtype}")
         # torch aligns its allocations, so the offset decides; a meta tensor has nothing else.
         address = 256 + tensor.storage_offset() * tensor.element_size()
         return self.host.Matrix(address, dtype, *tensor.shape[-2:], *tensor.stride()[-2:])
@@ -111,6 +107,9 @@ def _explain_segment(
     explanation["weight gradient"] = planner.choose(
         other.numel(), gemm.plan_outer, groups, view(left), view(right), tf32
     )
+    fused_args = (groups, view(grad), view(inputs), view(other), other.stride(0), tf32, planner.device)
+    if planner.device and (fused := gemm.plan_fused(*fused_args)):
+        explanation["both gradients"] = KernelChoice(**fused)
     if bias is not None:
         explanation["bias gradient"] = planner.choose(bias.numel(), gemm.plan_sum, groups, view(grad))
     return explanation
@@ -153,12 +152,11 @@ def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **
         forward:         resident_sm90, bf16, tile 128x64, 132 blocks, 0.0 MiB workspace
         input gradient:  resident_sm90, bf16, tile 128x64, 132 blocks, 0.0 MiB workspace
         weight gradient: stream_sm90, bf16, tile 256x128, 132 blocks, 4.1 MiB workspace
+        both gradients:  fused_sm90, bf16, tile 64x64, 132 blocks, 4.1 MiB workspace
     """
     name = op if isinstance(op, str) else getattr(op, "__name__", repr(op)).removesuffix(".default")
     if name not in _EXPLAINERS:
         raise ValueError(f"explain: op must be one of {', '.join(_EXPLAINERS)}, got {name!r}")
     if gpu is not None and (gpu.capability < 80 or gpu.multiprocessors < 2):
-        raise ValueError(
-            f"explain: gpu must have capability 80 or more and 2 multiprocessors or more, got {gpu}"
-        )
+        raise ValueError(f"explain: gpu must have capability 80 or more and 2 multiprocessors or more, got {gpu}")
     return _EXPLAINERS[name](gpu, *args, **kwargs)

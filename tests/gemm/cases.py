@@ -59,9 +59,9 @@ class Segments:
         """The output, then the gradients of inputs, other and bias."""
         return outputs_and_gradients(self.operator, self.operands, [self.grad])
 
-    def check(self):
-        def formula(inputs, other, bias=None):
-            return [segment_formula(inputs, self.ptr, other, bias)]
+    def formula(self, inputs, other, bias=None):
+        return [segment_formula(inputs, self.ptr, other, bias)]
 
+    def check(self):
         with poisoned_allocations():
-            assert_matches_formula(self.operator, formula, self.operands, [self.grad], self.tf32)
+            assert_matches_formula(self.operator, self.formula, self.operands, [self.grad], self.tf32)

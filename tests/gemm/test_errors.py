@@ -90,18 +90,14 @@ def test_wrong_devices(gpu, operator):
     args["ptr"] = args["ptr"].to(gpu)
     with pytest.raises(RuntimeError, match=f"ptr must be on the CPU or the device of inputs, cpu, got {gpu}"):
         operator("segment_matmul")(**args)
-    with pytest.raises(
-        RuntimeError, match=r"others\[0\] must be on the device of inputs\[0\], cpu, got cuda"
-    ):
+    with pytest.raises(RuntimeError, match=r"others\[0\] must be on the device of inputs\[0\], cpu, got cuda"):
         operator("grouped_matmul")([torch.ones(1, 1)], [torch.ones(1, 1, device=gpu)])
 
 
 def test_checking_a_ptr_on_the_gpu(gpu, operator, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
     args = segment_args(gpu) | {"ptr": torch.tensor([0, 4, 2, 6], device=gpu)}
-    with pytest.raises(
-        RuntimeError, match=re.escape("ptr[2] must be at least the entry before it, 4, got 2")
-    ):
+    with pytest.raises(RuntimeError, match=re.escape("ptr[2] must be at least the entry before it, 4, got 2")):
         operator("segment_matmul")(**args)
 
 

@@ -12,24 +12,18 @@ MIXED = [(5, 3, 7), (0, 4, 4), (130, 64, 72), (4, 0, 6), (9, 8, 0), (1, 1, 1), (
 def random_operands(device, precision, shapes):
     """Inputs, others, biases and output gradients."""
     sizes = zip(*(((m, k), (k, n), (n,), (m, n)) for m, k, n in shapes), strict=True)
-    return [
-        [torch.randn(size, device=device, dtype=PRECISIONS[precision]) for size in kind] for kind in sizes
-    ]
+    return [[torch.randn(size, device=device, dtype=PRECISIONS[precision]) for size in kind] for kind in sizes]
 
 
 def check(inputs, others, biases, grads, tf32=False):
     count = len(inputs)
 
     def operator(*flat):
-        return grouped_matmul(
-            list(flat[:count]), list(flat[count : 2 * count]), list(flat[2 * count :]) or None, tf32
-        )
+        return grouped_matmul(list(flat[:count]), list(flat[count : 2 * count]), list(flat[2 * count :]) or None, tf32)
 
     def formula(*flat):
         return [
-            torch.addmm(flat[2 * count + i], flat[i], flat[count + i])
-            if biases
-            else flat[i] @ flat[count + i]
+            torch.addmm(flat[2 * count + i], flat[i], flat[count + i]) if biases else flat[i] @ flat[count + i]
             for i in range(count)
         ]
 

@@ -25,22 +25,24 @@ def test_ranges_cover_each_row_once_and_list_the_parts_to_add(by_group):
     for _ in range(2000):
         ptr = random_ptr(draw)
         groups, cost, alignment = len(ptr) - 1, draw.choice([1, 7, 200]), draw.choice([1, 16, 64])
-        count = groups if by_group else draw.choice([1, 2, 5, 132])
-        ranges = schedulers.row_ranges(ptr, count, cost, alignment, by_group)
+        waves = 1 if by_group else draw.choice([1, 1, 2, 5])
+        count = groups if by_group else waves * draw.choice([1, 2, 5, 132])
+        ranges = schedulers.row_ranges(ptr, count, cost, alignment, waves, by_group)
         pieces = {group: [] for group in range(groups)}
         for own, _ in ranges:
             for group, *piece in own:
                 pieces[group].append(piece)
-        added = {
-            group: [2 * first + 1, *range(2 * first + 2, 2 * last + 1, 2)]
-            for first, (_, (group, last)) in enumerate(ranges)
-            if group >= 0
-        }
+        added = {}
+        for index, (_, (group, first, last)) in enumerate(ranges):
+            if group >= 0:
+                assert first < index <= last
+                assert all(cut == (group, first, last) for _, cut in ranges[first + 1 : last + 1])
+                added[group] = [2 * first + 1, *range(2 * first + 2, 2 * last + 1, 2)]
         for group, parts in pieces.items():
             begins, rows, slots = map(list, zip(*parts, strict=True))
             assert list(itertools.accumulate(rows, initial=ptr[group])) == [*begins, ptr[group + 1]]
             assert slots == added.get(group, [-1])
-        if not by_group:
+        if not by_group and waves == 1:
             fair = max(alignment, -(-(ptr[-1] - ptr[0] + cost * groups) // count))
             assert all(sum(piece[2] for piece in own) < fair + alignment for own, _ in ranges)
 
@@ -50,9 +52,7 @@ def test_ranges_of_one_tile_hold_no_longer_piece():
     for _ in range(300):
         ptr = random_ptr(draw)
         count = -(-(ptr[-1] + 32 * (len(ptr) - 1)) // 64)
-        assert all(
-            piece[2] <= 64 for own, _ in schedulers.row_ranges(ptr, count, 32, 64, False) for piece in own
-        )
+        assert all(piece[2] <= 64 for own, _ in schedulers.row_ranges(ptr, count, 32, 64, 1, False) for piece in own)
 
 
 def test_even_tiles_cover_the_output_once_with_little_padding():
@@ -62,9 +62,7 @@ def test_even_tiles_cover_the_output_once_with_little_padding():
         tiles = {}
         for group, begin, rows, col in schedulers.even_tiles(ptr, cols):
             tiles.setdefault((group, col), []).append((begin, rows))
-        assert set(tiles) == {
-            (g, col) for g in range(len(ptr) - 1) if ptr[g + 1] > ptr[g] for col in range(cols)
-        }
+        assert set(tiles) == {(g, col) for g in range(len(ptr) - 1) if ptr[g + 1] > ptr[g] for col in range(cols)}
         for (group, _), parts in tiles.items():
             begins, rows = map(list, zip(*sorted(parts), strict=True))
             assert list(itertools.accumulate(rows, initial=ptr[group])) == [*begins, ptr[group + 1]]
@@ -87,6 +85,7 @@ def plan(dtype, groups, rows, k, n, gpu=H100, offset=0, transposed=False):
         (torch.float32, 128, 64, {"transposed": True}, "resident_sm90"),
         (torch.float16, 2048, 1536, {}, "stream_sm90"),
         (torch.bfloat16, 2048, 1536, {"transposed": True}, "stream_sm90"),
+        (torch.float32, 2048, 1536, {}, "convert_sm90"),
         (torch.bfloat16, 63, 64, {}, "mma_sm80"),
         (torch.bfloat16, 64, 64, {"offset": 1}, "mma_sm80"),
         (torch.bfloat16, 64, 64, {"gpu": A100}, "mma_sm80"),

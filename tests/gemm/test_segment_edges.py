@@ -128,9 +128,7 @@ def test_1070_groups(device, precision):
 
 @every_precision
 @every_width
-@pytest.mark.parametrize(
-    "ptr", [[0, 400, 200, 600], [-1, 2, 4, 600], [0, 2, 4, 601], [0, 2**40, 2**41, 2**42]]
-)
+@pytest.mark.parametrize("ptr", [[0, 400, 200, 600], [-1, 2, 4, 600], [0, 2, 4, 601], [0, 2**40, 2**41, 2**42]])
 def test_a_bad_ptr_on_the_gpu_gives_nan(gpu, precision, k, n, ptr, monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_CHECK", raising=False)
     case = Segments.random(gpu, precision, [200, 200, 200], k, n)

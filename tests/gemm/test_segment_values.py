@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.gemm.cases import PRECISIONS, Segments, every_precision
-from tests.helpers.promises import layouts
+from tests.helpers.accuracy import assert_matches_formula
+from tests.helpers.promises import layouts, poisoned_allocations
 from tilewright import segment_matmul
 
 RAGGED = [0, 1, 63, 64, 65, 0, 0, 127, 128, 129, 300, 7, 0]
@@ -38,6 +39,32 @@ def test_widths(device, precision, k, n):
 @pytest.mark.parametrize(("k", "n"), [(32, 32), (64, 64), (128, 128), (256, 256), (264, 392)])
 def test_groups_that_span_many_blocks(gpu, precision, k, n):
     Segments.random(gpu, precision, [70_001, 0, 3, 41_000, 250, 9_999], k, n).check()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "tf32", "fp32"])
+@pytest.mark.parametrize(("k", "n"), [(24, 32), (64, 56)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_enough_rows_for_ranges_to_be_claimed(gpu, precision, k, n, transposed):
+    case = Segments.random(gpu, precision, [700_001, 0, *[3, 90] * 40, 400_000, 250], k, n, after=77)
+    if transposed:
+        case.other = case.other.mT.contiguous().mT
+    case.check()
+
+
+@every_precision
+@pytest.mark.parametrize(("k", "n"), [(32, 32), (64, 40), (128, 128)])
+def test_each_gradient_alone(device, precision, k, n):
+    """Asked for one gradient, the backward pass takes other kernels than for both."""
+    case = Segments.random(device, precision, [*RAGGED, 3000], k, n, bias=False, after=5)
+    for alone in range(2):
+
+        def with_one_leaf(op, alone=alone):
+            return lambda *operands: op(*(t if i == alone else t.detach() for i, t in enumerate(operands)))
+
+        with poisoned_allocations():
+            assert_matches_formula(
+                with_one_leaf(case.operator), with_one_leaf(case.formula), case.operands, [case.grad], case.tf32
+            )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "tf32", "fp32"])
@@ -84,9 +111,7 @@ def test_empty_dimensions(device, precision, sizes, k, n, after):
 
 
 def test_no_groups(device):
-    out, grad_inputs, grad_other, grad_bias = Segments.random(
-        device, "bf16", [], 8, 16, before=2, after=3
-    ).run()
+    out, grad_inputs, grad_other, grad_bias = Segments.random(device, "bf16", [], 8, 16, before=2, after=3).run()
     assert (out.shape, grad_other.shape, grad_bias.shape) == ((5, 16), (0, 8, 16), (0, 16))
     assert not out.any() and not grad_inputs.any()
 
@@ -105,9 +130,7 @@ def test_random_shapes(device, seed):
     case.check()
 
 
-@pytest.mark.parametrize(
-    ("rows", "k", "n"), [(200_000, 32, 32), (50_000, 128, 128), (3000, 256, 256), (64, 8192, 64)]
-)
+@pytest.mark.parametrize(("rows", "k", "n"), [(200_000, 32, 32), (50_000, 128, 128), (3000, 256, 256), (64, 8192, 64)])
 def test_long_fp32_sums_of_one_sign(device, rows, k, n):
     """The tensor cores' accumulator truncates, which shows most when nothing cancels."""
     case = Segments.random(device, "fp32", [rows], k, n)

@@ -115,7 +115,10 @@ def run_python(*args, cwd=None):
 LOAD_AND_RUN = """
 import sys, torch, tilewright
 kind, folder = sys.argv[1:]
-module = torch.jit.load(f"{folder}/module.pt") if kind == "script" else torch.export.load(f"{folder}/module.pt2").module()
+if kind == "script":
+    module = torch.jit.load(f"{folder}/module.pt")
+else:
+    module = torch.export.load(f"{folder}/module.pt2").module()
 torch.save(module(*torch.load(f"{folder}/args.pt")), f"{folder}/result.pt")
 """
 

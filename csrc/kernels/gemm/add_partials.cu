@@ -1,35 +1,60 @@
-// Adds up the parts of sums that were split between blocks, always in the same order.
+// Adds up the parts of sums that were split between blocks, in an order that the sizes alone decide.
 #include "kernels/gemm/tile_sources.cuh"
 
 namespace tilewright::gemm {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMaxBlocks = 4096;
 
-// out = first + rest[0] + ... + rest[count - 1], shared between the blocks of one grid column.
+// out = first + rest[0] + ... + rest[count - 1], for share `share` of `shares` of the elements. Where a share is
+// too short to occupy the block, the spare threads take every so-many'th part.
 template <class T>
-TW_DEVICE void add_in_order(const Matrix& out, const Matrix& first, const MatrixStack& rest, int64_t count) {
+TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixStack& rest, int count, int share,
+                         int shares) {
   using Sum = Accumulator<T>;
-  for (int64_t index = blockIdx.y * kThreads + threadIdx.x; index < out.rows * out.cols;
-       index += gridDim.y * kThreads) {
-    const Sum* parts = reinterpret_cast<const Sum*>(rest.first.data) + index;
-    Sum total = reinterpret_cast<const Sum*>(first.data)[index];
-#pragma unroll 16
-    for (int64_t part = 0; part < count; ++part) total += parts[part * rest.stride];
-    reinterpret_cast<T*>(out.data)[index] = static_cast<T>(total);
+  using Unit = Vector<Sum>;
+  constexpr int kPerUnit = 16 / sizeof(Sum);
+  __shared__ Unit totals[kThreads];
+  const auto add = [](Unit& total, const Unit part) {
+#pragma unroll
+    for (int index = 0; index < kPerUnit; ++index) total.values[index] += part.values[index];
+  };
+
+  const int elements = static_cast<int>(out.rows * out.cols), units = ceil_div(elements, kPerUnit);
+  const int length = ceil_div(units, shares), end = min(units, (share + 1) * length);
+  const int lanes = min(length, kThreads), teams = kThreads / lanes, team = threadIdx.x / lanes;
+  for (int begin = share * length; begin < end; begin += lanes) {
+    const int unit = begin + threadIdx.x % lanes;
+    Unit total = {};
+    if (unit < end && team < teams) {
+      if (team == 0) total = reinterpret_cast<const Unit*>(first.data)[unit];
+#pragma unroll 4
+      for (int part = team; part < count; part += teams)
+        add(total, reinterpret_cast<const Unit*>(rest[part].data)[unit]);
+    }
+    if (teams > 1) totals[threadIdx.x] = total;
+    __syncthreads();
+    if (unit >= end || team > 0) continue;
+    for (int other = 1; other < min(teams, count); ++other) add(total, totals[threadIdx.x + other * lanes]);
+#pragma unroll
+    for (int index = 0; index < kPerUnit; ++index) {
+      if (unit * kPerUnit + index < elements)
+        reinterpret_cast<T*>(out.data)[unit * kPerUnit + index] = static_cast<T>(total.values[index]);
+    }
   }
 }
 
+// A group is added up by the ranges that it runs on into, so a group with more parts gets more blocks.
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_constant__ SumTarget target) {
-  const int range = blockIdx.x;
-  const RowRanges::CutGroup cut = target.cut_groups[range];
+  const RowRanges::CutGroup cut = target.cut_groups[blockIdx.x];
   if (cut.group < 0) return;
   const MatrixStack& slots = target.partials;
   const int64_t head_stride = (RowRanges::head_slot(1) - RowRanges::head_slot(0)) * slots.stride;
-  add_in_order<T>(target.out[cut.group], slots[RowRanges::tail_slot(range)],
-                  {slots[RowRanges::head_slot(range + 1)], head_stride}, cut.last_range - range);
+  const int heads = cut.last_range - cut.first_range;
+  add_share<T>(target.out[cut.group], slots[RowRanges::tail_slot(cut.first_range)],
+               {slots[RowRanges::head_slot(cut.first_range + 1)], head_stride}, heads,
+               (cut.last_range - blockIdx.x) * gridDim.y + blockIdx.y, heads * gridDim.y);
 }
 
 template <class T>
@@ -37,11 +62,13 @@ __global__ void __launch_bounds__(kThreads) add_grouped_partials(const __grid_co
   const GroupedEntry& entry = table.entries[blockIdx.x];
   if (entry.parts == 1) return;
   const MatrixStack parts = partials_of(table, entry);
-  add_in_order<T>(entry.product.out, parts[0], {parts[1], parts.stride}, entry.parts - 1);
+  add_share<T>(entry.product.out, parts[0], {parts[1], parts.stride}, entry.parts - 1, blockIdx.y, gridDim.y);
 }
 
-LaunchShape shape_for(int64_t sums, int64_t elements) {
-  return {dim3(sums, std::min(ceil_div(elements, kThreads), ceil_div(int64_t{kMaxBlocks}, sums))), kThreads};
+// About two loads of each kind a thread, within a grid that is quick to launch.
+LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
+  return {dim3(columns, std::min(ceil_div(elements_per_column, 8 * kThreads), ceil_div(int64_t{2048}, columns))),
+          kThreads};
 }
 
 }  // namespace
@@ -53,13 +80,10 @@ void add_partials(const SumTarget& target, Gpu& gpu) {
 }
 
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {
-  int64_t elements = 0;
-  for (const GroupedEntry& entry : grouped.entries) {
-    if (entry.parts > 1) elements = std::max(elements, entry.product.out.rows * entry.product.out.cols);
-  }
-  with_element_type(grouped.entries[0].product.out.dtype, [&]<class T>(T) {
-    launch<add_grouped_partials<T>>(gpu, shape_for(table.count, elements), table);
-  });
+  const Matrix& out = grouped.entries[0].product.out;
+  const int64_t elements = grouped.plan.workspace_bytes / element_bytes(accumulator_dtype(out.dtype));
+  with_element_type(out.dtype,
+                    [&]<class T>(T) { launch<add_grouped_partials<T>>(gpu, shape_for(table.count, elements), table); });
 }
 
 }  // namespace tilewright::gemm

@@ -7,8 +7,7 @@ namespace {
 
 template <class T>
 __global__ void __launch_bounds__(kSumThreads, 4)
-    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SumTarget target,
-                       int tile_cols) {
+    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SumTarget target, int tile_cols) {
   using Sum = Accumulator<T>;
   constexpr int kPerLane = 16 / sizeof(T);
   __shared__ Sum lane_sums[kSumThreads * kPerLane];
@@ -27,15 +26,13 @@ __global__ void __launch_bounds__(kSumThreads, 4)
         for (int64_t row = first_row; row < end; row += row_step) {
           const Vector<T> vector = reinterpret_cast<const Vector<T>&>(element<T>(values, row, col));
 #pragma unroll
-          for (int index = 0; index < kPerLane; ++index)
-            sums[index] += static_cast<Sum>(vector.values[index]);
+          for (int index = 0; index < kPerLane; ++index) sums[index] += static_cast<Sum>(vector.values[index]);
         }
-      } else {
+      } else if (col < values.cols) {
         for (int64_t row = first_row; row < end; row += row_step) {
 #pragma unroll
           for (int index = 0; index < kPerLane; ++index) {
-            if (col + index < values.cols)
-              sums[index] += static_cast<Sum>(element<T>(values, row, col + index));
+            if (col + index < values.cols) sums[index] += static_cast<Sum>(element<T>(values, row, col + index));
           }
         }
       }
@@ -61,8 +58,7 @@ __global__ void __launch_bounds__(kSumThreads, 4)
 
 void launch_column_sums(const SegmentSum& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
   with_element_type(problem.values.dtype, [&]<class T>(T) {
-    launch<column_sums_kernel<T>>(gpu, {dim3(plan.blocks), kSumThreads}, problem.values, target,
-                                  plan.tile_cols);
+    launch<column_sums_kernel<T>>(gpu, {dim3(plan.blocks), kSumThreads}, problem.values, target, plan.tile_cols);
   });
 }
 

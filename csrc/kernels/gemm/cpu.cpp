@@ -57,8 +57,8 @@ void run_on_cpu(const SegmentProduct& problem) {
   zero_rows(problem.out, 0, ptr[0]);
   zero_rows(problem.out, ptr[ptr.groups], problem.out.rows);
   multiply_all(ptr.groups, [&](int group) {
-    return Product{group_rows(problem.inputs, ptr, group), problem.weights[group],
-                   problem.bias.slice_rows(group, 1), group_rows(problem.out, ptr, group)};
+    return Product{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
+                   group_rows(problem.out, ptr, group)};
   });
 }
 
@@ -67,6 +67,11 @@ void run_on_cpu(const SegmentOuter& problem) {
     return Product{group_rows(problem.left, problem.ptr, group).transposed(),
                    group_rows(problem.right, problem.ptr, group), Matrix{}, problem.out[group]};
   });
+}
+
+void run_on_cpu(const SegmentBackward& problem) {
+  run_on_cpu(problem.input_gradient);
+  run_on_cpu(problem.weight_gradient);
 }
 
 void run_on_cpu(const SegmentSum& problem) {

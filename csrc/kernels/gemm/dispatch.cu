@@ -4,21 +4,24 @@
 namespace tilewright::gemm {
 namespace {
 
+template <class Problem>
+bool has_no_output(const Problem& problem) {
+  return problem.ptr.groups == 0 || problem.out.first.rows == 0 || problem.out.first.cols == 0;
+}
+
 // Runs a kernel that sums over groups' rows, then adds up the pieces of the groups that were cut.
 template <class Problem, class Launch>
-void run_split_sum(const Problem& problem, int64_t rows, Gpu& gpu, Launch&& launch_kernel) {
+void run_split_sum(const Problem& problem, int64_t rows, const Plan& plan, Gpu& gpu, Launch&& launch_kernel) {
   const Matrix& out = problem.out.first;
-  if (problem.ptr.groups == 0 || out.rows == 0 || out.cols == 0) return;
-  const Plan plan = plan_for(problem, gpu.info);
   SumTarget target{problem.ptr, plan.partition, rows, problem.out, {}, nullptr};
   if (plan.workspace_bytes > 0) {
-    auto* workspace = static_cast<char*>(
-        gpu.scratch(plan.workspace_bytes + plan.partition.ranges * sizeof(RowRanges::CutGroup)));
+    auto* workspace =
+        static_cast<char*>(gpu.scratch(plan.workspace_bytes + plan.partition.ranges * sizeof(RowRanges::CutGroup)));
     target.partials = {Matrix::dense(workspace, accumulator_dtype(out.dtype), out.rows, out.cols),
-                       out.rows * out.cols};
+                       partial_elements(out.rows, out.cols)};
     target.cut_groups = reinterpret_cast<RowRanges::CutGroup*>(workspace + plan.workspace_bytes);
   }
-  launch_kernel(target, plan);
+  launch_kernel(target);
   if (target.cut_groups) add_partials(target, gpu);
 }
 
@@ -30,35 +33,51 @@ void run_on_gpu(const SegmentProduct& problem, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
   if (plan.kernel == Kernel::kResidentSm90) return launch_resident_sm90(problem, plan, gpu);
   if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, plan, gpu);
+  if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, plan, gpu);
 #endif
   if (plan.kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, plan, gpu);
   launch_simt(problem, plan, gpu);
 }
 
 void run_on_gpu(const SegmentOuter& problem, Gpu& gpu) {
-  run_split_sum(problem, problem.left.rows, gpu, [&](const SumTarget& target, const Plan& plan) {
+  if (has_no_output(problem)) return;
+  const Plan plan = plan_for(problem, gpu.info);
+  run_split_sum(problem, problem.left.rows, plan, gpu, [&](const SumTarget& target) {
 #if TILEWRIGHT_HOPPER
     if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, target, plan, gpu);
+    if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, target, plan, gpu);
 #endif
     if (plan.kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, target, plan, gpu);
     launch_simt(problem, target, plan, gpu);
   });
 }
 
+void run_on_gpu(const SegmentBackward& problem, Gpu& gpu) {
+#if TILEWRIGHT_HOPPER
+  if (const std::optional<Plan> plan = fused_plan(problem, gpu.info)) {
+    return run_split_sum(problem.weight_gradient, problem.input_gradient.out.rows, *plan, gpu,
+                         [&](const SumTarget& target) { launch_fused_sm90(problem, target, *plan, gpu); });
+  }
+#endif
+  run_on_gpu(problem.input_gradient, gpu);
+  run_on_gpu(problem.weight_gradient, gpu);
+}
+
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu) {
-  run_split_sum(problem, problem.values.rows, gpu, [&](const SumTarget& target, const Plan& plan) {
-    launch_column_sums(problem, target, plan, gpu);
-  });
+  if (has_no_output(problem)) return;
+  const Plan plan = plan_for(problem, gpu.info);
+  run_split_sum(problem, problem.values.rows, plan, gpu,
+                [&](const SumTarget& target) { launch_column_sums(problem, target, plan, gpu); });
 }
 
 void run_on_gpu(const GroupedProduct& problem, Gpu& gpu) {
   const GroupedPlan grouped = plan_for(problem, gpu.info);
   if (grouped.entries.empty()) return;
   const int64_t workspace_bytes = grouped.plan.workspace_bytes;
-  const GroupedTable table{static_cast<GroupedEntry*>(gpu.upload(
-                               grouped.entries.data(), grouped.entries.size() * sizeof(GroupedEntry))),
-                           static_cast<int>(grouped.entries.size()), grouped.items,
-                           static_cast<char*>(workspace_bytes > 0 ? gpu.scratch(workspace_bytes) : nullptr)};
+  const GroupedTable table{
+      static_cast<GroupedEntry*>(gpu.upload(grouped.entries.data(), grouped.entries.size() * sizeof(GroupedEntry))),
+      static_cast<int>(grouped.entries.size()), grouped.items,
+      static_cast<char*>(workspace_bytes > 0 ? gpu.scratch(workspace_bytes) : nullptr)};
   if (grouped.plan.kernel == Kernel::kMmaSm80) {
     launch_mma_sm80(table, grouped, gpu);
   } else {

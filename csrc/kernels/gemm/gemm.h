@@ -50,6 +50,13 @@ struct SegmentOuter {
   bool allow_tf32 = false;
 };
 
+// Both gradients at once. The first's inputs are the output gradient, which is also one operand of the second.
+struct SegmentBackward {
+  SegmentProduct input_gradient;
+  SegmentOuter weight_gradient;
+  bool grad_is_left = false;
+};
+
 // out[g] = the sum of values[rows of g]: the bias gradient.
 struct SegmentSum {
   Offsets ptr;
@@ -74,12 +81,14 @@ struct GroupedProduct {
 // These take a valid `ptr`.
 void run_on_cpu(const SegmentProduct& problem);
 void run_on_cpu(const SegmentOuter& problem);
+void run_on_cpu(const SegmentBackward& problem);
 void run_on_cpu(const SegmentSum& problem);
 void run_on_cpu(const GroupedProduct& problem);
 
 // These answer a bad `ptr` with an output of NaN.
 void run_on_gpu(const SegmentProduct& problem, Gpu& gpu);
 void run_on_gpu(const SegmentOuter& problem, Gpu& gpu);
+void run_on_gpu(const SegmentBackward& problem, Gpu& gpu);
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu);
 void run_on_gpu(const GroupedProduct& problem, Gpu& gpu);
 

@@ -29,6 +29,9 @@ struct GroupedTable {
 void launch_resident_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
 void launch_stream_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
 void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_fused_sm90(const SegmentBackward& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
 
 void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
 void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
@@ -43,10 +46,9 @@ void add_partials(const SumTarget& target, Gpu& gpu);
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
 template <Math kMath>
-using ElementOf =
-    std::conditional_t<kMath == Math::kBFloat16, BFloat16,
-                       std::conditional_t<kMath == Math::kFloat16, Float16,
-                                          std::conditional_t<kMath == Math::kFloat64, double, float>>>;
+using ElementOf = std::conditional_t<
+    kMath == Math::kBFloat16, BFloat16,
+    std::conditional_t<kMath == Math::kFloat16, Float16, std::conditional_t<kMath == Math::kFloat64, double, float>>>;
 
 // Calls body.template operator()<kOption>() for the option that equals `value`.
 template <auto... kOptions, class Value, class Body>

@@ -69,9 +69,9 @@ class MmaOperand {
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
         const int first = outer + 16 * block + 8 * outer_half;
-        load_matrices<kTransposed>(
-            fragments[block], stage + (kTransposed ? offset(16 * step + 8 * depth_half + lane % 8, first / 8)
-                                                   : offset(first + lane % 8, 2 * step + depth_half)));
+        load_matrices<kTransposed>(fragments[block],
+                                   stage + (kTransposed ? offset(16 * step + 8 * depth_half + lane % 8, first / 8)
+                                                        : offset(first + lane % 8, 2 * step + depth_half)));
       }
     }
   }

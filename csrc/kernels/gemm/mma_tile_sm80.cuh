@@ -125,8 +125,8 @@ class MmaMultiplier {
             for (int index = 0; index < 8; ++index) {
               const int i = index / 4, j = index % 4;
               const uint32_t* pair = (term == 2 ? b_low : b)[step][j / 2] + j % 2 * 2;
-              warp_mma<T>(term == 1 ? recent[index] : cross[2 * block + i][j], term == 0 ? a_low[i] : a[i],
-                          pair[0], pair[1]);
+              warp_mma<T>(term == 1 ? recent[index] : cross[2 * block + i][j], term == 0 ? a_low[i] : a[i], pair[0],
+                          pair[1]);
             }
           }
         }
@@ -138,8 +138,7 @@ class MmaMultiplier {
     }
   }
 
-  static TW_DEVICE void stage_output(float* staged, const Sums& sums, const Sums& cross, int warp_row,
-                                     int warp_col) {
+  static TW_DEVICE void stage_output(float* staged, const Sums& sums, const Sums& cross, int warp_row, int warp_col) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int index = 0; index < kWarpRows; ++index) {
@@ -158,8 +157,7 @@ class MmaMultiplier {
     float bias[4] = {};
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      if (tile.bias.data && index < valid)
-        bias[index] = static_cast<float>(element<T>(tile.bias, 0, col + index));
+      if (tile.bias.data && index < valid) bias[index] = static_cast<float>(element<T>(tile.bias, 0, col + index));
     }
     const bool whole = valid == 4 && tile.out.rows_aligned(4 * sizeof(Out));
 #pragma unroll 2

@@ -12,8 +12,7 @@ TW_DEVICE int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
 TW_DEVICE bool offsets_valid(const Offsets& ptr, int64_t rows) {
   bool valid = true;
 #pragma unroll 4
-  for (int index = threadIdx.x; index <= ptr.groups; index += blockDim.x)
-    valid &= ptr.entry_valid(index, rows);
+  for (int index = threadIdx.x; index <= ptr.groups; index += blockDim.x) valid &= ptr.entry_valid(index, rows);
   return __syncthreads_and(valid);
 }
 
@@ -51,10 +50,9 @@ TW_DEVICE bool begin_sum(const SumTarget& target) {
   const bool valid = offsets_valid(target.ptr, target.rows);
   if (!valid) fill_rows(target.out.first, 0, target.ptr.groups * target.out.first.rows, Fill::kNan);
   // Counted from the last thread, whose warp has no loads to start.
-  for (int64_t range = grid_threads() - 1 - grid_thread();
-       target.cut_groups && range < target.partition.ranges; range += grid_threads()) {
-    target.cut_groups[range] =
-        valid ? RowRanges(target.ptr, target.partition).cut_group(range) : RowRanges::CutGroup{-1, 0};
+  for (int64_t range = grid_threads() - 1 - grid_thread(); target.cut_groups && range < target.partition.ranges;
+       range += grid_threads()) {
+    target.cut_groups[range] = valid ? RowRanges(target.ptr, target.partition).cut_group(range) : RowRanges::CutGroup{};
   }
   return valid;
 }

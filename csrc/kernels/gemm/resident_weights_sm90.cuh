@@ -41,8 +41,7 @@ struct ResidentWeights {
         const T* source = &element<T>(panel, units[batch] * kPerUnit, cols[batch]);
 #pragma unroll
         for (int line = 0; line < kPerUnit; ++line) {
-          const uint4 words =
-              inside ? __ldg(reinterpret_cast<const uint4*>(source + line * line_stride)) : uint4{};
+          const uint4 words = inside ? __ldg(reinterpret_cast<const uint4*>(source + line * line_stride)) : uint4{};
           memcpy(lines[batch][line], &words, sizeof(words));
         }
       }

@@ -11,6 +11,7 @@ struct Partition {
   int64_t ranges = 1;
   int group_cost = 1;     // what starting a group costs, in rows; at least 1
   int alignment = 1;      // groups are cut at multiples of this from their first row; a power of two
+  int waves = 1;          // divides `ranges`; see RowRanges
   bool by_group = false;  // range i is group i, whole
 };
 
@@ -22,20 +23,23 @@ struct Piece {
   int slot;  // where its partial sum goes, or -1 if the piece is the whole group
 };
 
-// Lays the groups end to end on a line, each as its rows and then `group_cost` more, and cuts the line into
-// equal ranges. An empty group is a piece too, of exactly one range.
+// Lays the groups end to end on a line, each as its rows and then `group_cost` more, and cuts the line into ranges.
+// An empty group is a piece too, of exactly one range.
+//
+// The ranges come in waves, each of equal ranges. The first wave covers half the line, the next a quarter, and the
+// last what is left. Blocks that claim them in order finish together, with few cuts.
 class RowRanges {
  public:
   TW_HOST_DEVICE RowRanges(const Offsets& ptr, const Partition& partition)
-      : ptr_(ptr), partition_(partition), origin_(ptr[0]) {
-    const int64_t even = ceil_div(position(ptr.groups), partition.ranges);
-    length_ = even > partition.alignment ? even : partition.alignment;
+      : ptr_(ptr), partition_(partition), origin_(ptr[0]), wave_ranges_(partition.ranges / partition.waves) {
+    const int64_t even = ceil_div(position(ptr.groups), wave_ranges_ << (partition.waves - 1));
+    shortest_ = even > partition.alignment ? even : partition.alignment;
   }
 
   template <class Visit>
   TW_HOST_DEVICE void for_each_piece(int64_t range, Visit&& visit) const {
     const bool whole = partition_.by_group;
-    const int64_t low = range * length_, high = low + length_;
+    const int64_t low = start_of(range), high = start_of(range + 1);
     const int stop = whole ? static_cast<int>(range) + 1 : ptr_.groups;
     for (int group = whole ? static_cast<int>(range) : group_at(low); group < stop; ++group) {
       const int64_t start = position(group), first_row = ptr_[group], rows = ptr_[group + 1] - first_row;
@@ -51,18 +55,19 @@ class RowRanges {
 
   // A group that is cut sums the tail slot of its first range and the head slots of the ranges after it.
   struct CutGroup {
-    int group;  // -1 if none
-    int last_range;
+    int group = -1;
+    int first_range = 0;
+    int last_range = 0;
   };
 
-  // The group that starts in `range` and runs on past it.
+  // The group, if any, that runs on into `range` from an earlier one.
   TW_HOST_DEVICE CutGroup cut_group(int64_t range) const {
-    const int64_t low = range * length_, high = low + length_;
-    const int group = group_at(high - 1);
+    const int64_t low = start_of(range);
+    const int group = group_at(low);
     const int64_t start = position(group), rows = ptr_[group + 1] - ptr_[group];
-    if (start < low || cut(high - start, rows) == rows) return {-1, 0};
+    if (start >= low || cut(low - start, rows) == rows) return {};
     const int64_t last_cut = (rows - 1) & -int64_t{partition_.alignment};
-    return {group, static_cast<int>((start + last_cut) / length_)};
+    return {group, range_at(start), range_at(start + last_cut)};
   }
 
   TW_HOST_DEVICE static int head_slot(int64_t range) { return static_cast<int>(2 * range); }
@@ -71,6 +76,23 @@ class RowRanges {
  private:
   TW_HOST_DEVICE int64_t position(int group) const {
     return ptr_[group] - origin_ + int64_t{partition_.group_cost} * group;
+  }
+
+  TW_HOST_DEVICE int64_t length_in(int wave) const {
+    return wave + 2 < partition_.waves ? shortest_ << (partition_.waves - 2 - wave) : shortest_;
+  }
+
+  TW_HOST_DEVICE int64_t start_of(int64_t range) const {
+    int64_t start = 0;
+    int wave = 0;
+    for (; range > wave_ranges_; range -= wave_ranges_) start += wave_ranges_ * length_in(wave++);
+    return start + range * length_in(wave);
+  }
+
+  TW_HOST_DEVICE int range_at(int64_t point) const {
+    int wave = 0;
+    while (point >= wave_ranges_ * length_in(wave)) point -= wave_ranges_ * length_in(wave++);
+    return static_cast<int>(wave * wave_ranges_ + point / length_in(wave));
   }
 
   // The last group that starts at or before `point`.
@@ -95,7 +117,8 @@ class RowRanges {
   const Offsets& ptr_;
   const Partition& partition_;
   int64_t origin_;
-  int64_t length_;
+  int64_t wave_ranges_;
+  int64_t shortest_;
 };
 
 template <class Index>
@@ -141,8 +164,8 @@ class EvenTiles {
         const auto [row, col] = banded_tile(index - first_, row_tiles, cols_);
         const uint32_t steps = ceil_div(rows, kRowStep), each = steps / row_tiles, longer = steps % row_tiles;
         const uint32_t offset = (row * each + (row < longer ? row : longer)) * kRowStep;
-        return {group_, static_cast<int>(begin + offset),
-                at_most(rows - offset, (each + (row < longer)) * kRowStep), static_cast<int>(col)};
+        return {group_, static_cast<int>(begin + offset), at_most(rows - offset, (each + (row < longer)) * kRowStep),
+                static_cast<int>(col)};
       }
       first_ += row_tiles * cols_;
     }

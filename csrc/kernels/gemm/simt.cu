@@ -18,10 +18,8 @@ struct SimtMultiplier {
     for (int64_t depth = 0; depth < tile.a.cols; depth += kTile) {
       __syncthreads();
       for (int row = first_row; row < kTile; row += kRowStep) {
-        a[row][col] =
-            row < tile.a.rows && depth + col < tile.a.cols ? element<double>(tile.a, row, depth + col) : 0;
-        b[row][col] =
-            depth + row < tile.b.rows && col < tile.b.cols ? element<double>(tile.b, depth + row, col) : 0;
+        a[row][col] = row < tile.a.rows && depth + col < tile.a.cols ? element<double>(tile.a, row, depth + col) : 0;
+        b[row][col] = depth + row < tile.b.rows && col < tile.b.cols ? element<double>(tile.b, depth + row, col) : 0;
       }
       __syncthreads();
 #pragma unroll 4

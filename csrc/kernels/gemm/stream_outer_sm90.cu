@@ -11,6 +11,7 @@ struct OuterPolicy {
   static constexpr int kRowStep = kBox;
   static constexpr bool kColsTransposed = true;
   static constexpr bool kRowsTransposed = true;
+  static constexpr bool kRaggedDepth = true;
 
   TensorMap col_map;
   TensorMap row_map;
@@ -20,38 +21,17 @@ struct OuterPolicy {
 
   TW_DEVICE bool begin() const { return begin_sum(target); }
 
-  template <class Claim, class Publish>
-  TW_DEVICE void schedule(Claim&& claim, Publish&& publish) const {
-    const int rows = static_cast<int>(target.out.first.rows);
-    const uint32_t row_tiles = ceil_div(rows, kStreamRows);
-    const uint32_t col_tiles = ceil_div(static_cast<int>(target.out.first.cols), cluster_cols);
-    const uint32_t tiles = row_tiles * col_tiles;
-    const RowRanges ranges(target.ptr, target.partition);
-    for (uint32_t item; (item = claim()) / tiles < target.partition.ranges;) {
-      const TileIndex<uint32_t> at = banded_tile(item % tiles, row_tiles, col_tiles);
-      const int first_row = at.row * kStreamRows;
-      ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
-        publish({.group = piece.group,
-                 .first_row = first_row,
-                 .rows = min(rows - first_row, kStreamRows),
-                 .first_col = static_cast<int>(at.col) * cluster_cols,
-                 .first_depth = static_cast<int>(piece.begin),
-                 .depth = static_cast<int>(piece.rows),
-                 .slot = piece.slot});
-      });
-    }
-  }
+  TW_DEVICE void schedule(WorkSender<Work>& sender) const { schedule_sums(sender, target, kStreamRows, cluster_cols); }
 
-  TW_DEVICE BoxCorner col_corner(const StreamWork& work, int col, int depth) const {
+  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const {
     return ragged_corner(col, work.first_depth + depth, work.depth - depth);
   }
 
-  TW_DEVICE BoxCorner row_corner(const StreamWork& work, int row, int depth) const {
+  TW_DEVICE BoxCorner row_corner(const Work& work, int row, int depth) const {
     return col_corner(work, work.first_row + row, depth);
   }
 
-  TW_DEVICE void finish(const StreamWork& work, const StreamSums& sums, int col,
-                        StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
     if (work.slot < 0) {
       output.store(
           sums, work.rows, out_map, [](float sum, int) { return sum; },
@@ -75,9 +55,8 @@ struct OuterPolicy {
 }  // namespace
 
 void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
-  const int64_t rows = problem.left.cols, cols = problem.right.cols;
   const StreamShape shape =
-      StreamShape::make(plan, rows, cols, plan.partition.ranges * output_tiles(plan, rows, cols), gpu);
+      StreamShape::make(plan, problem.left.cols, problem.right.cols, sum_counter(target, plan, gpu));
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
     const OuterPolicy<ElementOf<kMath>> policy{
         TensorMap::ragged(problem.right, kBox), TensorMap::ragged(problem.left, kBox),

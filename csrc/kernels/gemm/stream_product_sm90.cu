@@ -13,6 +13,7 @@ struct ProductPolicy {
   static constexpr int kRowStep = EvenTiles::kRowStep;
   static constexpr bool kColsTransposed = !kWeightsTransposed;
   static constexpr bool kRowsTransposed = false;
+  static constexpr bool kRaggedDepth = false;
 
   TensorMap col_map;
   TensorMap row_map;
@@ -22,28 +23,26 @@ struct ProductPolicy {
 
   TW_DEVICE bool begin() const { return begin_product(problem.ptr, problem.out); }
 
-  template <class Claim, class Publish>
-  TW_DEVICE void schedule(Claim&& claim, Publish&& publish) const {
+  TW_DEVICE void schedule(WorkSender<Work>& sender) const {
     EvenTiles tiles(problem.ptr, ceil_div(static_cast<int>(problem.out.cols), cluster_cols));
-    for (EvenTiles::Tile tile; (tile = tiles.find(claim())).group >= 0;) {
-      publish({.group = tile.group,
-               .first_row = tile.begin,
-               .rows = tile.rows,
-               .first_col = tile.col * cluster_cols,
-               .depth = static_cast<int>(problem.inputs.cols)});
+    for (EvenTiles::Tile tile; (tile = tiles.find(sender.claim())).group >= 0;) {
+      sender.send({.group = tile.group,
+                   .first_row = tile.begin,
+                   .rows = tile.rows,
+                   .first_col = tile.col * cluster_cols,
+                   .depth = static_cast<int>(problem.inputs.cols)});
     }
   }
 
-  TW_DEVICE BoxCorner col_corner(const StreamWork& work, int col, int depth) const {
+  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const {
     return kWeightsTransposed ? BoxCorner{depth, col, work.group} : BoxCorner{col, depth, work.group};
   }
 
-  TW_DEVICE BoxCorner row_corner(const StreamWork& work, int row, int depth) const {
+  TW_DEVICE BoxCorner row_corner(const Work& work, int row, int depth) const {
     return ragged_corner(depth, work.first_row + row, work.rows - row);
   }
 
-  TW_DEVICE void finish(const StreamWork& work, const StreamSums& sums, int col,
-                        StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
     float bias[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -61,12 +60,12 @@ struct ProductPolicy {
 
 void launch_stream_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu) {
   const StreamShape shape =
-      StreamShape::make(plan, problem.out.rows, problem.out.cols, most_even_tiles(problem, plan), gpu);
+      StreamShape::make(plan, problem.out.rows, problem.out.cols,
+                        claim_counter(most_even_tiles(problem, plan), plan.blocks / plan.cluster, gpu));
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
     with_constant<false, true>(problem.weights.first.is_transposed(), [&]<bool kTransposed>() {
       const ProductPolicy<ElementOf<kMath>, kTransposed> policy{
-          TensorMap::of_stack(kTransposed ? problem.weights.transposed() : problem.weights,
-                              problem.ptr.groups, kBox),
+          TensorMap::of_stack(kTransposed ? problem.weights.transposed() : problem.weights, problem.ptr.groups, kBox),
           TensorMap::ragged(problem.inputs, kBox), TensorMap::ragged(problem.out, kBox), problem,
           plan.cluster * kStreamCols};
       launch_stream(policy, shape, plan, gpu);

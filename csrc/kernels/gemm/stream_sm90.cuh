@@ -11,8 +11,9 @@
 //
 // A Policy says what the work is, where the boxes come from and where the result goes:
 //   T, kRowStep, kColsTransposed, kRowsTransposed   the element type, the step of N, the operands' layouts
+//   kRaggedDepth                                    whether a short last chunk is common enough to trim
 //   bool begin()                                    the prologue; false ends the kernel
-//   void schedule(claim, publish)                   turns each claim()ed item into publish()ed StreamWork
+//   void schedule(sender)                           turns each item that it claims into Work
 //   col_map, row_map, col_corner(), row_corner()    the operands' boxes
 //   void finish(work, sums, col, output)            the epilogue
 #pragma once
@@ -20,57 +21,40 @@
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90.cuh"
 #include "kernels/gemm/prologue.cuh"
+#include "kernels/gemm/work_sm90.cuh"
 
 namespace tilewright::gemm {
 
 inline constexpr int kBox = 64;
 inline constexpr int kBoxBytes = kBox * kChunkBytes;
 
-// One cluster's tile. No rows means that there is no more work.
-struct alignas(16) StreamWork {
-  int group;
-  int first_row;
-  int rows;
-  int first_col;
-  int first_depth;
-  int depth;
-  int slot;
-  int unused;
-};
-
 using StreamSums = float[kStreamRows / 2];
 
 struct StreamStorage {
   static constexpr int kRingBoxes = 24;
-  static constexpr int kMaxStages = kRingBoxes / 2;
-  static constexpr int kWorkSlots = 8;
+  static constexpr int kMaxStages = 6;
 
   char boxes[kRingBoxes][kBoxBytes];
   char output[2][2][kBoxBytes];  // two per warpgroup
-  StreamWork work[kWorkSlots];
   RingBarriers<kMaxStages> ring;
-  RingBarriers<kWorkSlots> work_ring;
+  WorkQueue<Work> queue;
 };
 
-// Small outputs need fewer boxes a stage and get more stages, which keeps enough bytes in flight.
+// Small outputs need fewer boxes a stage and get more stages, which keeps enough bytes in flight. Filling the
+// whole ring with them would only lengthen the memory system's queues.
 struct StreamShape {
   int cluster;
   int col_boxes;
   int stage_boxes;
   int stages;
   int cols;
-  uint32_t* counter;  // of items claimed beyond each cluster's first; null if there are none
+  uint32_t* counter;
 
-  static StreamShape make(const Plan& plan, int64_t max_rows, int64_t cols, int64_t max_items, Gpu& gpu) {
+  static StreamShape make(const Plan& plan, int64_t max_rows, int64_t cols, uint32_t* counter) {
     const int col_boxes = cols > kBox ? 2 : 1;
     const int stage_boxes = col_boxes + ceil_div(at_most(max_rows, kStreamRows), kBox);
-    void* counter = max_items > plan.blocks / plan.cluster ? zeroed_scratch(gpu, sizeof(uint32_t)) : nullptr;
-    return {plan.cluster,
-            col_boxes,
-            stage_boxes,
-            StreamStorage::kRingBoxes / stage_boxes,
-            static_cast<int>(cols),
-            static_cast<uint32_t*>(counter)};
+    return {plan.cluster,           col_boxes, stage_boxes, stage_boxes > 3 ? 4 : StreamStorage::kMaxStages,
+            static_cast<int>(cols), counter};
   }
 };
 
@@ -87,8 +71,7 @@ struct StreamOutput {
 
   // Stores convert(sum, half) of the first `rows` rows. corner(row) places the box that starts at that row.
   template <class Convert, class Corner>
-  TW_DEVICE void store(const StreamSums& sums, int rows, const TensorMap& map, Convert convert,
-                       Corner corner) {
+  TW_DEVICE void store(const StreamSums& sums, int rows, const TensorMap& map, Convert convert, Corner corner) {
     const int lane = threadIdx.x % 32, barrier = 1 + warp / 4;
     const bool leader = threadIdx.x % kWarpgroupThreads == 0;
 #pragma unroll
@@ -107,8 +90,7 @@ struct StreamOutput {
           words[word] = pack_pair<T>(convert(pair[0], word % 2), convert(pair[1], word % 2));
         }
         store_matrices_transposed(
-            shared_address(box) + swizzled(line + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2),
-            words);
+            shared_address(box) + swizzled(line + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), words);
       }
       fence_for_async_readers();
       sync_threads(barrier, kWarpgroupThreads);
@@ -127,47 +109,20 @@ class StreamBlock {
       : policy_(policy), shape_(shape), storage_(storage), rank_(cute::block_rank_in_cluster()) {}
 
   TW_DEVICE void schedule() {
-    RingPosition last;
-    bool first_claim = true, published = false;
-    const auto claim = [&]() -> uint32_t {
-      const uint32_t clusters = gridDim.x / shape_.cluster;
-      if (first_claim) {
-        first_claim = false;
-        return blockIdx.x / shape_.cluster;
-      }
-      if (!shape_.counter) return clusters;
-      // Claim only once the last work has been started, or one cluster would hoard the final items.
-      if (published) storage_.work_ring.empty[last.stage].wait(last.phase);
-      return clusters + atomicAdd(shape_.counter, 1);
-    };
-    const auto publish = [&](const StreamWork& work) {
-      storage_.work_ring.wait_empty(work_position_);
-      Barrier& full = storage_.work_ring.full[work_position_.stage];
-      auto* const halves = reinterpret_cast<int4*>(&storage_.work[work_position_.stage]);
-      for (int rank = 0; rank < shape_.cluster; ++rank) {
-        full.arrive_and_expect_tx(sizeof(StreamWork), rank, true);
-        send_to_block(rank, halves, {work.group, work.first_row, work.rows, work.first_col}, full);
-        send_to_block(rank, halves + 1, {work.first_depth, work.depth, work.slot, 0}, full);
-      }
-      last = work_position_;
-      published = true;
-      work_position_.advance(StreamStorage::kWorkSlots);
-    };
-    policy_.schedule(claim, publish);
-    publish({});
+    WorkSender<Work> sender(storage_.queue, shape_.cluster, blockIdx.x / shape_.cluster, gridDim.x / shape_.cluster,
+                            shape_.counter);
+    policy_.schedule(sender);
+    sender.send({});
   }
 
   TW_DEVICE void produce() {
-    for (StreamWork work; receive<false>(work);) {
+    for (Work work; receive<false>(storage_.queue, queued_, work);) {
       const int row_boxes = ceil_div(work.rows, kBox), first_col = work.first_col + rank_ * kStreamCols;
-      for (int chunk = 0; chunk < chunks(work); ++chunk, position_.advance(shape_.stages)) {
-        storage_.ring.wait_empty(position_);
-        Barrier& full = storage_.ring.full[position_.stage];
-        full.arrive_and_expect_tx((shape_.col_boxes + row_boxes) * kBoxBytes);
+      for (int chunk = 0; chunk < chunks_of<kBox>(work); ++chunk, position_.advance(shape_.stages)) {
+        Barrier& full = storage_.ring.begin_loads(position_, (shape_.col_boxes + row_boxes) * kBoxBytes);
         auto* boxes = storage_.boxes + position_.stage * shape_.stage_boxes;
         for (int box = 0; box < shape_.col_boxes; ++box) {
-          policy_.col_map.load(*boxes++, policy_.col_corner(work, first_col + box * kBox, chunk * kBox),
-                               full);
+          policy_.col_map.load(*boxes++, policy_.col_corner(work, first_col + box * kBox, chunk * kBox), full);
         }
         for (int box = rank_; box < row_boxes; box += shape_.cluster) {
           const BoxCorner corner = policy_.row_corner(work, box * kBox, chunk * kBox);
@@ -186,7 +141,7 @@ class StreamBlock {
     // Without columns of its own, the second warpgroup repeats the first's and stores nothing.
     const int col_box = min(warp / 4, shape_.col_boxes - 1);
     StreamSums sums = {};
-    for (StreamWork work; receive<true>(work);) {
+    for (Work work; receive<true>(storage_.queue, queued_, work);) {
       multiply_rows<Policy::kRowStep, kStreamRows>(sums, work, col_box);
       const int col = work.first_col + rank_ * kStreamCols + warp / 4 * kBox;
       if (col < shape_.cols) policy_.finish(work, sums, col, output);
@@ -197,23 +152,6 @@ class StreamBlock {
  private:
   using T = typename Policy::T;
 
-  // An empty sum takes one chunk, which reads as zeros.
-  static TW_DEVICE int chunks(const StreamWork& work) { return max(1, ceil_div(work.depth, kBox)); }
-
-  template <bool kWholeWarp>
-  TW_DEVICE bool receive(StreamWork& work) {
-    storage_.work_ring.wait_full(work_position_);
-    work = storage_.work[work_position_.stage];
-    if constexpr (kWholeWarp) {
-      // The shuffles also tell the compiler that branches on these are uniform.
-      work.rows = __shfl_sync(0xffffffffu, work.rows, 0);
-      work.depth = __shfl_sync(0xffffffffu, work.depth, 0);
-    }
-    storage_.work_ring.empty[work_position_.stage].arrive(0, !kWholeWarp || threadIdx.x % 32 == 0);
-    work_position_.advance(StreamStorage::kWorkSlots);
-    return work.rows > 0;
-  }
-
   // Each block writes into the other's stages, so both must hear that a stage is free.
   TW_DEVICE void release(int stage) {
     storage_.ring.empty[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < shape_.cluster);
@@ -221,9 +159,9 @@ class StreamBlock {
 
   // Finds the narrowest instruction, of kLow to kHigh rows, that covers the work.
   template <int kLow, int kHigh>
-  TW_DEVICE void multiply_rows(StreamSums& sums, const StreamWork& work, int col_box) {
+  TW_DEVICE void multiply_rows(StreamSums& sums, const Work& work, int col_box) {
     if constexpr (kLow == kHigh) {
-      multiply<kLow>(sums, chunks(work), col_box);
+      multiply<kLow>(sums, work, col_box);
     } else {
       constexpr int kMiddle = (kLow + kHigh) / 2 / Policy::kRowStep * Policy::kRowStep;
       if (work.rows <= kMiddle) {
@@ -235,23 +173,43 @@ class StreamBlock {
   }
 
   template <int kRows>
-  TW_DEVICE void multiply(StreamSums& sums, int chunks, int col_box) {
+  TW_DEVICE void multiply(StreamSums& sums, const Work& work, int col_box) {
+    const int chunks = chunks_of<kBox>(work);
+    const int whole_chunks = Policy::kRaggedDepth ? (work.depth + 15) / kBox : chunks;
     int previous = 0;
-    pin_registers<kRows / 2>(sums);
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
+    const auto run_chunk = [&](int chunk, auto issue) {
       const uint32_t stage = shared_address(storage_.boxes[position_.stage * shape_.stage_boxes]);
       const SharedOperand<Policy::kColsTransposed> cols(stage + col_box * kBoxBytes);
       const SharedOperand<Policy::kRowsTransposed> rows(stage + shape_.col_boxes * kBoxBytes);
       storage_.ring.wait_full(position_);
-      wgmma_begin();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) wgmma<T, kRows>(sums, cols, rows, step, chunk + step > 0);
-      wgmma_commit();
-      wgmma_wait<1>();
+      issue([&](int step) { wgmma<T, kRows>(sums, cols, rows, step, chunk + step > 0); });
       if (chunk > 0) release(previous);
       previous = position_.stage;
       position_.advance(shape_.stages);
+    };
+
+    pin_registers<kRows / 2>(sums);
+#pragma unroll 1
+    for (int chunk = 0; chunk < whole_chunks; ++chunk) {
+      run_chunk(chunk, [](auto run_step) {
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < 4; ++step) run_step(step);
+        wgmma_commit();
+        wgmma_wait<1>();
+      });
+    }
+    if (whole_chunks < chunks) {
+      run_chunk(whole_chunks, [&](auto run_step) {
+        int step = 0;
+#pragma unroll 1
+        do {
+          wgmma_begin();
+          run_step(step);
+          wgmma_commit();
+        } while (whole_chunks * kBox + 16 * ++step < work.depth);
+        wgmma_wait<1>();
+      });
     }
     wgmma_wait<0>();
     pin_registers<kRows / 2>(sums);
@@ -263,7 +221,7 @@ class StreamBlock {
   StreamStorage& storage_;
   int rank_;
   RingPosition position_;
-  RingPosition work_position_;
+  RingPosition queued_;
 };
 
 TW_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
@@ -277,7 +235,7 @@ __global__ void __launch_bounds__(StreamBlock<Policy>::kThreads, 1)
     policy.col_map.prefetch();
     policy.row_map.prefetch();
     storage.ring.initialise(kConsumerWarps * shape.cluster);
-    storage.work_ring.initialise((kConsumerWarps + 1) * shape.cluster);
+    storage.queue.initialise((kConsumerWarps + 1) * shape.cluster);
   }
   if (!policy.begin()) return;
   sync_cluster();
@@ -305,9 +263,8 @@ __global__ void __launch_bounds__(StreamBlock<Policy>::kThreads, 1)
 template <class Policy>
 void launch_stream(const Policy& policy, const StreamShape& shape, const Plan& plan, Gpu& gpu) {
   launch<stream_kernel<Policy>>(
-      gpu,
-      {dim3(plan.blocks), StreamBlock<Policy>::kThreads, kAlignedSharedBytes<StreamStorage>, plan.cluster},
-      policy, shape);
+      gpu, {dim3(plan.blocks), StreamBlock<Policy>::kThreads, kAlignedSharedBytes<StreamStorage>, plan.cluster}, policy,
+      shape);
 }
 
 }  // namespace tilewright::gemm

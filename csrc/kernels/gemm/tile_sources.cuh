@@ -28,8 +28,7 @@ struct ProductTiles {
       ranges.for_each_piece(at.row, [&](const Piece& piece) {
         if (piece.rows == 0) return;
         const Product rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
-                           problem.bias.slice_rows(piece.group, 1),
-                           problem.out.slice_rows(piece.begin, piece.rows)};
+                           problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
         visit(tile_of<kTile>(rows, 0, at.col * kTile));
       });
     }
@@ -61,9 +60,8 @@ struct OuterTiles {
 
 TW_DEVICE MatrixStack partials_of(const GroupedTable& table, const GroupedEntry& entry) {
   const Matrix& out = entry.product.out;
-  return {Matrix::dense(table.partials, accumulator_dtype(out.dtype), out.rows, out.cols)
-              .shifted(entry.first_partial),
-          out.rows * out.cols};
+  return {Matrix::dense(table.partials, accumulator_dtype(out.dtype), out.rows, out.cols).shifted(entry.first_partial),
+          partial_elements(out.rows, out.cols)};
 }
 
 struct GroupedTiles {
@@ -100,8 +98,8 @@ __global__ void __launch_bounds__(Multiplier::kThreads, Multiplier::kBlocksPerMu
 
 template <class Multiplier, class Source>
 void launch_tiles(const Source& source, const Plan& plan, Gpu& gpu) {
-  launch<tile_kernel<Multiplier, Source>>(
-      gpu, {dim3(plan.blocks), Multiplier::kThreads, Multiplier::kSharedBytes}, source);
+  launch<tile_kernel<Multiplier, Source>>(gpu, {dim3(plan.blocks), Multiplier::kThreads, Multiplier::kSharedBytes},
+                                          source);
 }
 
 }  // namespace tilewright::gemm

@@ -95,15 +95,14 @@ def _segment_backward_fake(
     bias: bool,
     transposed: bool,
     allow_tf32: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     (rows, n), groups = grad.shape, ptr.shape[0] - 1
-    if inputs is None:
-        grad_other = grad.new_empty(0)
-    else:
+    grad_other = None
+    if inputs is not None:
         k = inputs.shape[1]
         grad_other = grad.new_empty((groups, n, k) if transposed else (groups, k, n))
-    grad_inputs = grad.new_empty(0 if other is None else (rows, other.shape[1]))
-    return grad_inputs, grad_other, grad.new_empty((groups, n) if bias else 0)
+    grad_inputs = None if other is None else grad.new_empty(rows, other.shape[1])
+    return grad_inputs, grad_other, grad.new_empty(groups, n) if bias else None
 
 
 @torch.library.register_fake(_grouped)
@@ -131,7 +130,7 @@ class SegmentMatmul(torch.autograd.Function):
         # Each operand serves only the other's gradient.
         ctx.save_for_backward(ptr, rows if wants_other else None, other if wants_rows else None)
         out = below_autograd(_segment, rows, ptr, other, bias, allow_tf32)
-        ctx.options = (wants_bias, _is_transposed(other), bool(allow_tf32))
+        ctx.options = (wants_bias, wants_other and _is_transposed(other), bool(allow_tf32))
         return out
 
     @staticmethod
@@ -139,13 +138,7 @@ class SegmentMatmul(torch.autograd.Function):
         ptr, rows, other = ctx.saved_tensors
         bias, transposed, allow_tf32 = ctx.options
         grad_rows, grad_other, grad_bias = call(_segment_backward, grad, ptr, rows, other, bias, transposed, allow_tf32)
-        return (
-            None if other is None else grad_rows,
-            None,
-            None if rows is None else grad_other.mT if transposed else grad_other,
-            grad_bias if bias else None,
-            None,
-        )
+        return grad_rows, None, grad_other.mT if transposed else grad_other, grad_bias, None
 
 
 def _save_segment_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -171,21 +164,13 @@ def _segment_second_gradients(
     grad_rows, grad_other, _ = _segment_backward(
         grad,
         ptr,
-        None if other is None else of_rows,
-        None if rows is None else of_other,
+        of_rows,
+        of_other,
         False,
         False,
         allow_tf32,
     )
-    return (
-        sum(terms[1:], terms[0]) if terms else None,
-        None,
-        None if rows is None else grad_rows,
-        None if other is None else grad_other,
-        None,
-        None,
-        None,
-    )
+    return sum(terms[1:], terms[0]) if terms else None, None, grad_rows, grad_other, None, None, None
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -202,9 +187,7 @@ def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> No
 def _sparse_products(pairs: list[tuple[Tensor, Tensor] | None], allow_tf32: bool) -> list[Any]:
     """One grouped call for the pairs that are there, with None for the others."""
     present = [pair for pair in pairs if pair is not None]
-    products = iter(
-        call(_grouped, *map(list, zip(*present, strict=True)), None, allow_tf32) if present else ()
-    )
+    products = iter(call(_grouped, *map(list, zip(*present, strict=True)), None, allow_tf32) if present else ())
     return [None if pair is None else next(products) for pair in pairs]
 
 
@@ -243,9 +226,7 @@ def _grouped_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 register_function(_segment, SegmentMatmul)
-torch.library.register_autograd(
-    _segment_backward, _segment_second_gradients, setup_context=_save_segment_backward
-)
+torch.library.register_autograd(_segment_backward, _segment_second_gradients, setup_context=_save_segment_backward)
 torch.library.register_autograd(_grouped, _grouped_gradients, setup_context=_save_grouped)
 follow_autocast(_segment)
 follow_autocast(_grouped)

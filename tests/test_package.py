@@ -1,0 +1,82 @@
+"""The installed package as a whole."""
+
+import doctest
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewright
+from tests.helpers.promises import run_python
+
+
+def test_self_check(tmp_path):
+    printed = run_python("-m", "tilewright", cwd=tmp_path)
+    assert re.search(r"segment_matmul float32 training +ok", printed)
+    assert re.search(r"grouped_matmul float32 forward +ok", printed)
+    assert printed.isascii()
+
+
+def test_import_is_light():
+    program = (
+        "import sys, torch, tilewright;"
+        "print(torch.cuda.is_initialized(), 'torch._dynamo' in sys.modules, 'tilewright._host' in sys.modules)"
+    )
+    assert run_python("-c", program).split() == ["False"] * 3
+
+
+def test_version_matches_the_metadata():
+    assert importlib.metadata.version("tilewright") == tilewright.__version__
+
+
+@pytest.mark.parametrize("module", [tilewright.ops.gemm, tilewright._explain])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert attempted > 0 and failed == 0
+
+
+def test_examples_in_the_docs(pytestconfig):
+    pages = [pytestconfig.rootpath / "README.md", *(pytestconfig.rootpath / "docs").glob("*.md")]
+    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    assert blocks
+    for block in blocks:
+        exec(block, {})
+
+
+def test_benchmark_writes_its_results(pytestconfig, tmp_path):
+    run_python(
+        "-m",
+        "benchmarks",
+        "gemm",
+        "--match",
+        "aifb/fp32",
+        "--rounds",
+        1,
+        "--out",
+        tmp_path,
+        cwd=pytestconfig.rootpath,
+    )
+    rows = json.loads((tmp_path / "gemm.json").read_text())["results"]
+    assert [row["case"] for row in rows] == ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"]
+    assert all(row["us"] > 0 and row["peers"]["torch.mm loop"] > 0 for row in rows)
+
+
+class TwoGroups(torch.nn.Module):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        other = torch.tensor([[[1.0], [10.0]], [[100.0], [1000.0]]])
+        return tilewright.segment_matmul(inputs, torch.tensor([0, 2, 3]), other)
+
+
+def test_a_libtorch_program_runs_a_scripted_module(tmp_path):
+    torch.jit.script(TwoGroups()).save(tmp_path / "module.pt")
+    root, program = Path(torch.__file__).parent, tmp_path / "run"
+    source = Path(__file__).with_name("run_script_module.cpp")
+    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", f"-I{root}/include", source, "-o", program]
+    subprocess.run([*compiler, f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-ltorch_cpu", "-lc10", "-ldl"], check=True)
+    printed = subprocess.check_output([program, tilewright.LIBRARY_PATH, tmp_path / "module.pt"], text=True)
+    assert printed.split() == ["10", "32", "5400"]
