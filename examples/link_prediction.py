@@ -18,11 +18,11 @@ from triples import Graph, build_graph, made_up_triples, read_triples
 
 LAYERS = 2
 NEGATIVES = 2048
-DROPOUT = 0.3
-MESSAGE_SCALE = 0.2
-EMBEDDING_RATE = 0.01
-LAYER_RATE = 0.001
-WEIGHT_DECAY = 0.1
+DROPOUT = 0.15
+MESSAGE_SCALE = 0.4
+EMBEDDING_RATE = 0.03
+LAYER_RATE = 0.005
+WEIGHT_DECAY = 0.3
 
 
 def with_inverses(triples: Tensor, relations: int) -> Tensor:

@@ -5,16 +5,23 @@
 #pragma once
 
 #include "device/barrier_sm90.cuh"
+#include "device/dependent_launch.cuh"
 #include "runtime/launch.cuh"
 
 namespace tilewright {
 
 // The counter of items claimed beyond each worker's first, or null if there are none.
 inline uint32_t* claim_counter(int64_t items, int64_t workers, Gpu& gpu) {
-  return items > workers ? static_cast<uint32_t*>(zeroed_scratch(gpu, sizeof(uint32_t))) : nullptr;
+  return items > workers ? zeroed_counter(gpu) : nullptr;
 }
 
-// Lives in shared memory. The kernel must be launched in clusters, if only of one block.
+// A kernel with a queue runs in clusters, if only of one block, and overlaps the clearing of its counter.
+template <class Storage>
+LaunchShape queue_launch_shape(int64_t blocks, int threads, int cluster, const uint32_t* counter) {
+  return {dim3(blocks), threads, kAlignedSharedBytes<Storage>, cluster, counter != nullptr};
+}
+
+// Lives in shared memory.
 template <class Work>
 struct WorkQueue {
   static_assert(sizeof(Work) % sizeof(int4) == 0 && alignof(Work) == alignof(int4));
@@ -55,19 +62,25 @@ class WorkSender {
     if (sent_ > 0 && sent_ <= kSlots) queue_.ring.empty[item_start_.stage].wait(item_start_.phase);
     item_start_ = position_;
     sent_ = 0;
+    wait_for_previous_kernel();
     return workers_ + atomicAdd(counter_, 1);
   }
 
   TW_DEVICE void send(const Work& work) {
-    int4 parts[sizeof(Work) / sizeof(int4)];
-    memcpy(parts, &work, sizeof(Work));
     queue_.ring.wait_empty(position_);
     Barrier& full = queue_.ring.full[position_.stage];
-    for (int rank = 0; rank < cluster_; ++rank) {
-      full.arrive_and_expect_tx(sizeof(Work), rank, true);
+    if (cluster_ == 1) {  // st.async is defined only for clusters of several blocks
+      queue_.slots[position_.stage] = work;
+      full.arrive();
+    } else {
+      int4 parts[sizeof(Work) / sizeof(int4)];
+      memcpy(parts, &work, sizeof(Work));
+      for (int rank = 0; rank < cluster_; ++rank) {
+        full.arrive_and_expect_tx(sizeof(Work), rank, true);
 #pragma unroll
-      for (int part = 0; part < sizeof(Work) / sizeof(int4); ++part) {
-        send_to_block(rank, reinterpret_cast<int4*>(&queue_.slots[position_.stage]) + part, parts[part], full);
+        for (int part = 0; part < sizeof(Work) / sizeof(int4); ++part) {
+          send_to_block(rank, reinterpret_cast<int4*>(&queue_.slots[position_.stage]) + part, parts[part], full);
+        }
       }
     }
     ++sent_;

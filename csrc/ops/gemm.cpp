@@ -83,6 +83,14 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
   return out;
 }
 
+// Autograd often hands over a broadcast gradient, which the tuned kernels cannot read. They get a copy where the
+// workspace limit, 64 MB plus twice the weights, has room for one beside the partial sums.
+Tensor readable_gradient(const Tensor& grad, int64_t weight_elements) {
+  const bool strided = grad.stride(1) != 1 || grad.stride(0) == 0;
+  const bool affordable = grad.numel() <= 2 * weight_elements + (1 << 19);
+  return grad.is_cuda() && strided && affordable ? torch::stable::contiguous(grad) : grad;
+}
+
 // The gradients of inputs (given `other`), of other (given `inputs`) and of the bias. One that is not asked
 // for is None. With `transposed`, other's comes as [G, N, K], the layout of a parameter stored that way.
 std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>> segment_matmul_backward(
@@ -107,13 +115,15 @@ std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>> 
   Executor executor(grad);
   const Allocator allocator = Allocator::like(grad);
   const gemm::Offsets offsets = place_offsets(ptr, executor);
-  const Matrix values = as_matrix(grad);
+  const int64_t k = inputs ? inputs->size(1) : other ? other->size(1) : 0;
+  const Tensor readable = readable_gradient(grad, groups * k * grad.size(1));
+  const Matrix values = as_matrix(readable);
   const Matrix left = transposed ? values : as_matrix(inputs);
   const Matrix right = transposed ? as_matrix(inputs) : values;
   std::optional<Tensor> grad_inputs, grad_other, grad_bias;
   gemm::SegmentBackward both{.input_gradient = {}, .weight_gradient = {}, .grad_is_left = transposed};
   if (other) {
-    grad_inputs = allocator.empty(values.rows, other->size(1));
+    grad_inputs = allocator.empty(values.rows, k);
     both.input_gradient = {offsets,   values, as_stack(*other).transposed(), Matrix{}, as_matrix(grad_inputs),
                            allow_tf32};
   }

@@ -1,6 +1,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "device/dependent_launch.cuh"
 #include "runtime/launch.cuh"
 #include "runtime/switches.h"
 
@@ -41,6 +42,17 @@ DeviceInfo activate_device(int index) {
   described = index;
   info.hopper_kernels = use_hopper_kernels(info.capability);
   return info;
+}
+
+static __global__ void clear_counter(uint32_t* counter) {
+  let_next_kernel_start();
+  *counter = 0;
+}
+
+uint32_t* zeroed_counter(Gpu& gpu) {
+  auto* counter = static_cast<uint32_t*>(gpu.scratch(sizeof(uint32_t)));
+  launch<clear_counter>(gpu, {dim3(1), 1}, counter);
+  return counter;
 }
 
 }  // namespace tilewright

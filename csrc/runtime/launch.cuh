@@ -15,8 +15,9 @@ void check_cuda(cudaError_t status, const char* action);
 struct LaunchShape {
   dim3 blocks;
   int threads;
-  int shared_bytes = 0;  // the same on every launch of a kernel
-  int cluster = 0;       // blocks per cluster, for a kernel that uses cluster instructions
+  int shared_bytes = 0;       // the same on every launch of a kernel
+  int cluster = 0;            // blocks per cluster, for a kernel that uses cluster instructions
+  bool starts_early = false;  // see device/dependent_launch.cuh; Hopper and later
 };
 
 template <auto kKernel, class... Arguments>
@@ -28,22 +29,26 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
                "reserving shared memory");
     prepared_devices |= device_bit;
   }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(gpu.stream),
-                                  .attrs = &cluster,
-                                  .numAttrs = shape.cluster > 0 ? 1u : 0u};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 
-inline void* zeroed_scratch(Gpu& gpu, size_t bytes) {
-  void* data = gpu.scratch(bytes);
-  check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing memory");
-  return data;
-}
+// Launches a kernel that clears a new counter. The next may start early, and need wait only before it counts.
+uint32_t* zeroed_counter(Gpu& gpu);
 
 }  // namespace tilewright

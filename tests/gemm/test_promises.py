@@ -148,9 +148,11 @@ def test_launches_do_not_grow_with_the_groups(gpu, precision, k, n):
 
 
 @regimes
-def test_workspace_limit(gpu, precision, k, n):
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_workspace_limit(gpu, precision, k, n, broadcast):
     case = Segments.random(gpu, precision, [200_000, 3, 100_000], k, n)
-    case.grad = case.grad.new_ones(()).expand_as(case.grad)
+    if broadcast:
+        case.grad = case.grad.new_ones(()).expand_as(case.grad)
     torch.cuda.reset_peak_memory_stats()
     results = case.run()
     assert len(results) == 4

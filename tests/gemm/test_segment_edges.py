@@ -105,6 +105,14 @@ def test_the_gradient_of_a_sum(device, precision, k, n):
     case.check()
 
 
+@every_precision
+@pytest.mark.parametrize("shape", [(1, 1), (1, 60), (20_000, 1)])
+def test_a_broadcast_gradient_too_large_to_copy(gpu, precision, shape):
+    case = Segments.random(gpu, precision, [15_000, 5000], 64, 60)
+    case.grad = case.grad[: shape[0], : shape[1]].expand_as(case.grad)
+    case.check()
+
+
 @every_width
 @pytest.mark.parametrize("name", ["inputs", "other", "grad"])
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, torch.finfo(torch.float32).max])

@@ -47,6 +47,7 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
 // A group is added up by the ranges that it runs on into, so a group with more parts gets more blocks.
 template <class T>
 __global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_constant__ SumTarget target) {
+  wait_for_previous_kernel();
   const RowRanges::CutGroup cut = target.cut_groups[blockIdx.x];
   if (cut.group < 0) return;
   const MatrixStack& slots = target.partials;
@@ -74,9 +75,9 @@ LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
 }  // namespace
 
 void add_partials(const SumTarget& target, Gpu& gpu) {
-  with_element_type(target.out.first.dtype, [&]<class T>(T) {
-    launch<add_segment_partials<T>>(gpu, shape_for(target.partition.ranges, target.partials.stride), target);
-  });
+  LaunchShape shape = shape_for(target.partition.ranges, target.partials.stride);
+  shape.starts_early = gpu.info.hopper_kernels;
+  with_element_type(target.out.first.dtype, [&]<class T>(T) { launch<add_segment_partials<T>>(gpu, shape, target); });
 }
 
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {

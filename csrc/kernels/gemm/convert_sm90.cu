@@ -213,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class Policy>
 void launch_convert(const Policy& policy, uint32_t* counter, const Plan& plan, Gpu& gpu) {
   with_constant<Math::kTf32, Math::kFloat32>(plan.math, [&]<Math kMath>() {
-    launch<convert_kernel<kMath, Policy>>(gpu, {dim3(plan.blocks), kThreads, kAlignedSharedBytes<Storage<kMath>>, 1},
+    launch<convert_kernel<kMath, Policy>>(gpu, queue_launch_shape<Storage<kMath>>(plan.blocks, kThreads, 1, counter),
                                           policy, counter);
   });
 }

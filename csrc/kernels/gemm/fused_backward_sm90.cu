@@ -235,7 +235,7 @@ void launch_fused_sm90(const SegmentBackward& problem, const SumTarget& target, 
                                   problem.grad_is_left ? 0 : 1,
                                   stages};
       launch<fused_backward_kernel<kMath, kWidth>>(
-          gpu, {dim3(plan.blocks), kThreads, kAlignedSharedBytes<typename ThisBlock::Storage>, 1}, parameters);
+          gpu, queue_launch_shape<typename ThisBlock::Storage>(plan.blocks, kThreads, 1, counter), parameters);
     });
   });
 }

@@ -108,7 +108,11 @@ class MmaOperand {
     for (int line = first_line(); line < kLines; line += kLineStep, source += kLineStep * line_stride) {
       const uint32_t address = stage + offset(line, unit());
       const int valid = line < lines ? valid_in_line : 0;
-      if (sizeof(T) == 4 || access_bytes == 4) {
+      if (element_stride == 0 && valid == kPerUnit) {  // a broadcast, such as the gradient of a sum
+        const uint32_t word = sizeof(T) == 4 ? __ldg(reinterpret_cast<const uint32_t*>(source))
+                                             : __ldg(reinterpret_cast<const uint16_t*>(source)) * 0x10001u;
+        store_shared(address, {word, word, word, word});
+      } else if (sizeof(T) == 4 || access_bytes == 4) {
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
           copy_async<4>(address + 4 * word, source + word * kPerWord * element_stride,

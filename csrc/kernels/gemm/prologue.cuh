@@ -2,6 +2,7 @@
 // costs about a microsecond, where a kernel of its own would cost a launch.
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "kernels/gemm/launchers.cuh"
 
 namespace tilewright::gemm {
@@ -47,6 +48,7 @@ TW_DEVICE bool begin_product(const Offsets& ptr, const Matrix& out) {
 
 // Lists the groups that are cut. Returns whether the sums are left to compute.
 TW_DEVICE bool begin_sum(const SumTarget& target) {
+  let_next_kernel_start();
   const bool valid = offsets_valid(target.ptr, target.rows);
   if (!valid) fill_rows(target.out.first, 0, target.ptr.groups * target.out.first.rows, Fill::kNan);
   // Counted from the last thread, whose warp has no loads to start.

@@ -124,7 +124,8 @@ void launch_resident_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& 
       .stages = kSlots - ceil_div(resident_weight_bytes(plan.math, chunks, plan.tile_cols), kStageBytes),
       // Equal panels advance together.
       .panel_cols = static_cast<int>(round_up(ceil_div(weights.cols, panels), 16))};
-  const LaunchShape shape{dim3(plan.blocks), kConsumerThreads + kWarpgroupThreads, kAlignedSharedBytes<Storage>, 1};
+  const LaunchShape shape =
+      queue_launch_shape<Storage>(plan.blocks, kConsumerThreads + kWarpgroupThreads, 1, parameters.counter);
   with_tensor_core_math(plan.math, [&]<Math kMath>() {
     with_constant<32, 64, 128>(plan.tile_cols,
                                [&]<int kCols>() { launch<resident_kernel<kMath, kCols>>(gpu, shape, parameters); });

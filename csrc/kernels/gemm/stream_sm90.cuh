@@ -263,8 +263,8 @@ __global__ void __launch_bounds__(StreamBlock<Policy>::kThreads, 1)
 template <class Policy>
 void launch_stream(const Policy& policy, const StreamShape& shape, const Plan& plan, Gpu& gpu) {
   launch<stream_kernel<Policy>>(
-      gpu, {dim3(plan.blocks), StreamBlock<Policy>::kThreads, kAlignedSharedBytes<StreamStorage>, plan.cluster}, policy,
-      shape);
+      gpu, queue_launch_shape<StreamStorage>(plan.blocks, StreamBlock<Policy>::kThreads, plan.cluster, shape.counter),
+      policy, shape);
 }
 
 }  // namespace tilewright::gemm

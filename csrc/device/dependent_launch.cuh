@@ -1,0 +1,22 @@
+// Lets a kernel start while the one before it on the stream still runs. Does nothing before Hopper.
+#pragma once
+
+#include "device/host_device.h"
+
+namespace tilewright {
+
+// The next kernel, if it is launched with `starts_early`, may start once every block has come here.
+TW_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until the kernel before has finished and its writes are visible.
+TW_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace tilewright
