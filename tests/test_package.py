@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import tilewright
+from benchmarks import report
 from tests.helpers.promises import run_python
 
 
@@ -64,6 +65,10 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path):
     rows = json.loads((tmp_path / "gemm.json").read_text())["results"]
     assert [row["case"] for row in rows] == ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"]
     assert all(row["us"] > 0 and row["peers"]["torch.mm loop"] > 0 for row in rows)
+
+
+def test_the_docs_show_the_committed_results():
+    assert report.PAGE.read_text() == report.rendered_page()
 
 
 class TwoGroups(torch.nn.Module):

@@ -70,6 +70,8 @@ class _Planner:
     def matrix(self, tensor: Tensor | None) -> Any:
         if tensor is None:
             return self.host.Matrix()
+        if tensor.dim() < 2:
+            raise ValueError(f"{self.op}: expected a matrix, got shape {list(tensor.shape)}")
         dtype = self.host.DType.__members__.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None:
             raise TypeError(f"{self.op}: tensors must be bfloat16, float16, float32 or float64, got {tensor.dtype}")

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -11,12 +12,17 @@ BATCH_SECONDS = 0.01
 REST_SECONDS = 0.04
 
 
-def _seconds_per_call(call: Call, count: int, device: torch.device) -> float:
-    if device.type == "cpu":
-        started = time.perf_counter()
-        for _ in range(count):
-            call()
-        return (time.perf_counter() - started) / count
+def _cpu_batch(call: Call) -> float:
+    start, count, elapsed = time.perf_counter(), 0, 0.0
+    while elapsed < BATCH_SECONDS:
+        call()
+        count += 1
+        elapsed = time.perf_counter() - start
+    return elapsed / count
+
+
+def _gpu_batch(call: Call, count: int, rest_seconds: float = 0) -> float:
+    time.sleep(rest_seconds)
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     call()  # fills the queue, so that the batch does not begin on an idle GPU
     start.record()
@@ -27,6 +33,13 @@ def _seconds_per_call(call: Call, count: int, device: torch.device) -> float:
     return start.elapsed_time(stop) / 1000 / count
 
 
+def _batch_timer(call: Call, device: torch.device, rest: bool) -> Callable[[], float]:
+    if device.type == "cpu":
+        return partial(_cpu_batch, call)
+    count = max(1, round(BATCH_SECONDS / min(_gpu_batch(call, 2) for _ in range(2))))
+    return partial(_gpu_batch, call, count, REST_SECONDS if rest else 0)
+
+
 def median_microseconds(
     calls: Mapping[str, Call], device: torch.device, rounds: int = 7, rest: bool = True
 ) -> dict[str, float]:
@@ -34,15 +47,6 @@ def median_microseconds(
 
     With `rest` a GPU idles before each batch, so that none pays for the power that the one before it drew.
     """
-    estimates = {}
-    for name, call in calls.items():
-        call()
-        estimates[name] = _seconds_per_call(call, 2 if device.type == "cuda" else 1, device)
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            if rest and device.type == "cuda":
-                time.sleep(REST_SECONDS)
-            count = max(1, round(BATCH_SECONDS / estimates[name]))
-            samples[name].append(_seconds_per_call(call, count, device))
-    return {name: 1e6 * statistics.median(seconds) for name, seconds in samples.items()}
+    timers = [_batch_timer(call, device, rest) for call in calls.values()]
+    samples = zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
+    return {name: 1e6 * statistics.median(seconds) for name, seconds in zip(calls, samples, strict=True)}

@@ -99,6 +99,13 @@ def test_first_and_second_derivatives(device):
     assert torch.autograd.gradgradcheck(operator, leaves)
 
 
+def test_any_sequence_of_tensors():
+    weights = torch.nn.ParameterList([torch.ones(2, 1)])
+    (out,) = grouped_matmul((torch.ones(3, 2),), weights)
+    out.sum().backward()
+    assert weights[0].grad.tolist() == [[3.0], [3.0]]
+
+
 def test_autocast(device):
     inputs, others, biases, _ = random_operands(device, "fp32", [(3, 4, 5)])
     with torch.autocast(device.type, torch.bfloat16):

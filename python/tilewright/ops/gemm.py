@@ -66,7 +66,9 @@ def grouped_matmul(
     """
     if torch.jit.is_scripting():
         return torch.ops.tilewright.grouped_matmul(inputs, others, biases, allow_tf32)
-    return call(_grouped, inputs, others, biases, tf32_allowed() if allow_tf32 is None else allow_tf32)
+    # Autograd looks for tensors only in real lists, and these may be any sequence, such as a ParameterList.
+    added = None if biases is None else list(biases)
+    return call(_grouped, list(inputs), list(others), added, tf32_allowed() if allow_tf32 is None else allow_tf32)
 
 
 def _fake_product(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 LIBRARY_PATH = Path(__file__).parents[1] / "libtilewright.so"
 torch.ops.load_library(str(LIBRARY_PATH))
@@ -32,12 +34,21 @@ def _needs_gradient(args: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
+def _refuse_tangents(op: OpOverload, args: tuple[Any, ...]) -> None:
+    """torch would drop them silently."""
+    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError(f"{op.name()} has no forward-mode derivative; use reverse mode")
+
+
 def call(op: OpOverload, *args: Any) -> Any:
     """Calls `op` with all its arguments.
 
     A trip from the dispatcher back into Python costs more than the rest of a call. So when nothing needs to see
     the call first, autograd is done here, or skipped if no gradient is wanted.
     """
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(op, args)
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return op(*args)
     if not _needs_gradient(args):
