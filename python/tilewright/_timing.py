@@ -22,9 +22,13 @@ def _cpu_batch(call: Call) -> float:
 
 
 def _gpu_batch(call: Call, count: int, rest_seconds: float = 0) -> float:
-    time.sleep(rest_seconds)
+    # Only the GPU is to rest. A host that has slept is slow for a while, which a training loop never is.
+    rested = time.perf_counter() + rest_seconds
+    while time.perf_counter() < rested:
+        pass
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()  # fills the queue, so that the batch does not begin on an idle GPU
+    for _ in range(max(1, count // 2)):  # warms the host and fills the queue
+        call()
     start.record()
     for _ in range(count):
         call()
@@ -36,7 +40,9 @@ def _gpu_batch(call: Call, count: int, rest_seconds: float = 0) -> float:
 def _batch_timer(call: Call, device: torch.device, rest: bool) -> Callable[[], float]:
     if device.type == "cpu":
         return partial(_cpu_batch, call)
-    count = max(1, round(BATCH_SECONDS / min(_gpu_batch(call, 2) for _ in range(2))))
+    count = 2
+    for _ in range(3):  # each estimate is taken over a better batch than the last
+        count = max(1, round(BATCH_SECONDS / _gpu_batch(call, count)))
     return partial(_gpu_batch, call, count, REST_SECONDS if rest else 0)
 
 
