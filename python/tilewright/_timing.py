@@ -22,7 +22,7 @@ def _cpu_batch(call: Call) -> float:
 
 
 def _gpu_batch(call: Call, count: int, rest_seconds: float = 0) -> float:
-    # Only the GPU is to rest. A host that has slept is slow for a while, which a training loop never is.
+    # Only the GPU rests. The host stays busy, as it is in training.
     rested = time.perf_counter() + rest_seconds
     while time.perf_counter() < rested:
         pass
