@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 Triple = tuple[str, str, str]
-HEADERS = {("head", "relation", "tail"), ("subject", "predicate", "object")}
+HEADERS = [("head", "relation", "tail"), ("subject", "predicate", "object")]
 
 
 @dataclass
@@ -28,8 +28,14 @@ def parse_line(line: str) -> list[str]:
     return fields
 
 
+def header_columns(fields: list[str]) -> list[int] | None:
+    """Where the head, the relation and the tail are, if these fields name them."""
+    names = [field.lower() for field in fields]
+    return next(([names.index(name) for name in header] for header in HEADERS if set(header) == set(names)), None)
+
+
 def read_triples(path: Path) -> list[Triple]:
-    """Skips blank lines, repeated triples and a header. Raises ValueError with the cause and the place."""
+    """Skips blank lines and repeated triples, and follows a header. Raises ValueError with the cause and the place."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
@@ -38,13 +44,16 @@ def read_triples(path: Path) -> list[Triple]:
         number = error.object[: error.start].count(b"\n") + 1
         raise ValueError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8") from None
     triples: dict[Triple, None] = {}
+    head, relation, tail = range(3)
     for number, line in enumerate(lines, start=1):
         try:
             fields = parse_line(line)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
-        if fields and tuple(map(str.lower, fields)) not in HEADERS:
-            triples[fields[0], fields[1], fields[2]] = None
+        if columns := header_columns(fields):
+            head, relation, tail = columns
+        elif fields:
+            triples[fields[head], fields[relation], fields[tail]] = None
     if not triples:
         raise ValueError(f"{path}: expected at least one triple, got none")
     return list(triples)

@@ -34,6 +34,7 @@ def test_filtered_mrr_by_hand():
     "text",
     [
         "Zürich\tin\tSwitzerland\nNew York\tin\tUSA",
+        "subject\tobject\tpredicate\nZürich\tSwitzerland\tin\nNew York\tUSA\tin\n",
         "\ufeffZürich\tin\tSwitzerland\r\nNew York\tin\tUSA\r\n",
         'Head\tRelation\tTail\n\nZürich \tin\tSwitzerland\t\n\t\t\n"New York"\t"in"\t"USA"\nNew York\tin\tUSA\n',
     ],
