@@ -5,18 +5,17 @@ import json
 import platform
 import re
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from . import gemm
-from .harness import measure
+from .harness import Row, fastest_peer, measure
 
 FAMILIES = {"gemm": gemm.cases}
 
 
-def table_line(row: dict[str, Any]) -> str:
-    peer, peer_us = min(row["peers"].items(), key=lambda item: item[1])
+def table_line(row: Row) -> str:
+    peer, peer_us = fastest_peer(row)
     limit, extra = ("-", "-")
     if "limit_us" in row:
         limit, extra = f"{row['limit_us']:.1f}", f"{row['peak_bytes'] / 1e6:.1f}"

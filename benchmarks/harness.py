@@ -13,6 +13,7 @@ from tilewright._timing import median_microseconds
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Run = Callable[[], list[Tensor]]
+Row = dict[str, Any]  # one case in a results file
 
 
 @dataclass
@@ -70,13 +71,17 @@ def peak_extra_bytes(run: Run) -> int:
     return extra
 
 
-def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> dict[str, Any]:
+def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> Row:
     with matmul_precision(case.precision):
         check(name, case)
         times = median_microseconds({"ours": case.ours, **case.peers}, device, rounds, rest)
-        row: dict[str, Any] = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
+        row: Row = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
         if device.type == "cuda":
             rate = flops_per_us(device, case.precision)
             row["limit_us"] = round(max(case.bytes_moved / copy_bytes_per_us(device), case.flops / rate), 1)
             row["peak_bytes"] = peak_extra_bytes(case.ours)
     return row | {"peers": {peer: round(us, 1) for peer, us in times.items()}}
+
+
+def fastest_peer(row: Row) -> tuple[str, float]:
+    return min(row["peers"].items(), key=lambda peer: peer[1])

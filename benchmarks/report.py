@@ -3,19 +3,15 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+
+from .harness import Row, fastest_peer
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
-Row = dict[str, Any]
 
 
 def load(machine: str) -> list[Row]:
     return json.loads((ROOT / "benchmarks/results" / machine / "gemm.json").read_text())["results"]
-
-
-def fastest_peer(row: Row) -> tuple[str, float]:
-    return min(row["peers"].items(), key=lambda peer: peer[1])
 
 
 def markdown(header: list[str], lines: list[list[str]]) -> str:

@@ -163,15 +163,7 @@ def _segment_second_gradients(
         terms.append(_segment(rows, ptr, of_other, None, allow_tf32))
     if bias:
         terms.append(_segment(grad[:, :0], ptr, of_bias[:, None][:, :0], of_bias, allow_tf32))
-    grad_rows, grad_other, _ = _segment_backward(
-        grad,
-        ptr,
-        of_rows,
-        of_other,
-        False,
-        False,
-        allow_tf32,
-    )
+    grad_rows, grad_other, _ = _segment_backward(grad, ptr, of_rows, of_other, False, False, allow_tf32)
     return sum(terms[1:], terms[0]) if terms else None, None, grad_rows, grad_other, None, None, None
 
 
