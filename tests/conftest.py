@@ -1,8 +1,10 @@
+import os
+
 import pytest
 import torch
 
 import tilewright
-from tilewright._explain import host_module
+from tilewright._explain.plans import host_module
 
 
 def pytest_generate_tests(metafunc):
@@ -40,6 +42,27 @@ def device(request, monkeypatch):
 @pytest.fixture
 def gpu(request, monkeypatch):
     return select_path(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["python", "torch.ops", "script"])
+def operator(request):
+    """Finds an operator by its name, in each way that it can be called."""
+
+    def find(name):
+        if request.param == "torch.ops":
+            return getattr(torch.ops.tilewright, name)
+        function = getattr(tilewright, name)
+        return torch.jit.script(function) if request.param == "script" else function
+
+    return find
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if "TILEWRIGHT_CACHE_DIR" not in os.environ:
+            patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -19,4 +19,11 @@ TW_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Safe before the wait: L2 is coherent, so a value that the kernel before still changes is not read stale.
+TW_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 }  // namespace tilewright

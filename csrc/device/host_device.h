@@ -1,7 +1,16 @@
 // Integer helpers for code that runs on both the host and the GPU.
 #pragma once
 
+#if defined(__CUDACC_RTC__)  // NVRTC has no standard library
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using int64_t = long;
+using uintptr_t = unsigned long;
+#else
+#include <cmath>
 #include <cstdint>
+#endif
 
 #if defined(__CUDACC__)
 #define TW_HOST_DEVICE __host__ __device__ __forceinline__
@@ -25,6 +34,16 @@ TW_HOST_DEVICE constexpr T round_up(T value, U multiple) {
 // `value`, or `limit` if that is smaller: how much of a 64-bit remainder fits a tile.
 TW_HOST_DEVICE constexpr int at_most(int64_t value, int limit) {
   return value < limit ? static_cast<int>(value) : limit;
+}
+
+template <class T>
+TW_HOST_DEVICE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TW_HOST_DEVICE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
 }
 
 }  // namespace tilewright

@@ -16,9 +16,18 @@ struct Argument {
   int64_t index = -1;
 };
 
+struct Label {
+  const char* name;
+  int64_t index;
+};
+
+inline std::ostream& operator<<(std::ostream& stream, const Label& label) {
+  stream << label.name;
+  return label.index < 0 ? stream : stream << '[' << label.index << ']';
+}
+
 inline std::ostream& operator<<(std::ostream& stream, const Argument& argument) {
-  stream << argument.name;
-  return argument.index < 0 ? stream : stream << '[' << argument.index << ']';
+  return stream << Label{argument.name, argument.index};
 }
 
 template <class Sizes>
@@ -28,8 +37,8 @@ std::string shape_text(const Sizes& sizes) {
   return "[" + text + "]";
 }
 
-inline std::string dtype_text(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+inline std::string dtype_text(ScalarType type) {
+  switch (type) {
     case ScalarType::Half:
       return "float16";
     case ScalarType::Float:
@@ -51,11 +60,13 @@ inline std::string dtype_text(const Tensor& tensor) {
     case ScalarType::ComplexDouble:
       return "complex128";
     default:
-      std::string name = torch::headeronly::toString(tensor.scalar_type());
+      std::string name = torch::headeronly::toString(type);
       std::transform(name.begin(), name.end(), name.begin(), ::tolower);
       return name;
   }
 }
+
+inline std::string dtype_text(const Tensor& tensor) { return dtype_text(tensor.scalar_type()); }
 
 inline std::string device_text(const Tensor& tensor) {
   if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
@@ -83,7 +94,8 @@ struct Checks {
     }
   }
 
-  void shape(const Argument& argument, std::initializer_list<int64_t> expected, const char* dims) const {
+  template <class Sizes = std::initializer_list<int64_t>>
+  void shape(const Argument& argument, const Sizes& expected, const char* dims) const {
     if (!std::ranges::equal(argument.tensor.sizes(), expected)) {
       fail(argument, " must have shape ", dims, " = ", shape_text(expected), ", got ",
            shape_text(argument.tensor.sizes()));
@@ -95,6 +107,17 @@ struct Checks {
     if (!floating_dtype(argument.tensor)) {
       fail(argument, " must be bfloat16, float16, float32 or float64, got ", dtype_text(argument.tensor));
     }
+    known_device(argument);
+  }
+
+  void dense(const Argument& argument) const {
+    int32_t layout;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(argument.tensor.get(), &layout));
+    if (layout != aoti_torch_layout_strided()) fail(argument, " must be dense, got a sparse or opaque layout");
+  }
+
+  void known_device(const Argument& argument) const {
+    dense(argument);
     if (!argument.tensor.is_cpu() && !argument.tensor.is_cuda()) {
       fail(argument, " must be on the CPU or a CUDA device, got ", device_text(argument.tensor));
     }
@@ -105,6 +128,21 @@ struct Checks {
       fail(argument, " must have the dtype of ", model, ", ", dtype_text(model.tensor), ", got ",
            dtype_text(argument.tensor));
     }
+    device(argument, model);
+  }
+
+  void dtype(const Argument& argument, ScalarType expected) const {
+    if (argument.tensor.scalar_type() != expected) {
+      fail(argument, " must be ", dtype_text(expected), ", got ", dtype_text(argument.tensor));
+    }
+  }
+
+  void same_length(const char* name, int64_t length, const char* model, int64_t expected) const {
+    if (length != expected) fail(name, " must hold as many tensors as ", model, ", ", expected, ", got ", length);
+  }
+
+  void device(const Argument& argument, const Argument& model) const {
+    dense(argument);
     if (!same_device(model.tensor, argument.tensor)) {
       fail(argument, " must be on the device of ", model, ", ", device_text(model.tensor), ", got ",
            device_text(argument.tensor));

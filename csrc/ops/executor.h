@@ -32,15 +32,17 @@ class Executor final : public Gpu {
 
   template <class Problem>
   void run(const Problem& problem) {
-#if TILEWRIGHT_CUDA
     if (on_gpu()) {
+#if TILEWRIGHT_GPU_KERNELS  // of the problem's family
       // Frees the problem's workspace for the next one. The stream keeps them in order.
       const size_t kept = scratch_.size();
       run_on_gpu(problem, *this);
       scratch_.erase(scratch_.begin() + kept, scratch_.end());
       return;
-    }
+#else
+      throw std::runtime_error("tilewright was built without this operator's GPU kernels: see TILEWRIGHT_FAMILIES");
 #endif
+    }
     run_on_cpu(problem);
   }
 
@@ -61,6 +63,8 @@ class Executor final : public Gpu {
     TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(scratch_.back().get(), pinned.get(), /*non_blocking=*/1));
     return destination;
   }
+
+  void warn(const std::string& message) override { aoti_torch_warn(__func__, "tilewright", 0, message.c_str()); }
 
  private:
   // The function lives in libtorch_cuda.so, which the torch that builds this library may lack.

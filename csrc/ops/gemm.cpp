@@ -29,6 +29,7 @@ void check_ptr_values(const Checks& check, const gemm::Offsets& ptr, int64_t row
 
 // Returns the number of groups.
 int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument& rows) {
+  check.dense({"ptr", ptr});
   check.rank({"ptr", ptr}, 1, "[G + 1]");
   if (ptr.scalar_type() != ScalarType::Int && ptr.scalar_type() != ScalarType::Long) {
     check.fail("ptr must be int32 or int64, got ", dtype_text(ptr));
@@ -149,11 +150,8 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
                                    const std::optional<std::vector<Tensor>>& biases, std::optional<bool> allow_tf32) {
   const Checks check{"grouped_matmul"};
   const int64_t count = std::ssize(inputs);
-  const auto check_length = [&](const char* name, int64_t length) {
-    if (length != count) check.fail(name, " must hold as many tensors as inputs, ", count, ", got ", length);
-  };
-  check_length("others", std::ssize(others));
-  if (biases) check_length("biases", std::ssize(*biases));
+  check.same_length("others", std::ssize(others), "inputs", count);
+  if (biases) check.same_length("biases", std::ssize(*biases), "inputs", count);
   if (count > gemm::kMaxGroups) check.fail("inputs must hold at most ", gemm::kMaxGroups, " tensors, got ", count);
   if (count == 0) return {};
 

@@ -6,8 +6,10 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "runtime/matrix.h"
 
@@ -49,7 +51,7 @@ inline Matrix as_matrix(const std::optional<Tensor>& tensor) { return tensor ? a
 
 inline MatrixStack as_stack(const Tensor& tensor) { return {as_matrix(tensor), tensor.stride(0)}; }
 
-// Makes uninitialised contiguous tensors of one dtype on one device.
+// Makes uninitialised dense tensors of one dtype on one device.
 struct Allocator {
   int32_t dtype = 0;
   int32_t device_type = 0;
@@ -63,20 +65,29 @@ struct Allocator {
     return allocator;
   }
 
+  Allocator of(ScalarType type) const {
+    return {torch::stable::detail::to<int32_t>(torch::stable::detail::from(type)), device_type, device_index};
+  }
+
   template <class... Sizes>
   Tensor empty(Sizes... extents) const {
-    constexpr int kRank = sizeof...(Sizes);
-    const std::array<int64_t, kRank> sizes{static_cast<int64_t>(extents)...};
-    std::array<int64_t, kRank> strides;
+    return shaped(std::array<int64_t, sizeof...(Sizes)>{static_cast<int64_t>(extents)...});
+  }
+
+  // With `column_major`, the last two dimensions swap places in memory.
+  Tensor shaped(std::span<const int64_t> sizes, bool column_major = false) const {
+    const int rank = sizes.size();
+    std::vector<int64_t> strides(rank);
     int64_t elements = 1;
-    for (int dim = kRank - 1; dim >= 0; --dim) {
+    for (int step = 0; step < rank; ++step) {
+      const int dim = rank - 1 - (column_major && step < 2 ? 1 - step : step);
       strides[dim] = elements;
       if (__builtin_mul_overflow(elements, std::max<int64_t>(sizes[dim], 1), &elements)) {
         throw std::runtime_error("tilewright: the result would have 2^63 elements or more");
       }
     }
     AtenTensorHandle handle = nullptr;
-    if (aoti_torch_empty_strided(kRank, sizes.data(), strides.data(), dtype, device_type, device_index, &handle)) {
+    if (aoti_torch_empty_strided(rank, sizes.data(), strides.data(), dtype, device_type, device_index, &handle)) {
       // The stable ABI drops torch's exception. Batch-size finders look for the words "CUDA out of memory."
       const std::string device = device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU";
       throw std::runtime_error(device + " out of memory. tilewright could not allocate " + std::to_string(elements) +

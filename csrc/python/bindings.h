@@ -5,6 +5,7 @@
 
 namespace tilewright {
 
+void bind_fp8(pybind11::module_ module);
 void bind_gemm(pybind11::module_ module);
 
 }  // namespace tilewright

@@ -2,6 +2,7 @@
 #include "python/bindings.h"
 #include "runtime/gpu.h"
 #include "runtime/matrix.h"
+#include "runtime/nvrtc.h"
 #include "runtime/switches.h"
 
 namespace py = pybind11;
@@ -30,5 +31,16 @@ PYBIND11_MODULE(_host, module) {
             return Matrix{reinterpret_cast<char*>(address), dtype, rows, cols, row_stride, col_stride};
           }));
 
+  py::module_ compiler = module.def_submodule("nvrtc");
+  compiler.def("compile", [](const std::string& source, int capability) {
+    std::string cubin;
+    {
+      const py::gil_scoped_release other_threads_may_run;
+      cubin = nvrtc::compile_cached(source, capability);
+    }
+    return py::bytes(cubin);
+  });
+
+  bind_fp8(module.def_submodule("fp8"));
   bind_gemm(module.def_submodule("gemm"));
 }

@@ -44,6 +44,26 @@ DeviceInfo activate_device(int index) {
   return info;
 }
 
+void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel, void** arguments) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{.gridDim = shape.blocks,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(gpu.stream),
+                                  .attrs = attributes,
+                                  .numAttrs = count};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
 static __global__ void clear_counter(uint32_t* counter) {
   let_next_kernel_start();
   *counter = 0;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace tilewright {
 
@@ -19,6 +20,7 @@ class Gpu {
   virtual void* scratch(size_t bytes) = 0;
   // Copies host memory to the GPU without waiting for the stream.
   virtual void* upload(const void* data, size_t bytes) = 0;
+  virtual void warn(const std::string& message) = 0;
 
   int index = 0;
   void* stream = nullptr;

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <atomic>
+#include <type_traits>
 
 #include "runtime/gpu.h"
 
@@ -20,6 +21,16 @@ struct LaunchShape {
   bool starts_early = false;  // see device/dependent_launch.cuh; Hopper and later
 };
 
+// `arguments` points to each of the kernel's.
+void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel, void** arguments);
+
+template <class... Parameters>
+void launch_typed(const Gpu& gpu, const LaunchShape& shape, void (*kernel)(Parameters...),
+                  const std::type_identity_t<Parameters>&... arguments) {
+  const void* pointers[] = {&arguments...};
+  launch_untyped(gpu, shape, reinterpret_cast<const void*>(kernel), const_cast<void**>(pointers));
+}
+
 template <auto kKernel, class... Arguments>
 void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... arguments) {
   static std::atomic<uint64_t> prepared_devices{0};
@@ -29,24 +40,11 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
                "reserving shared memory");
     prepared_devices |= device_bit;
   }
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (shape.cluster > 0) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  }
-  if (shape.starts_early) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  const cudaLaunchConfig_t config{.gridDim = shape.blocks,
-                                  .blockDim = dim3(shape.threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
-                                  .stream = static_cast<cudaStream_t>(gpu.stream),
-                                  .attrs = attributes,
-                                  .numAttrs = count};
-  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
+  launch_typed(gpu, shape, kKernel, arguments...);
 }
+
+// The kernel that NVRTC builds from `source`. If it cannot: an error where `required`, else one warning and null.
+const void* nvrtc_kernel(Gpu& gpu, const std::string& source, bool required);
 
 // Launches a kernel that clears a new counter. The next may start early, and need wait only before it counts.
 uint32_t* zeroed_counter(Gpu& gpu);

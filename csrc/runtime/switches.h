@@ -1,6 +1,7 @@
 // The environment variables that operators read. They are read on every call, so a process can change them.
 #pragma once
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -8,19 +9,27 @@
 
 namespace tilewright {
 
-inline bool read_switch(const char* name, std::string_view off, std::string_view on) {
+// The position of the variable's value among `choices`. The first is the default.
+inline int read_switch(const char* name, std::initializer_list<std::string_view> choices) {
   const char* value = std::getenv(name);
-  if (!value || !*value || value == off) return false;
-  if (value == on) return true;
-  throw std::runtime_error(std::string(name) + " must be " + std::string(off) + " or " + std::string(on) + ", got '" +
-                           value + "'");
+  if (!value || !*value) return 0;
+  if (const auto found = std::ranges::find(choices, value); found != choices.end()) return found - choices.begin();
+  std::string message = std::string(name) + " must be";
+  for (const std::string_view& choice : choices) {
+    (message += &choice == choices.begin() ? " " : &choice + 1 == choices.end() ? " or " : ", ") += choice;
+  }
+  throw std::runtime_error(message + ", got '" + value + "'");
 }
 
+enum class NvrtcUse { kAuto, kAlways, kNever };
+
+inline NvrtcUse nvrtc_use() { return NvrtcUse{read_switch("TILEWRIGHT_NVRTC", {"auto", "always", "never"})}; }
+
 // Whether to wait for the GPU in order to check arguments that live on it.
-inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", "0", "1"); }
+inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", {"0", "1"}); }
 
 inline bool use_hopper_kernels(int capability) {
-  return !read_switch("TILEWRIGHT_KERNELS", "auto", "portable") && TILEWRIGHT_HOPPER && capability == 90;
+  return !read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}) && TILEWRIGHT_HOPPER && capability == 90;
 }
 
 }  // namespace tilewright

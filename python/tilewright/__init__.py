@@ -1,6 +1,17 @@
 """Fast, bit-reproducible PyTorch kernels."""
 
-from ._explain import H100, Explanation, Gpu, KernelChoice, explain
+from ._explain import explain
+from ._explain.plans import H100, Explanation, Gpu, KernelChoice
+from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
+from .ops.fp8_casts import (
+    fp8_cast,
+    fp8_cast_transpose,
+    fp8_cast_transpose_dact_dbias,
+    fp8_cast_transpose_dbias,
+    fp8_multi_cast_transpose,
+    transpose,
+)
+from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
 from .ops.gemm import grouped_matmul, segment_matmul
 from .ops.library import LIBRARY_PATH
 
@@ -13,6 +24,18 @@ __all__ = [
     "Gpu",
     "KernelChoice",
     "explain",
+    "fp8_amax",
+    "fp8_cast",
+    "fp8_cast_transpose",
+    "fp8_cast_transpose_dact_dbias",
+    "fp8_cast_transpose_dbias",
+    "fp8_dequantize",
+    "fp8_multi_cast_transpose",
+    "fp8_quantize_blockwise",
+    "fp8_quantize_blockwise_both",
+    "fp8_scale_from_amax",
+    "fp8_update_scales",
     "grouped_matmul",
     "segment_matmul",
+    "transpose",
 ]

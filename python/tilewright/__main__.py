@@ -5,12 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from . import __version__, grouped_matmul, segment_matmul
-from ._explain import host_module
+from . import __version__, _plain, fp8_cast_transpose, fp8_quantize_blockwise, grouped_matmul, segment_matmul
+from ._explain.plans import host_module
 from ._timing import median_microseconds
 
 
@@ -59,11 +60,24 @@ def gemm_trials(device: torch.device) -> Iterator[Trial]:
     )
 
 
-def agrees(trial: Trial) -> bool:
-    return all(
-        (ours - theirs).abs().max() <= max(1e-5, 2 * torch.finfo(ours.dtype).eps) * theirs.abs().max()
-        for ours, theirs in zip(trial.ours(), trial.pytorch(), strict=True)
+def fp8_trials(device: torch.device) -> Iterator[Trial]:
+    size = 8192 if device.type == "cuda" else 1024
+    x = torch.randn(size, size, device=device, dtype=torch.bfloat16)
+    scale = torch.tensor([100.0], device=device)
+    yield Trial(
+        "fp8_cast_transpose", lambda: list(fp8_cast_transpose(x, scale)), lambda: _plain.cast_transpose(x, scale)
     )
+    yield Trial("fp8_quantize_blockwise", lambda: list(fp8_quantize_blockwise(x)), lambda: _plain.blockwise(x))
+
+
+def close(ours: Tensor, theirs: Tensor) -> bool:
+    if ours.itemsize == 1:
+        return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+    return bool((ours - theirs).abs().max() <= max(1e-5, 2 * torch.finfo(ours.dtype).eps) * theirs.abs().max())
+
+
+def agrees(trial: Trial) -> bool:
+    return all(close(ours, theirs) for ours, theirs in zip(trial.ours(), trial.pytorch(), strict=True))
 
 
 def main() -> int:
@@ -79,7 +93,7 @@ def main() -> int:
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
     passed = []
-    for trial in gemm_trials(device):
+    for trial in chain(gemm_trials(device), fp8_trials(device)):
         passed.append(agrees(trial))
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
         verdict = "ok" if passed[-1] else "WRONG"

@@ -46,13 +46,17 @@ def _batch_timer(call: Call, device: torch.device, rest: bool) -> Callable[[], f
     return partial(_gpu_batch, call, count, REST_SECONDS if rest else 0)
 
 
+def medians_in_turn(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """In microseconds, from timers that return seconds. They take turns, so that drift hits all alike."""
+    samples = zip(*([timer() for timer in timers.values()] for _ in range(rounds)), strict=True)
+    return {name: 1e6 * statistics.median(seconds) for name, seconds in zip(timers, samples, strict=True)}
+
+
 def median_microseconds(
     calls: Mapping[str, Call], device: torch.device, rounds: int = 7, rest: bool = True
 ) -> dict[str, float]:
-    """Queues a batch of calls, waits once and divides. The contenders take turns, so that drift hits all alike.
+    """Queues a batch of calls, waits once and divides. The contenders take turns.
 
     With `rest` a GPU idles before each batch, so that none pays for the power that the one before it drew.
     """
-    timers = [_batch_timer(call, device, rest) for call in calls.values()]
-    samples = zip(*([timer() for timer in timers] for _ in range(rounds)), strict=True)
-    return {name: 1e6 * statistics.median(seconds) for name, seconds in zip(calls, samples, strict=True)}
+    return medians_in_turn({name: _batch_timer(call, device, rest) for name, call in calls.items()}, rounds)

@@ -8,17 +8,6 @@ import torch
 import tilewright
 
 
-@pytest.fixture(params=["python", "torch.ops", "script"])
-def operator(request):
-    def find(name):
-        if request.param == "torch.ops":
-            return getattr(torch.ops.tilewright, name)
-        function = getattr(tilewright, name)
-        return torch.jit.script(function) if request.param == "script" else function
-
-    return find
-
-
 def segment_args(device):
     return {
         "inputs": torch.ones(6, 4, device=device),
@@ -34,6 +23,9 @@ def segment_args(device):
         ("inputs", lambda t: t[0], "inputs must be 2-D [M, K], got shape [4]"),
         ("inputs", lambda t: t.long(), "inputs must be bfloat16, float16, float32 or float64, got int64"),
         ("inputs", lambda t: t.to(torch.float8_e4m3fn), "or float64, got float8_e4m3fn"),
+        ("inputs", lambda t: t.to_sparse(), "inputs must be dense, got a sparse"),
+        ("other", lambda t: t.to_sparse(), "other must be dense, got a sparse"),
+        ("ptr", lambda t: t.to_sparse(), "ptr must be dense, got a sparse"),
         ("other", lambda t: t[0], "other must be 3-D [G, K, N], got shape [4, 5]"),
         ("other", lambda t: t[:, :3], "other must have shape [G, K, N] = [3, 4, 5], got [3, 3, 5]"),
         ("other", lambda t: t[:2], "ptr must have one entry more than other has matrices, 3, got 4"),

@@ -94,6 +94,16 @@ def test_compiles_once_for_any_row_count(device):
             torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-2)
 
 
+def twice_with_the_same_lists(x: torch.Tensor) -> list[torch.Tensor]:
+    squares, biases = [x], [x[0]]
+    return grouped_matmul(grouped_matmul(squares, squares, biases), squares, biases)
+
+
+def test_a_script_keeps_its_lists(device):
+    x = torch.randn(4, 4, device=device)
+    promises.assert_same_bits(torch.jit.script(twice_with_the_same_lists)(x), twice_with_the_same_lists(x))
+
+
 def test_scripted_modules_train(device):
     layer, args = Layer().to(device), layer_args(device, 9)
     scripted = torch.jit.script(layer)

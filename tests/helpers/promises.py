@@ -8,10 +8,14 @@ import warnings
 import torch
 
 
+def as_bytes(tensor):
+    return tensor.unsqueeze(-1).view(torch.uint8)
+
+
 def assert_same_bits(actual, expected):
     for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), f"tensor {index}"
-        assert torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)), f"tensor {index}"
+        assert torch.equal(as_bytes(a), as_bytes(b)), f"tensor {index}"
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 BYTES_PER_JOB = 3 * 2**30
 
@@ -85,7 +86,7 @@ def choose_architectures() -> list[Architecture]:
 
 
 def choose_families() -> list[str]:
-    known = sorted(path.name for path in (ROOT / "csrc/kernels").iterdir() if path.is_dir())
+    known = sorted(path.name for path in (CSRC / "kernels").iterdir() if path.is_dir())
     requested = re.findall(r"[^;,\s]+", os.environ.get("TILEWRIGHT_FAMILIES", "")) or known
     if not set(requested) <= set(known):
         raise ValueError(f"TILEWRIGHT_FAMILIES must be among {known}, got {requested}")

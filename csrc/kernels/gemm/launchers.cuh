@@ -6,6 +6,7 @@
 #include "device/numeric.cuh"
 #include "kernels/gemm/config.h"
 #include "runtime/launch.cuh"
+#include "runtime/with_constant.h"
 
 namespace tilewright::gemm {
 
@@ -49,13 +50,6 @@ template <Math kMath>
 using ElementOf = std::conditional_t<
     kMath == Math::kBFloat16, BFloat16,
     std::conditional_t<kMath == Math::kFloat16, Float16, std::conditional_t<kMath == Math::kFloat64, double, float>>>;
-
-// Calls body.template operator()<kOption>() for the option that equals `value`.
-template <auto... kOptions, class Value, class Body>
-void with_constant(Value value, Body&& body) {
-  const bool found = ((value == kOptions && (body.template operator()<kOptions>(), true)) || ...);
-  if (!found) throw std::logic_error("tilewright: the plan names a kernel that was not compiled");
-}
 
 template <class Body>
 void with_tensor_core_math(Math math, Body&& body) {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
+from .library import below_autograd, call, follow_autocast, register_function, spare, tf32_allowed
 
 _segment = torch.ops.tilewright.segment_matmul.default
 _segment_backward = torch.ops.tilewright._segment_matmul_backward.default
@@ -64,11 +64,11 @@ def grouped_matmul(
         >>> [out.tolist() for out in grouped_matmul(inputs, [torch.ones(2, 2), torch.ones(3, 1)])]
         [[[2.0, 2.0]], [[3.0], [3.0]]]
     """
+    # Autograd looks for tensors only in real lists, and these may be any sequence, such as a ParameterList.
+    inputs, others, biases = list(inputs), list(others), spare(biases)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.grouped_matmul(inputs, others, biases, allow_tf32)
-    # Autograd looks for tensors only in real lists, and these may be any sequence, such as a ParameterList.
-    added = None if biases is None else list(biases)
-    return call(_grouped, list(inputs), list(others), added, tf32_allowed() if allow_tf32 is None else allow_tf32)
+    return call(_grouped, inputs, others, biases, tf32_allowed() if allow_tf32 is None else allow_tf32)
 
 
 def _fake_product(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Loads libtilewright.so, and supplies what the stable ABI leaves to Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,37 @@ def register_function(op: OpOverload, function: type[torch.autograd.Function]) -
         return below_autograd(op, *args)
 
     _registrations.impl(op, kernel, "Autograd")
+
+
+def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
+    """Registers the fake kernel of an operator whose results never require a gradient."""
+    torch.library.register_fake(op, fake)
+    _registrations.impl(op, torch.library.fallthrough_kernel, "Autograd")
+
+
+def call_writing(op: OpOverload, written: Sequence[Tensor | list[Tensor] | None], *args: Any) -> Any:
+    """Calls an operator without a gradient, and tells autograd which tensors it wrote: the stable ABI cannot."""
+    if torch.compiler.is_compiling():
+        return op(*args)
+    result = op._op(*args)
+    for tensors in written:
+        if tensors is not None:
+            torch.autograd.graph.increment_version(tensors)
+    return result
+
+
+def spare(tensors: list[Tensor] | None) -> list[Tensor] | None:
+    """`list(tensors)`, or None. A scripted call passes copies, since the stable ABI moves the tensors out of a list."""
+    return None if tensors is None else list(tensors)
+
+
+def fence(tensors: list[Tensor]) -> None:
+    """Goes before and after a scripted call that writes to lists, since TorchScript does not see such writes.
+
+    It takes this for a write to any tensor that is in any list, so it neither moves nor reuses a read across it.
+    """
+    for tensor in tensors[:1]:
+        tensor.requires_grad_(tensor.requires_grad)
 
 
 def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey) -> Callable[..., Any]:

@@ -1,0 +1,7 @@
+#include "kernels/fp8/built_in.cuh"
+
+namespace tilewright::fp8 {
+
+template const void* built_in_kernel<Element::kBFloat16>(int index);
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,88 @@
+// Chooses the kernel of a cast: the candidate with the lowest estimated time.
+#pragma once
+
+#include <optional>
+
+#include "kernels/fp8/cost.h"
+#include "runtime/switches.h"
+
+namespace tilewright::fp8 {
+
+struct Plan {
+  static constexpr int kNvrtc = -1;
+
+  TileSpec spec;
+  int built_in;  // its index in kBuiltIns, or kNvrtc
+  float microseconds;
+};
+
+// Calls visit(plan) for each kernel that can do the work: the built-in ones, then NVRTC's.
+template <class Visit>
+void for_each_candidate(const Work& work, const DeviceInfo& device, NvrtcUse use, Visit&& visit) {
+  const auto offer = [&](const TileSpec& spec, int built_in) {
+    if (can_run(spec, work)) visit(Plan{spec, built_in, estimate_microseconds(spec, work, device)});
+  };
+  if (use != NvrtcUse::kAlways) {
+    for (int index = 0; index < kBuiltIns.count; ++index) offer(kBuiltIns.specs[index], index);
+  }
+  if (use == NvrtcUse::kNever) return;
+  const Options& options = work.options;
+  const Halo useful{work.alignment.store < kSectorBytes, work.alignment.store_t < kSectorBytes};
+  for (const Geometry& geometry : kGeometries) {
+    for (const Halo halo : {Halo{}, useful}) {
+      const TileSpec spec = make_spec(options.mode, options.input, work.batched, geometry, work.alignment, halo,
+                                      static_cast<int>(options.format));
+      if (is_possible(spec)) offer(spec, Plan::kNvrtc);
+      if (useful == Halo{}) break;
+    }
+  }
+}
+
+// `pinned` names a candidate by its position, in place of the fastest.
+inline Plan plan_for(const Work& work, const DeviceInfo& device, NvrtcUse use, int pinned = kUnpinned) {
+  constexpr float kNvrtcGain = 1.02;  // what a compile must promise
+  const auto cost = [](const Plan& plan) {
+    return plan.microseconds * (plan.built_in == Plan::kNvrtc ? kNvrtcGain : 1);
+  };
+  std::optional<Plan> chosen;
+  int count = 0;
+  for_each_candidate(work, device, use, [&](const Plan& plan) {
+    if (pinned == kUnpinned ? !chosen || cost(plan) < cost(*chosen) : count == pinned) chosen = plan;
+    ++count;
+  });
+  if (chosen) return *chosen;
+  throw std::runtime_error("tilewright: the pinned candidate must be below " + std::to_string(count) + ", got " +
+                           std::to_string(pinned));
+}
+
+// Whole rows that fit a block's registers are scaled in one pass, by a kernel of their own.
+struct RowPlan {
+  static constexpr int kRunsPerThread = 4, kRun = 8, kMaxThreads = 1024;
+
+  int threads_per_row;
+  int threads;
+  int64_t blocks;
+};
+
+inline std::optional<RowPlan> row_plan(const Work& work) {
+  const Operands& operands = work.operands[0];
+  if (work.options.mode != Mode::kBlocks || work.options.block != Block::kLine || work.transposes) return {};
+  if (operands.layers > 1 || work.alignment.load < 16 || work.alignment.store < RowPlan::kRun) return {};
+  const int64_t needed = ceil_div(operands.cols, RowPlan::kRunsPerThread * RowPlan::kRun);
+  if (needed > RowPlan::kMaxThreads) return {};
+  int per_row = 4;  // whose stores fill a sector
+  while (per_row < needed) per_row *= 2;
+  const int threads = larger(per_row, 256);
+  return RowPlan{per_row, threads, ceil_div(operands.rows, threads / per_row)};
+}
+
+// The partial column sums, or the amax of each line when whole lines take two passes.
+inline int64_t workspace_bytes(const Work& work) {
+  const auto& [layers, rows, cols, x, out, out_t, scale, amax] = work.operands[0];
+  const Options& options = work.options;
+  if (has_column_sums(options.mode)) return 4 * cols * ceil_div(rows, kSumming.rows());
+  const bool two_passes = options.mode == Mode::kBlocks && options.block == Block::kLine && !row_plan(work);
+  return two_passes ? 4 * layers * (rows + cols) : 0;
+}
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,90 @@
+// Runs a cast as config.h plans it.
+#include "kernels/fp8/launchers.cuh"
+
+namespace tilewright::fp8 {
+namespace {
+
+struct TileKernel {
+  const void* function;
+  TileSpec spec;
+
+  template <class Job>
+  void launch(Job& job, int64_t tiles, Gpu& gpu) const {
+    // L2 must hold this beside what the kernel before still uses. A call that may be skipped fetches nothing.
+    constexpr int kPrefetchBytesPerMultiprocessor = 64 << 10;
+    const int blocks =
+        kPrefetchBytesPerMultiprocessor / (spec.patch_bytes() * spec.geometry.groups * spec.geometry.lanes);
+    const bool prefetches = gpu.info.hopper_kernels && !job.options.noop;
+    job.options.prefetching_blocks =
+        prefetches ? gpu.info.multiprocessors * smaller(spec.resident_blocks(), blocks) : 0;
+    void* argument = &job;
+    launch_untyped(gpu, early_launch(gpu, tiles, spec.threads()), function, &argument);
+  }
+};
+
+TileKernel choose_kernel(const Work& work, int pinned_candidate, Gpu& gpu) {
+  const NvrtcUse use = nvrtc_use();
+  Plan plan = plan_for(work, gpu.info, use, pinned_candidate);
+  if (plan.built_in == Plan::kNvrtc) {
+    if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use == NvrtcUse::kAlways)) {
+      return {function, plan.spec};
+    }
+    plan = plan_for(work, gpu.info, NvrtcUse::kNever);
+  }
+  TileKernel kernel{nullptr, plan.spec};
+  with_any_element(plan.spec.input,
+                   [&]<Element kInput>() { kernel.function = built_in_kernel<kInput>(plan.built_in); });
+  return kernel;
+}
+
+}  // namespace
+
+void run_on_gpu(const Cast& problem, Gpu& gpu) {
+  TileJob job{problem.options, problem.operands};
+  auto& [options, operands] = job;
+  if (operands.layers == 0 || operands.rows == 0 || operands.cols == 0) {
+    if (problem.column_sums) add_partial_sums(nullptr, 0, operands.cols, options.input, problem.column_sums, gpu);
+    return;
+  }
+  simplify(options, operands);
+  const Work work(options, {&operands, 1}, false);
+  if (const std::optional<RowPlan> plan = row_plan(work)) return launch_rows(job, *plan, gpu);
+
+  const TileKernel kernel = choose_kernel(work, problem.pinned_candidate, gpu);
+  const int64_t tiles = work.tiles(kernel.spec.geometry), bytes = workspace_bytes(work);
+  if (has_column_sums(options.mode)) {
+    options.partial_sums = static_cast<float*>(gpu.scratch(bytes));
+    kernel.launch(job, tiles, gpu);
+    const int64_t parts = ceil_div(operands.rows, kernel.spec.geometry.rows());
+    return add_partial_sums(options.partial_sums, parts, operands.cols, options.input, problem.column_sums, gpu);
+  }
+  if (bytes > 0) {
+    options.scales.maxima = static_cast<uint32_t*>(gpu.scratch(bytes));
+    options.scales_t.maxima = options.scales.maxima + operands.layers * operands.rows;
+    check_cuda(cudaMemsetAsync(options.scales.maxima, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing");
+    TileJob search = job;
+    search.options.block = Block::kLineSearch;
+    kernel.launch(search, tiles, gpu);
+  }
+  kernel.launch(job, tiles, gpu);
+}
+
+void run_on_gpu(const CastBatch& problem, Gpu& gpu) {
+  BatchJob job{.options = problem.options};
+  for (auto next = problem.operands.begin(); next != problem.operands.end();) {
+    for (job.count = 0; job.count < BatchJob::kCapacity && next != problem.operands.end(); ++next) {
+      if (next->rows > 0 && next->cols > 0) simplify(job.options, job.operands[job.count++] = *next);
+    }
+    if (job.count == 0) return;
+    const TileKernel kernel =
+        choose_kernel(Work(job.options, std::span(job.operands, job.count), true), problem.pinned_candidate, gpu);
+    int64_t tiles = 0;
+    for (int tensor = 0; tensor < job.count; ++tensor) {
+      job.first_tile[tensor] = tiles;
+      tiles += tile_count(job.operands[tensor], kernel.spec.geometry.rows(), kernel.spec.geometry.cols());
+    }
+    kernel.launch(job, tiles, gpu);
+  }
+}
+
+}  // namespace tilewright::fp8

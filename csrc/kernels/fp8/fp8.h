@@ -1,0 +1,115 @@
+// The FP8 family's problems, on plain pointers.
+#pragma once
+
+#include <vector>
+
+#include "kernels/fp8/tile.h"
+#include "runtime/gpu.h"
+#include "runtime/with_constant.h"
+
+namespace tilewright::fp8 {
+
+inline constexpr int kUnpinned = -1;
+
+// Any cast, transpose or amax of one tensor. The back end supplies `partial_sums` and `maxima`.
+struct Cast {
+  Options options;
+  Operands operands;
+  char* column_sums = nullptr;       // [cols] of the input's element type
+  int pinned_candidate = kUnpinned;  // see plan_for
+};
+
+// Mode::kScale on tensors of one element type.
+struct CastBatch {
+  Options options;
+  std::vector<Operands> operands;
+  int pinned_candidate = kUnpinned;
+};
+
+struct Dequantize {
+  static constexpr int kWhole = 62;  // a shift that makes every index 0
+
+  int64_t layers;
+  int64_t rows;
+  int64_t cols;
+  Fp8 format;
+  Plane data;
+  Plane scale_inv;  // of element (row, col): at (row >> row_shift, col >> col_shift)
+  int row_shift;
+  int col_shift;
+  Element output;
+  char* out;  // contiguous
+};
+
+struct ScalesFromAmax {
+  int64_t count;
+  int64_t cols;
+  Plane amax;
+  ScaleRule rule;
+  float* scales;
+
+  TW_HOST_DEVICE void compute(int64_t index) const {
+    scales[index] = rule(amax.float_at(0, index / cols, index % cols));
+  }
+};
+
+struct StridedFloats {
+  float* data;
+  int64_t stride;
+
+  TW_HOST_DEVICE float& operator[](int64_t index) const { return data[index * stride]; }
+};
+
+// The delayed-scaling state of `count` tensors.
+struct ScalingState {
+  int count;
+  int history_length;
+  StridedFloats amax;
+  StridedFloats scale;
+  StridedFloats scale_inv;  // optional
+  StridedFloats newest;     // of each history
+  int64_t age_stride;
+
+  TW_HOST_DEVICE StridedFloats history(int index) const { return {&newest[index], age_stride}; }
+
+  // `largest` is the bits of the history's largest magnitude.
+  TW_HOST_DEVICE void set_scale(int index, uint32_t largest, const ScaleRule& rule) const {
+    if (is_positive_and_finite(from_bits(largest))) scale[index] = rule(from_bits(largest));
+    if (scale_inv.data) scale_inv[index] = 1 / scale[index];
+  }
+};
+
+struct ScaleUpdate {
+  std::vector<ScalingState> states;
+  ScaleRule rule;
+};
+
+template <class Body>
+void with_float_element(Element element, Body&& body) {
+  with_constant<Element::kBFloat16, Element::kFloat16, Element::kFloat32>(element, body);
+}
+
+template <class Body>
+void with_any_element(Element element, Body&& body) {
+  with_constant<Element::kBFloat16, Element::kFloat16, Element::kFloat32, Element::kByte>(element, body);
+}
+
+inline void check_tile_count(int64_t tiles) {
+  if (tiles > INT32_MAX) {
+    throw std::runtime_error("tilewright: a cast may have up to 2^31 - 1 tiles, got " + std::to_string(tiles));
+  }
+}
+
+void run_on_cpu(const Cast& problem);
+void run_on_cpu(const CastBatch& problem);
+void run_on_cpu(const Dequantize& problem);
+void run_on_cpu(const ScalesFromAmax& problem);
+void run_on_cpu(const ScaleUpdate& problem);
+
+void run_on_gpu(const Cast& problem, Gpu& gpu);
+void run_on_gpu(const CastBatch& problem, Gpu& gpu);
+void run_on_gpu(const Dequantize& problem, Gpu& gpu);
+void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu);
+void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu);
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,47 @@
+// Adds up the tiles' column sums, in an order that depends on their number alone.
+#include "device/dependent_launch.cuh"
+#include "kernels/fp8/launchers.cuh"
+
+namespace tilewright::fp8 {
+namespace {
+
+constexpr int kCols = 16, kGroups = 16, kInFlight = 8;
+
+template <Element kElement>
+__global__ void __launch_bounds__(kCols* kGroups)
+    partial_sums_kernel(const float* partial_sums, int64_t parts, int64_t cols, char* sums) {
+  __shared__ float group_sums[kGroups][kCols];
+  const int lane = threadIdx.x % kCols, group = threadIdx.x / kCols;
+  const int64_t col = int64_t{blockIdx.x} * kCols + lane;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  float sum = 0;
+  for (int64_t first = group; first < parts && col < cols; first += kGroups * kInFlight) {
+    float batch = 0;
+#pragma unroll
+    for (int step = 0; step < kInFlight; ++step) {
+      const int64_t part = first + step * kGroups;
+      batch += part < parts ? partial_sums[part * cols + col] : 0;
+    }
+    sum += batch;
+  }
+  group_sums[group][lane] = sum;
+  __syncthreads();
+  if (group > 0 || col >= cols) return;
+#pragma unroll
+  for (int other = 1; other < kGroups; ++other) sum += group_sums[other][lane];
+  bits_at<element_bytes(kElement)>(sums + col * element_bytes(kElement)) = narrow<kElement>(sum);
+}
+
+}  // namespace
+
+void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu) {
+  if (cols == 0) return;
+  with_float_element(element, [&]<Element kElement>() {
+    const LaunchShape shape = early_launch(gpu, ceil_div(cols, kCols), kCols * kGroups);
+    launch<partial_sums_kernel<kElement>>(gpu, shape, partial_sums, parts, cols, sums);
+  });
+}
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,45 @@
+// One scale per row, in one pass: a row's threads hold it in registers while they agree on its amax.
+#include "kernels/fp8/launchers.cuh"
+#include "kernels/fp8/tile_kernel.cuh"
+
+namespace tilewright::fp8 {
+namespace {
+
+template <Element kInput>
+__global__ void __launch_bounds__(RowPlan::kMaxThreads) row_kernel(const TileJob job, int threads_per_row) {
+  constexpr int kRun = RowPlan::kRun, kRuns = RowPlan::kRunsPerThread, kBytes = element_bytes(kInput);
+  const Options& options = job.options;
+  const Operands& operands = job.operands;
+  const int lane = threadIdx.x % threads_per_row;
+  const int64_t row = int64_t{blockIdx.x} * (blockDim.x / threads_per_row) + threadIdx.x / threads_per_row;
+  const int rows = row < operands.rows, cols = operands.cols;
+  const Tile line{0, row, 0, rows, cols, rows, cols};
+  const auto first_col = [&](int run) { return (run * threads_per_row + lane) * kRun; };
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Patch<1, kRun, kBytes> runs[kRuns];
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) runs[run].template load<16>(line.in(operands.x).from(0, first_col(run)));
+  uint32_t largest = 0;
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) largest = max(largest, runs[run].row_magnitude(0));
+  const float scale = options.rule.of_block(to_bits(widen<kInput>(max_over_threads(largest, threads_per_row))));
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    encode_patch<kInput>(runs[run], options.format, [&](int, int) {
+      return scale;
+    }).template store<kRun>(line.in(operands.out).from(0, first_col(run)));
+  }
+  if (lane == 0 && line.rows > 0) store_block_scale(options.scales, Block::kLine, line, 0, scale);
+}
+
+}  // namespace
+
+void launch_rows(const TileJob& job, const RowPlan& plan, Gpu& gpu) {
+  with_float_element(job.options.input, [&]<Element kInput>() {
+    launch<row_kernel<kInput>>(gpu, early_launch(gpu, plan.blocks, plan.threads), job, plan.threads_per_row);
+  });
+}
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,201 @@
+// The tile kernel's compile-time parameters and run-time arguments. The host, nvcc and NVRTC all read this file.
+#pragma once
+
+#include "device/activation.h"
+#include "device/fp8.h"
+#include "device/plane.h"
+
+namespace tilewright::fp8 {
+
+// What happens to a tile between its load and its stores.
+enum class Mode {
+  kMove,            // nothing: a plain transpose
+  kScale,           // one scale for the tensor
+  kSums,            // kScale, and the sums of the columns
+  kActivationSums,  // kSums, of x times the derivative of an activation
+  kBlocks,          // a scale for each block
+};
+
+inline constexpr int kBlockSize = 128;
+
+// A line is a row for `out`, and a column for `out_t`.
+enum class Block {
+  kRun,         // kBlockSize elements of a line
+  kSquare,      // kBlockSize lines of kBlockSize
+  kLine,        // a whole line, whose amax an earlier pass has found
+  kLineSearch,  // that pass, which writes nothing else
+};
+
+// One tensor's share of a launch. Each output is optional. Only Mode::kBlocks has more than one layer.
+struct Operands {
+  int64_t layers;
+  int64_t rows;
+  int64_t cols;
+  Plane x;
+  Plane out;    // [rows, cols]
+  Plane out_t;  // [cols, rows]
+  const float* scale;
+  float* amax;
+};
+
+// The scales of one output, indexed by (layer, line, block along the line).
+struct BlockScales {
+  Plane inverse;
+  int64_t lines_per_layer;  // fewer than the operands have, where layers were joined into one
+  uint32_t* maxima;         // Block::kLine: the bits of each line's amax, [layers, lines]
+};
+
+struct Options {
+  Mode mode;
+  Element input;
+  Fp8 format;
+  const float* noop;
+
+  Activation activation;
+  Plane activation_input;
+  float* partial_sums;  // [tiles down, cols]
+
+  Block block;
+  ScaleRule rule;
+  BlockScales scales;
+  BlockScales scales_t;
+
+  uint32_t prefetching_blocks;  // how many of the first blocks fetch their input while the kernel before still runs
+};
+
+struct TileJob {
+  Options options;
+  Operands operands;
+};
+
+// As many tensors as fit in a kernel's 32 KB of arguments.
+struct BatchJob {
+  static constexpr int kCapacity = 224;
+
+  Options options;
+  int count;
+  uint32_t first_tile[kCapacity];
+  Operands operands[kCapacity];
+};
+
+// A block is `groups` by `lanes` threads, each with a patch of the tile.
+struct Geometry {
+  int patch_rows;
+  int patch_cols;
+  int groups;
+  int lanes;
+
+  TW_HOST_DEVICE constexpr int rows() const { return patch_rows * groups; }
+  TW_HOST_DEVICE constexpr int cols() const { return patch_cols * lanes; }
+  constexpr bool operator==(const Geometry&) const = default;
+};
+
+// Bytes per access of x, out and out_t: 4, 8, 16, or 1 for any alignment.
+struct Widths {
+  int load;
+  int store;
+  int store_t;
+
+  constexpr bool operator==(const Widths&) const = default;
+};
+
+// Where an output's rows do not start on sectors, neighbouring tiles would each write a part of one. With a halo, a
+// tile also converts the first sector's worth of its neighbour, and so writes every sector that starts in it whole.
+struct Halo {
+  bool right;  // for out
+  bool below;  // for out_t
+
+  constexpr bool operator==(const Halo&) const = default;
+};
+
+struct TileSpec {
+  static constexpr int kAnyFormat = -1;
+
+  Mode mode;
+  Element input;
+  bool batched;
+  Geometry geometry;
+  Widths widths;
+  Halo halo = {};
+  int format = kAnyFormat;  // an Fp8, if it is fixed
+
+  // For each element.
+  TW_HOST_DEVICE constexpr int input_bytes() const {
+    return element_bytes(input) * (mode == Mode::kActivationSums ? 2 : 1);
+  }
+  TW_HOST_DEVICE constexpr int output_bytes() const { return mode == Mode::kMove ? element_bytes(input) : 1; }
+
+  TW_HOST_DEVICE constexpr int halo_lanes() const {
+    return halo.right ? ceil_div(kSectorBytes / output_bytes(), geometry.patch_cols) : 0;
+  }
+  TW_HOST_DEVICE constexpr int halo_groups() const {
+    return halo.below ? ceil_div(kSectorBytes / output_bytes(), geometry.patch_rows) : 0;
+  }
+  TW_HOST_DEVICE constexpr int threads() const {
+    return geometry.groups * (geometry.lanes + halo_lanes()) + halo_groups() * geometry.lanes;
+  }
+
+  // A patch's column must fill a word, and a tile's column a sector.
+  TW_HOST_DEVICE constexpr bool transposes() const {
+    return geometry.patch_rows * output_bytes() >= 4 && geometry.rows() * output_bytes() >= kSectorBytes;
+  }
+
+  // What a thread has in flight.
+  TW_HOST_DEVICE constexpr int patch_bytes() const { return geometry.patch_rows * geometry.patch_cols * input_bytes(); }
+
+  // The blocks that a multiprocessor's 64K registers must hold, which caps the compiler's use of them. A halo makes
+  // blocks large, and then one more of them is worth more than spare registers.
+  TW_HOST_DEVICE constexpr int resident_blocks() const {
+    const int registers = patch_bytes() / 4 + (halo.right || halo.below ? 24 : widths.load == 1 ? 40 : 32);
+    return larger(65536 / (registers * threads()), 1);
+  }
+
+  constexpr bool operator==(const TileSpec&) const = default;
+};
+
+// Where a tile lies, how much of it is inside the matrix, and how far the matrix goes on from its corner.
+struct Tile {
+  static constexpr int kFar = 1 << 30;
+
+  int64_t layer;
+  int64_t row;
+  int64_t col;
+  int rows;
+  int cols;
+  int rows_left;  // at most kFar
+  int cols_left;
+
+  TW_HOST_DEVICE Tile transposed() const { return {layer, col, row, cols, rows, cols_left, rows_left}; }
+
+  TW_HOST_DEVICE Window in(const Plane& plane) const {
+    return {plane.at(layer, row, col), plane.row_stride, plane.col_stride, rows, cols};
+  }
+};
+
+TW_HOST_DEVICE int64_t tile_count(const Operands& operands, int tile_rows, int tile_cols) {
+  return operands.layers * ceil_div(operands.rows, tile_rows) * ceil_div(operands.cols, tile_cols);
+}
+
+// In row-major order, which beat every banded one.
+template <int kRows, int kCols, bool kLayered>
+TW_HOST_DEVICE Tile locate_tile(const Operands& operands, uint32_t index) {
+  const uint32_t down = (operands.rows + kRows - 1ul) / kRows, across = (operands.cols + kCols - 1ul) / kCols;
+  const uint32_t strip = index / across, layer = kLayered ? strip / down : 0;
+  const int64_t row = int64_t{strip - layer * down} * kRows, col = int64_t{index - strip * across} * kCols;
+  const int rows_left = at_most(operands.rows - row, Tile::kFar), cols_left = at_most(operands.cols - col, Tile::kFar);
+  return {layer, row, col, smaller(rows_left, kRows), smaller(cols_left, kCols), rows_left, cols_left};
+}
+
+// Records the scale of the block that holds `line` of `tile`, which is transposed for the transposed output.
+TW_HOST_DEVICE void store_block_scale(const BlockScales& scales, Block block, const Tile& tile, int line, float scale) {
+  if ((block == Block::kSquare && line > 0) || (block == Block::kLine && tile.col > 0)) return;
+  int64_t layer = tile.layer, index = tile.row + line;
+  if (index >= scales.lines_per_layer) {
+    layer = index / scales.lines_per_layer;
+    index %= scales.lines_per_layer;
+  }
+  const float inverse = from_bits(narrow<Element::kFloat32>(1 / scale));
+  scales.inverse.float_at(layer, block == Block::kSquare ? index / kBlockSize : index, tile.col / kBlockSize) = inverse;
+}
+
+}  // namespace tilewright::fp8

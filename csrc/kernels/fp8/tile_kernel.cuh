@@ -1,0 +1,294 @@
+// Every cast and transpose, one tile to a block. Each thread loads a patch in one burst and converts it in
+// registers. The plain output leaves from there; the transposed one is turned in registers, then joined into rows in
+// shared memory. nvcc compiles the instances that instances.h lists, and NVRTC any other.
+#pragma once
+
+#include "device/dependent_launch.cuh"
+#include "device/staged_tile.cuh"
+#include "kernels/fp8/tile.h"
+
+namespace tilewright::fp8 {
+
+// The codes of a patch, whose element (row, col) is multiplied by scale_of(row, col).
+template <Element kElement, int kRows, int kCols, int kBytes, class ScaleOf>
+TW_DEVICE Patch<kRows, kCols, 1> encode_patch(const Patch<kRows, kCols, kBytes>& patch, Fp8 format, ScaleOf scale_of) {
+  Patch<kRows, kCols, 1> codes;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    float scaled[kCols];
+#pragma unroll
+    for (int col = 0; col < kCols; ++col) {
+      scaled[col] = math::multiply(patch.template value<kElement>(row, col), scale_of(row, col));
+    }
+    encode_fp8_words(scaled, format, codes.words[row]);
+  }
+  return codes;
+}
+
+template <TileSpec kSpec>
+class TileWorker {
+ public:
+  TW_DEVICE TileWorker(const Options& options, const Operands& operands, uint32_t index)
+      : options_(options),
+        operands_(operands),
+        tile_(locate_tile<kRows, kCols, kMode == Mode::kBlocks>(operands, index)) {}
+
+  TW_DEVICE void run() const {
+    if (blockIdx.x < options_.prefetching_blocks) {
+      prefetch(operands_.x);
+      if constexpr (kMode == Mode::kActivationSums) prefetch(options_.activation_input);
+    }
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    if (options_.noop && *options_.noop == 1) return;
+    const Input x = load(operands_.x);
+    if constexpr (kMode == Mode::kMove) {
+      store(x);
+      store_transposed(x);
+    } else if constexpr (kMode == Mode::kBlocks) {
+      cast_blocks(x);
+    } else if constexpr (kMode == Mode::kActivationSums) {
+      cast<Element::kFloat32>(through_activation(x, load(options_.activation_input)));
+    } else {
+      cast<kInput>(x);
+    }
+  }
+
+ private:
+  static constexpr Mode kMode = kSpec.mode;
+  static constexpr Element kInput = kSpec.input;
+  static constexpr int kInputBytes = element_bytes(kInput), kOutputBytes = kSpec.output_bytes();
+  static constexpr int kPatchRows = kSpec.geometry.patch_rows, kPatchCols = kSpec.geometry.patch_cols;
+  static constexpr int kGroups = kSpec.geometry.groups, kLanes = kSpec.geometry.lanes;
+  static constexpr int kThreads = kSpec.threads(), kOwnThreads = kGroups * kLanes;
+  static constexpr int kWideLanes = kLanes + kSpec.halo_lanes();
+  static constexpr int kRows = kPatchRows * kGroups, kCols = kPatchCols * kLanes;
+  static constexpr int kLoad = kSpec.widths.load, kStore = kSpec.widths.store, kStoreT = kSpec.widths.store_t;
+  static constexpr bool kHasSums = kMode == Mode::kSums || kMode == Mode::kActivationSums;
+
+  using Input = Patch<kPatchRows, kPatchCols, kInputBytes>;
+  using Output = Patch<kPatchRows, kPatchCols, kOutputBytes>;
+
+  // Each thread's share of the amax of each row and each column. The padding spreads the lanes over the banks.
+  struct PartialMaxima {
+    uint32_t of_rows[kLanes][kRows + 4];
+    uint32_t of_cols[kGroups][kCols];
+  };
+
+  using Staged = StagedTile<kRows, kCols, kSpec.halo_lanes() * kPatchCols, kOutputBytes, kPatchRows>;
+  using StagedT = StagedTile<kCols, kRows, kSpec.halo_groups() * kPatchRows, kOutputBytes, kPatchCols>;
+
+  // These take turns in one piece of shared memory.
+  template <class T>
+  TW_DEVICE static T& shared() {
+    return *reinterpret_cast<T*>(shared_bytes());
+  }
+
+  TW_DEVICE static char* shared_bytes() {
+    constexpr auto kStaged =
+        larger(kStore == kAnyAlignment ? sizeof(Staged) : 1, kSpec.transposes() ? sizeof(StagedT) : 1);
+    __shared__ alignas(16) char bytes[larger(kStaged, kMode == Mode::kBlocks ? sizeof(PartialMaxima) : 1)];
+    return bytes;
+  }
+
+  // The halo below comes last. It has no corner: each output needs the halo on one side only.
+  TW_DEVICE static bool in_halo_below() { return kSpec.halo.below && threadIdx.x >= kGroups * kWideLanes; }
+  TW_DEVICE static bool in_halo_right() { return kSpec.halo.right && lane() >= kLanes; }
+  TW_DEVICE static int lane() {
+    return in_halo_below() ? (threadIdx.x - kGroups * kWideLanes) % kLanes : threadIdx.x % kWideLanes;
+  }
+  TW_DEVICE static int group() {
+    return in_halo_below() ? kGroups + (threadIdx.x - kGroups * kWideLanes) / kLanes : threadIdx.x / kWideLanes;
+  }
+  TW_DEVICE static int first_row() { return group() * kPatchRows; }
+  TW_DEVICE static int first_col() { return lane() * kPatchCols; }
+
+  TW_DEVICE Fp8 format() const {
+    return kSpec.format == TileSpec::kAnyFormat ? options_.format : static_cast<Fp8>(kSpec.format);
+  }
+
+  // Tells the compiler the stride of a row that is known to be contiguous.
+  template <bool kContiguous, int kBytes>
+  TW_DEVICE static Window contiguous_if(Plane plane, const Tile& tile) {
+    if (kContiguous) plane.col_stride = kBytes;
+    return tile.in(plane);
+  }
+
+  TW_DEVICE Window own_patch(const Plane& plane) const {
+    Window window = contiguous_if<kLoad != kAnyAlignment, kInputBytes>(plane, tile_);
+    window.rows = tile_.rows_left;
+    window.cols = tile_.cols_left;
+    return window.from(first_row(), first_col());
+  }
+
+  TW_DEVICE void prefetch(const Plane& plane) const {
+    constexpr int kLanesPerFetch = larger(2 * kSectorBytes / (kPatchCols * kInputBytes), 1);
+    const Window window = own_patch(plane);
+    if (window.cols <= 0 || lane() % kLanesPerFetch) return;
+#pragma unroll
+    for (int row = 0; row < kPatchRows; ++row) {
+      if (row < window.rows) prefetch_to_l2(window.at(row, 0));
+    }
+  }
+
+  TW_DEVICE Input load(const Plane& plane) const {
+    Input patch;
+    patch.template load<kLoad>(own_patch(plane));
+    return patch;
+  }
+
+  template <class Staging, int kWidth>
+  TW_DEVICE static void store_staged(const Plane& plane, const Tile& tile) {
+    __syncthreads();
+    if (threadIdx.x >= kOwnThreads) return;
+    Window window = contiguous_if<kWidth != kAnyAlignment, kOutputBytes>(plane, tile);
+    window.cols = tile.cols_left;
+    shared<Staging>().template store<kWidth, kOwnThreads>(window, tile.col == 0);
+  }
+
+  TW_DEVICE void store(const Output& patch) const {
+    if (!operands_.out.data) return;
+    if constexpr (kStore == kAnyAlignment) {
+      if (!in_halo_below()) shared<Staged>().put(patch, first_row(), first_col());
+      store_staged<Staged, kStore>(operands_.out, tile_);
+      __syncthreads();
+    } else {
+      const Window window = contiguous_if<true, kOutputBytes>(operands_.out, tile_);
+      patch.template store<kStore>(window.from(first_row(), first_col()));
+    }
+  }
+
+  TW_DEVICE void store_transposed(const Output& patch) const {
+    if constexpr (kSpec.transposes()) {
+      if (!operands_.out_t.data) return;
+      if (!in_halo_right()) shared<StagedT>().put(patch.transposed(), first_col(), first_row());
+      store_staged<StagedT, kStoreT>(operands_.out_t, tile_.transposed());
+    }
+  }
+
+  TW_DEVICE Patch<kPatchRows, kPatchCols, 4> through_activation(const Input& grad, const Input& x) const {
+    Patch<kPatchRows, kPatchCols, 4> result;
+    with_activation(options_.activation, [&]<Activation kActivation>() {
+#pragma unroll
+      for (int row = 0; row < kPatchRows; ++row) {
+#pragma unroll
+        for (int col = 0; col < kPatchCols; ++col) {
+          result.words[row][col] = to_bits(activation_gradient<kActivation>(grad.template value<kInput>(row, col),
+                                                                            x.template value<kInput>(row, col)));
+        }
+      }
+    });
+    return result;
+  }
+
+  template <Element kElement, class Values>
+  TW_DEVICE void cast(const Values& values) const {
+    const float scale = operands_.scale ? *operands_.scale : 1;
+    float amax = 0, sums[kPatchCols] = {};
+    const Output codes = encode_patch<kElement>(values, format(), [&](int row, int col) {
+      const float value = values.template value<kElement>(row, col);
+      amax = fmaxf(amax, fabsf(value));
+      sums[col] += value;
+      return scale;
+    });
+    if constexpr (kHasSums) {
+      __shared__ alignas(16) float group_sums[kGroups][kCols];
+      if (!in_halo_below() && !in_halo_right()) {
+#pragma unroll
+        for (int col = 0; col < kPatchCols; ++col) group_sums[group()][first_col() + col] = sums[col];
+      }
+      store(codes);
+      store_transposed(codes);
+      __syncthreads();
+      for (int col = threadIdx.x; col < tile_.cols; col += kThreads) {
+        float sum = 0;
+#pragma unroll
+        for (int part = 0; part < kGroups; ++part) sum += group_sums[part][col];
+        options_.partial_sums[tile_.row / kRows * operands_.cols + tile_.col + col] = sum;
+      }
+    } else {
+      store(codes);
+      store_transposed(codes);
+    }
+    if (operands_.amax) {
+      const int bits = max_over_threads(to_bits(amax), kThreads);
+      if (threadIdx.x == 0) atomicMax(reinterpret_cast<int*>(operands_.amax), bits);
+    }
+  }
+
+  // The scale of one line's block, from the threads' shares of its amax.
+  template <int kParts, int kPitch>
+  TW_DEVICE float line_scale(const uint32_t (&parts)[kParts][kPitch], uint32_t whole_tile, int line, const Tile& tile,
+                             int64_t lines, const BlockScales& scales) const {
+    if (line >= tile.rows) return 0;
+    const Block block = options_.block;
+    uint32_t* line_maximum = scales.maxima + tile.layer * lines + tile.row + line;
+    uint32_t bits = whole_tile;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) bits = max(bits, parts[part][line]);
+    bits = block == Block::kLine ? *line_maximum : to_bits(widen<kInput>(bits));
+    if (block == Block::kLineSearch) {
+      atomicMax(line_maximum, bits);
+      return 0;
+    }
+    const float scale = options_.rule.of_block(bits);
+    store_block_scale(scales, block, tile, line, scale);
+    return scale;
+  }
+
+  TW_DEVICE void cast_blocks(const Input& x) const {
+    __shared__ alignas(16) float row_scales[kRows];
+    __shared__ alignas(16) float col_scales[kCols];
+    PartialMaxima& partial = shared<PartialMaxima>();
+    const bool plain = operands_.out.data, transposed = operands_.out_t.data;
+    uint32_t whole_tile = 0;
+#pragma unroll
+    for (int row = 0; row < kPatchRows; ++row) {
+      whole_tile = max(whole_tile, partial.of_rows[lane()][first_row() + row] = x.row_magnitude(row));
+    }
+    if (transposed) {
+#pragma unroll
+      for (int col = 0; col < kPatchCols; ++col) partial.of_cols[group()][first_col() + col] = x.column_magnitude(col);
+    }
+    whole_tile = options_.block == Block::kSquare ? max_over_threads(whole_tile, kThreads) : 0;
+    __syncthreads();
+
+    for (int line = threadIdx.x; line < kRows + kCols; line += kThreads) {
+      if (line < kRows && plain) {
+        row_scales[line] = line_scale(partial.of_rows, whole_tile, line, tile_, operands_.rows, options_.scales);
+      } else if (line >= kRows && transposed) {
+        col_scales[line - kRows] = line_scale(partial.of_cols, whole_tile, line - kRows, tile_.transposed(),
+                                              operands_.cols, options_.scales_t);
+      }
+    }
+    if (options_.block == Block::kLineSearch) return;
+    __syncthreads();
+
+    if (plain) store(encode_patch<kInput>(x, format(), [&](int row, int) { return row_scales[first_row() + row]; }));
+    if (transposed) {
+      store_transposed(encode_patch<kInput>(x, format(), [&](int, int col) { return col_scales[first_col() + col]; }));
+    }
+  }
+
+  const Options& options_;
+  const Operands& operands_;
+  const Tile tile_;
+};
+
+template <TileSpec kSpec>
+TW_DEVICE void run_tile(const TileJob& job) {
+  TileWorker<kSpec>(job.options, job.operands, blockIdx.x).run();
+}
+
+template <TileSpec kSpec>
+TW_DEVICE void run_tile(const BatchJob& job) {
+  int tensor = 0;
+#pragma unroll
+  for (int step = 128; step > 0; step /= 2) {
+    if (tensor + step < job.count && job.first_tile[tensor + step] <= blockIdx.x) tensor += step;
+  }
+  static_assert(BatchJob::kCapacity <= 256);
+  TileWorker<kSpec>(job.options, job.operands[tensor], blockIdx.x - job.first_tile[tensor]).run();
+}
+
+}  // namespace tilewright::fp8

@@ -1,0 +1,15 @@
+// From a value at run time to a template argument.
+#pragma once
+
+#include <stdexcept>
+
+namespace tilewright {
+
+// Calls body.template operator()<kOption>() for the option that equals `value`.
+template <auto... kOptions, class Value, class Body>
+void with_constant(Value value, Body&& body) {
+  const bool found = ((value == kOptions && (body.template operator()<kOptions>(), true)) || ...);
+  if (!found) throw std::logic_error("tilewright: the plan names a kernel that was not compiled");
+}
+
+}  // namespace tilewright
