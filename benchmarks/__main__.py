@@ -4,14 +4,20 @@ import argparse
 import json
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from . import gemm
-from .harness import Row, fastest_peer, measure
+from . import fp8, gemm, graphs, harness
+from .harness import Row, fastest_peer
 
-FAMILIES = {"gemm": gemm.cases}
+# Each family's cases, and how they are measured.
+FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
+    "gemm": (gemm.cases, harness.measure),
+    "fp8": (fp8.cases, graphs.measure),
+}
 
 
 def table_line(row: Row) -> str:
@@ -19,7 +25,7 @@ def table_line(row: Row) -> str:
     limit, extra = ("-", "-")
     if "limit_us" in row:
         limit, extra = f"{row['limit_us']:.1f}", f"{row['peak_bytes'] / 1e6:.1f}"
-    return f"{row['case']:30}{row['us']:12.1f}{limit:>10}{extra:>10}{peer_us:12.1f}{peer_us / row['us']:9.2f}x  {peer}"
+    return f"{row['case']:42}{row['us']:12.1f}{limit:>10}{extra:>10}{peer_us:12.1f}{peer_us / row['us']:9.2f}x  {peer}"
 
 
 def main() -> None:
@@ -30,7 +36,7 @@ def main() -> None:
     parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases whose name matches")
     parser.add_argument("--rounds", type=int, default=7, help="batches to take the median of")
     parser.add_argument(
-        "--sustained", action="store_true", help="no rest between batches: the GPU runs at its power limit"
+        "--sustained", action="store_true", help="no rest between gemm batches: the GPU runs at its power limit"
     )
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -46,7 +52,7 @@ def main() -> None:
     selected = {
         family: cases
         for family in ([args.family] if args.family else FAMILIES)
-        if (cases := [(name, make) for name, make in FAMILIES[family](device) if wanted.search(name)])
+        if (cases := [(name, make) for name, make in FAMILIES[family][0](device) if wanted.search(name)])
     }
     if not selected:
         parser.error(f"--match must fit a case such as gemm/aifb/fp32/fwd, got {args.match!r}")
@@ -59,9 +65,9 @@ def main() -> None:
     if device.type == "cuda":
         machine = {"gpu": torch.cuda.get_device_name()}
     print(*machine.values(), f"torch {torch.__version__}", sep=", ")
-    print(f"{'case':30}{'us':>12}{'limit us':>10}{'extra MB':>10}{'peer us':>12}{'speed-up':>10}  fastest peer")
+    print(f"{'case':42}{'us':>12}{'limit us':>10}{'extra MB':>10}{'peer us':>12}{'speed-up':>10}  fastest peer")
     for family, cases in selected.items():
-        rows = []
+        rows, measure = [], FAMILIES[family][1]
         for name, make in cases:
             torch.manual_seed(0)
             rows.append(measure(name, make(), device, args.rounds, not args.sustained))

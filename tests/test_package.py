@@ -12,14 +12,16 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks import report
+from benchmarks.report import fp8, gemm
 from tests.helpers.promises import run_python
+from tilewright import ops
 
 
 def test_self_check(tmp_path):
     printed = run_python("-m", "tilewright", cwd=tmp_path)
     assert re.search(r"segment_matmul float32 training +ok", printed)
     assert re.search(r"grouped_matmul float32 forward +ok", printed)
+    assert re.search(r"fp8_cast_transpose +ok", printed)
     assert printed.isascii()
 
 
@@ -35,7 +37,7 @@ def test_version_matches_the_metadata():
     assert importlib.metadata.version("tilewright") == tilewright.__version__
 
 
-@pytest.mark.parametrize("module", [tilewright.ops.gemm, tilewright._explain])
+@pytest.mark.parametrize("module", [ops.gemm, ops.fp8_casts, ops.fp8_blockwise, ops.fp8_scales, tilewright._explain])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0 and failed == 0
@@ -49,25 +51,20 @@ def test_examples_in_the_docs(pytestconfig):
         exec(block, {})
 
 
-def test_benchmark_writes_its_results(pytestconfig, tmp_path):
-    run_python(
-        "-m",
-        "benchmarks",
-        "gemm",
-        "--match",
-        "aifb/fp32",
-        "--rounds",
-        1,
-        "--out",
-        tmp_path,
-        cwd=pytestconfig.rootpath,
-    )
-    rows = json.loads((tmp_path / "gemm.json").read_text())["results"]
-    assert [row["case"] for row in rows] == ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"]
-    assert all(row["us"] > 0 and row["peers"]["torch.mm loop"] > 0 for row in rows)
+@pytest.mark.parametrize(
+    ("family", "match", "cases", "peer"),
+    [("gemm", "aifb/fp32", 2, "torch.mm loop"), ("fp8", "fp8/transpose/(2048|4096)", 1, "PyTorch")],
+)
+def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):
+    options = ["--match", match, "--rounds", 1, "--out", tmp_path]
+    run_python("-m", "benchmarks", family, *options, cwd=pytestconfig.rootpath)
+    rows = json.loads((tmp_path / f"{family}.json").read_text())["results"]
+    assert len(rows) == cases
+    assert all(re.search(match, row["case"]) and row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
-def test_the_docs_show_the_committed_results():
+@pytest.mark.parametrize("report", [gemm, fp8], ids=["gemm", "fp8"])
+def test_the_docs_show_the_committed_results(report):
     assert report.PAGE.read_text() == report.rendered_page()
 
 

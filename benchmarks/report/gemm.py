@@ -1,21 +1,9 @@
-"""Rewrites the tables and the chart of docs/performance.md from the committed results."""
+"""The tables and the chart of the grouped GEMM."""
 
-import json
-import re
-from pathlib import Path
+from ..harness import Row, fastest_peer
+from .pages import ROOT, load, markdown, split_sweep, with_tables
 
-from .harness import Row, fastest_peer
-
-ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/performance.md"
-
-
-def load(machine: str) -> list[Row]:
-    return json.loads((ROOT / "benchmarks/results" / machine / "gemm.json").read_text())["results"]
-
-
-def markdown(header: list[str], lines: list[list[str]]) -> str:
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *lines])
+PAGE = ROOT / "docs/gemm-performance.md"
 
 
 def table(rows: list[Row]) -> str:
@@ -41,32 +29,22 @@ def sweep_table(rows: list[Row]) -> str:
     return markdown(["K = N", *columns], [[width, *line.values()] for width, line in cells.items()])
 
 
-def split_sweep(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    sweep = [row for row in rows if "/sweep-" in row["case"]]
-    return [row for row in rows if row not in sweep], sweep
-
-
 def rendered_page() -> str:
-    workloads, sweep = split_sweep(load("h100"))
+    workloads, sweep = split_sweep(load("h100", "gemm"))
     shapes = {row["case"].split("/")[1]: row["shape"] for row in workloads}
     tables = {
         "shapes": markdown(["Workload", "Shape"], [list(item) for item in shapes.items()]),
         "h100": table(workloads),
         "sweep": sweep_table(sweep),
-        "cpu": table(load("cpu")),
+        "cpu": table(load("cpu", "gemm")),
     }
-    return re.sub(
-        r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)",
-        lambda found: found[1] + tables[found[2]] + found[3],
-        PAGE.read_text(),
-        flags=re.S,
-    )
+    return with_tables(PAGE, tables)
 
 
 def draw_chart() -> None:
     from matplotlib.figure import Figure  # only the chart needs it
 
-    rows, _ = split_sweep(load("h100"))
+    rows, _ = split_sweep(load("h100", "gemm"))
     names = [row["case"].removeprefix("gemm/") for row in rows]
     figure = Figure(figsize=(8, 0.19 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
@@ -77,8 +55,3 @@ def draw_chart() -> None:
     axes.tick_params(axis="y", labelsize=8)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(ROOT / "docs/gemm.png", dpi=100)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(rendered_page())
-    draw_chart()

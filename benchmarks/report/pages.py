@@ -1,0 +1,31 @@
+"""What the families' pages share."""
+
+import json
+import re
+from pathlib import Path
+
+from ..harness import Row
+
+ROOT = Path(__file__).parents[2]
+
+
+def load(machine: str, family: str) -> list[Row]:
+    return json.loads((ROOT / "benchmarks/results" / machine / f"{family}.json").read_text())["results"]
+
+
+def split_sweep(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    sweep = [row for row in rows if "/sweep-" in row["case"]]
+    return [row for row in rows if row not in sweep], sweep
+
+
+def markdown(header: list[str], lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *lines])
+
+
+def with_tables(page: Path, tables: dict[str, str]) -> str:
+    return re.sub(
+        r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)",
+        lambda found: found[1] + tables[found[2]] + found[3],
+        page.read_text(),
+        flags=re.S,
+    )
