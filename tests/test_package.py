@@ -53,14 +53,17 @@ def test_examples_in_the_docs(pytestconfig):
 
 @pytest.mark.parametrize(
     ("family", "match", "cases", "peer"),
-    [("gemm", "aifb/fp32", 2, "torch.mm loop"), ("fp8", "fp8/transpose/(2048|4096)", 1, "PyTorch")],
+    [
+        ("gemm", "aifb/fp32", ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"], "torch.mm loop"),
+        ("fp8", "fp8/cast_transpose/2048", ["fp8/cast_transpose/2048x2048"], "PyTorch"),
+    ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):
     options = ["--match", match, "--rounds", 1, "--out", tmp_path]
     run_python("-m", "benchmarks", family, *options, cwd=pytestconfig.rootpath)
     rows = json.loads((tmp_path / f"{family}.json").read_text())["results"]
-    assert len(rows) == cases
-    assert all(re.search(match, row["case"]) and row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
+    assert [row["case"] for row in rows] == cases
+    assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
 @pytest.mark.parametrize("report", [gemm, fp8], ids=["gemm", "fp8"])
