@@ -202,6 +202,7 @@ void fp8_multi_cast_transpose_out(const Tensors& xs, const Tensors& scales, Opti
 std::tuple<Tensors, Tensors> fp8_multi_cast_transpose(const Tensors& xs, const Tensors& scales, OptionalType dtype) {
   Tensors outs, outs_t;
   for (const Tensor& x : xs) {
+    Checks{"fp8_multi_cast_transpose"}.dense({"xs", x, std::ssize(outs)});  // transposed_shape reads its strides
     const Allocator allocator = Allocator::like(x).of(fp8_dtype(dtype));
     outs.push_back(allocator.shaped(x.sizes()));
     outs_t.push_back(allocator.shaped(transposed_shape(x)));

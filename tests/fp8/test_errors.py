@@ -99,6 +99,7 @@ DATA = X.to(E4M3)
         ("fp8_multi_cast_transpose", ([X, X], [ONE]), "scales must hold as many tensors as xs, 2, got 1"),
         ("fp8_multi_cast_transpose", ([X, X.half()], [ONE, ONE]), "xs[1] must have the dtype of xs[0], float32, got"),
         ("fp8_multi_cast_transpose", ([X, X], [ONE, X]), "scales[1] must have one element, got shape [4, 256]"),
+        ("fp8_multi_cast_transpose", ([X, X.to_sparse()], [ONE, ONE]), "xs[1] must be dense, got a sparse"),
         ("fp8_quantize_blockwise", (X[0],), "x must have two dimensions or more, got shape [256]"),
         ("fp8_quantize_blockwise", (X, E4M3, (1, 32)), "block must be [1, 128], [128, 128] or [1, -1], got [1, 32]"),
         ("fp8_quantize_blockwise_both", (X, torch.float16), "dtype must be float8_e4m3fn, float8_e5m2,"),
