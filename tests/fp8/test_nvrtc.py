@@ -25,7 +25,8 @@ pytestmark = pytest.mark.skipif(
 compile_source = host_module().nvrtc.compile
 COMPILE = """
 import hashlib, sys, tilewright._host as host
-print(hashlib.sha256(host.nvrtc.compile(sys.argv[1], 90)).hexdigest())
+# One write, so that the lines of several processes cannot mix.
+sys.stdout.write(hashlib.sha256(host.nvrtc.compile(sys.argv[1], 90)).hexdigest() + "\\n")
 """
 
 
