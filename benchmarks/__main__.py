@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from . import fp8, gemm, graphs, harness
+from . import fp8, gemm, graphs, harness, mxfp8
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
 FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "gemm": (gemm.cases, harness.measure),
     "fp8": (fp8.cases, graphs.measure),
+    "mxfp8": (mxfp8.cases, graphs.measure),
 }
 
 

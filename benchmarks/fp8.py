@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright import _plain
 from tilewright._explain.fp8 import CastCall, pinned
 
-from .graphs import Function, GraphCase, Setting
+from .graphs import Function, GraphCase, Setting, compiled
 
 E4M3 = torch.float8_e4m3fn
 
@@ -86,11 +86,6 @@ def make_inputs(names: str, shape: tuple[int, int], device: torch.device, count:
     return list(zip(*map(column, names.split()), strict=True))
 
 
-def compiled(function: Function) -> Function:
-    torch.compiler.reset()
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
 def plain_case(name: str, shape: tuple[int, int], device: torch.device) -> GraphCase:
     operation = OPERATIONS[name]
     return GraphCase(
@@ -104,6 +99,7 @@ def plain_case(name: str, shape: tuple[int, int], device: torch.device) -> Graph
 
 
 def training_case(name: str, shape: tuple[int, int], device: torch.device) -> GraphCase:
+    torch.compiler.reset()
     case = plain_case(name, shape, device)
     return replace(case, peers=case.peers | {"torch.compile": compiled(case.peers["PyTorch"])})
 
@@ -122,6 +118,7 @@ def multi_case(device: torch.device) -> GraphCase:
     def loop(function: Function) -> Function:
         return lambda xs, scales: [data for pair in map(function, xs, scales) for data in pair]
 
+    torch.compiler.reset()
     peers = {"PyTorch": loop(_plain.cast_transpose), "torch.compile": loop(compiled(_plain.cast_transpose))}
     return GraphCase(inputs, ours, peers, 4 * tensors * shape[0] * shape[1], "bf16 to E4M3, 64 tensors of 1024x1024")
 
@@ -129,10 +126,9 @@ def multi_case(device: torch.device) -> GraphCase:
 def sweep_case(name: str, size: int, device: torch.device) -> GraphCase:
     x = torch.empty(size, size, device=device, dtype=E4M3 if name == "transpose" else torch.bfloat16)
     call = CastCall(name, x) if name == "transpose" else CastCall(f"fp8_{name}", x, x.new_empty(1))
-    variants: dict[str, Setting] = {
-        "built-in": partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="never"),
-        "nvrtc": partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="always"),
-    }
+    variants: dict[str, Setting] = {"built-in": partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="never")}
+    if torch.version.hip is None:
+        variants["nvrtc"] = partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="always")
     for index, (choice, _) in enumerate(call.candidates()):
         variants[f"candidate {index}, {choice.name} {choice.tile}{' halo' * choice.halo}"] = partial(pinned, index)
     return replace(plain_case(name, (size, size), device), variants=variants)

@@ -21,13 +21,17 @@ Setting = Callable[[], AbstractContextManager[Any]]
 
 @dataclass
 class GraphCase:
-    inputs: Callable[[int], Sequence[tuple[Any, ...]]]  # makes the arguments of so many calls
+    inputs: Callable[[int], Sequence[Sequence[Any]]]  # makes the arguments of so many calls
     ours: Function
     peers: dict[str, Function]  # the first is the reference for checking
     bytes_moved: int
     shape: str
     differing_codes: float = 0  # the share of FP8 codes that may differ from the reference's
     variants: dict[str, Setting] = field(default_factory=dict)  # other settings to time ours under
+
+
+def compiled(function: Function) -> Function:
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 class GraphTimer:
@@ -40,7 +44,7 @@ class GraphTimer:
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self.inputs: list[object] = []  # a graph does not keep its inputs alive
 
-    def add(self, name: str, function: Function, inputs: Sequence[tuple[Any, ...]]) -> None:
+    def add(self, name: str, function: Function, inputs: Sequence[Sequence[Any]]) -> None:
         function(*inputs[0])
         self.inputs.append(inputs)
         self.graphs[name] = graph = torch.cuda.CUDAGraph()
@@ -73,7 +77,7 @@ def add_copies(timer: GraphTimer, bytes_moved: int, device: torch.device) -> lis
     return ["clone", "neg"]
 
 
-def check(name: str, case: GraphCase, arguments: tuple[Any, ...]) -> None:
+def check(name: str, case: GraphCase, arguments: Sequence[Any]) -> None:
     reference = next(iter(case.peers.values()))
     for actual, expected in zip(case.ours(*arguments), reference(*arguments), strict=True):
         if actual.itemsize == 1:

@@ -24,11 +24,13 @@ def select_path(path, monkeypatch):
     if path == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    if host_module().backend != "cuda":
+        pytest.skip("needs a GPU")
+    if host_module().backend == "cpu":
         pytest.skip("tilewright was built for the CPU only")
+    if path == "cuda-nvrtc" and torch.version.hip:
+        pytest.skip("AMD GPUs run the built-in kernels")
     if path == "cuda-portable":
-        if torch.cuda.get_device_capability() != (9, 0):
+        if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("this GPU runs the portable kernels by default")
         monkeypatch.setenv("TILEWRIGHT_KERNELS", "portable")
     return torch.device("cuda", torch.cuda.current_device())

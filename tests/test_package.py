@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks.report import fp8, gemm
+from benchmarks.report import fp8, gemm, mxfp8
 from tests.helpers.promises import run_python
 from tilewright import ops
 
@@ -22,6 +22,7 @@ def test_self_check(tmp_path):
     assert re.search(r"segment_matmul float32 training +ok", printed)
     assert re.search(r"grouped_matmul float32 forward +ok", printed)
     assert re.search(r"fp8_cast_transpose +ok", printed)
+    assert re.search(r"mxfp8_quantize_both +ok", printed)
     assert printed.isascii()
 
 
@@ -37,7 +38,10 @@ def test_version_matches_the_metadata():
     assert importlib.metadata.version("tilewright") == tilewright.__version__
 
 
-@pytest.mark.parametrize("module", [ops.gemm, ops.fp8_casts, ops.fp8_blockwise, ops.fp8_scales, tilewright._explain])
+@pytest.mark.parametrize(
+    "module",
+    [ops.gemm, ops.fp8_casts, ops.fp8_blockwise, ops.fp8_scales, ops.mxfp8, ops.mxfp8_fused, tilewright._explain],
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > 0 and failed == 0
@@ -56,6 +60,7 @@ def test_examples_in_the_docs(pytestconfig):
     [
         ("gemm", "aifb/fp32", ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"], "torch.mm loop"),
         ("fp8", "fp8/cast_transpose/2048", ["fp8/cast_transpose/2048x2048"], "PyTorch"),
+        ("mxfp8", "rows/2048", [f"mxfp8/{'sweep-' * torch.cuda.is_available()}rows/2048x2048"], "PyTorch"),
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):
@@ -66,7 +71,7 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cas
     assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
-@pytest.mark.parametrize("report", [gemm, fp8], ids=["gemm", "fp8"])
+@pytest.mark.parametrize("report", [gemm, fp8, mxfp8], ids=["gemm", "fp8", "mxfp8"])
 def test_the_docs_show_the_committed_results(report):
     assert report.PAGE.read_text() == report.rendered_page()
 

@@ -2,25 +2,10 @@
 
 from ..fp8 import ODD_SWEEP, SWEEP
 from ..harness import Row
-from .pages import ROOT, load, markdown, split_sweep, with_tables
+from .pages import ROOT, cpu_table, graph_table, load, markdown, split_sweep, with_tables
 
 PAGE = ROOT / "docs/fp8-performance.md"
 SWEPT = ["transpose", "cast_transpose"]
-
-
-def workload_table(rows: list[Row]) -> str:
-    def cells(row: Row) -> list[str]:
-        times = [row["us"], row["limit_us"], row["peers"]["torch.compile"], row["peers"]["PyTorch"]]
-        return [row["case"].removeprefix("fp8/"), *(f"{us:,.1f}" for us in times), f"{row['peak_bytes'] / 1e6:.1f}"]
-
-    return markdown(["Case", "tilewright", "Copy", "`torch.compile`", "PyTorch", "Extra MB"], list(map(cells, rows)))
-
-
-def cpu_table(rows: list[Row]) -> str:
-    lines = [
-        [row["case"].split("/")[1], f"{row['us'] / 1000:.1f}", f"{row['peers']['PyTorch'] / 1000:.1f}"] for row in rows
-    ]
-    return markdown(["Operation", "tilewright, ms", "PyTorch, ms"], lines)
 
 
 def swept(operation: str, sizes: list[int]) -> list[Row]:
@@ -40,7 +25,7 @@ def sweep_table(sizes: list[int]) -> str:
 
 def rendered_page() -> str:
     tables = {
-        "h100": workload_table(split_sweep(load("h100", "fp8"))[0]),
+        "h100": graph_table(split_sweep(load("h100", "fp8"))[0], ["torch.compile", "PyTorch"]),
         "sweep": sweep_table(sorted(SWEEP + ODD_SWEEP)),
         "cpu": cpu_table(load("cpu", "fp8")),
     }

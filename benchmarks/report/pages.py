@@ -22,6 +22,22 @@ def markdown(header: list[str], lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in [header, ["---"] * len(header), *lines])
 
 
+def graph_table(rows: list[Row], peers: list[str]) -> str:
+    def cells(row: Row) -> list[str]:
+        times = [row["us"], row["limit_us"], *(row["peers"][peer] for peer in peers)]
+        return [row["case"].split("/", 1)[1], *(f"{us:,.1f}" for us in times), f"{row['peak_bytes'] / 1e6:.1f}"]
+
+    names = [f"`{peer}`" if "." in peer else peer for peer in peers]
+    return markdown(["Case", "tilewright", "Copy", *names, "Extra MB"], list(map(cells, rows)))
+
+
+def cpu_table(rows: list[Row]) -> str:
+    lines = [
+        [row["case"].split("/")[1], f"{row['us'] / 1000:.1f}", f"{row['peers']['PyTorch'] / 1000:.1f}"] for row in rows
+    ]
+    return markdown(["Operation", "tilewright, ms", "PyTorch, ms"], lines)
+
+
 def with_tables(page: Path, tables: dict[str, str]) -> str:
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)",

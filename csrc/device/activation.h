@@ -1,5 +1,5 @@
-// Derivatives of activation functions, in fp32. On the GPU each fused multiply-add is spelled out and no other
-// may be formed, so that nvcc and NVRTC give the same bits.
+// Activation functions and their derivatives, in fp32. On the GPU each fused multiply-add is spelled out and no other
+// may be formed, so that every kernel gives the same bits.
 #pragma once
 
 #include "device/element.h"
@@ -21,6 +21,11 @@ TW_DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+#elif defined(__HIP_DEVICE_COMPILE__)  // the build forbids contraction
+TW_DEVICE float multiply(float a, float b) { return a * b; }
+TW_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+TW_DEVICE float exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+TW_DEVICE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 #else
 TW_HOST_DEVICE float multiply(float a, float b) { return a * b; }
 TW_HOST_DEVICE float multiply_add(float a, float b, float c) { return a * b + c; }
@@ -38,41 +43,56 @@ TW_HOST_DEVICE float reciprocal(float value) { return 1 / value; }
 
 inline constexpr float kLog2E = 1.44269504f;
 
-// The derivative of x * sigmoid(u), given u and its derivative.
-TW_HOST_DEVICE float gate_slope(float x, float u, float u_slope) {
+// An activation at one point. A caller that reads one member does not pay for the other.
+struct Activated {
+  float value;
+  float slope;
+};
+
+// x * sigmoid(u), given u and its derivative.
+TW_HOST_DEVICE Activated sigmoid_gate(float x, float u, float u_slope) {
   const float gate = reciprocal(1 + exp2(multiply(u, -kLog2E)));
-  return multiply_add(multiply(multiply(gate, 1 - gate), x), u_slope, gate);
+  return {multiply(x, gate), multiply_add(multiply(multiply(gate, 1 - gate), x), u_slope, gate)};
 }
 
 // The normal distribution's tail is Abramowitz and Stegun's 7.1.26, within 1e-7. It shares the density's exponential.
-TW_HOST_DEVICE float gelu_slope(float x) {
+TW_HOST_DEVICE Activated gelu(float x) {
   const float bell = exp2(multiply(multiply(x, x), -kLog2E / 2));
   const float t = reciprocal(multiply_add(fabsf(x), 0.3275911f * 0.70710678f, 1));
   float series = multiply_add(t, 1.061405429f / 2, -1.453152027f / 2);
   series = multiply_add(t, series, 1.421413741f / 2);
   series = multiply_add(t, series, -0.284496736f / 2);
-  series = multiply_add(t, series, 0.254829592f / 2);
-  const float at_minus_magnitude = multiply(bell, multiply_add(fabsf(x), -0.39894228f, multiply(t, series)));
-  return x < 0 ? at_minus_magnitude : 1 - at_minus_magnitude;
+  series = multiply(t, multiply_add(t, series, 0.254829592f / 2));
+  const float tail = multiply(bell, series);
+  const float slope_at_minus_magnitude = multiply(bell, multiply_add(fabsf(x), -0.39894228f, series));
+  return {multiply(x, x < 0 ? tail : 1 - tail), x < 0 ? slope_at_minus_magnitude : 1 - slope_at_minus_magnitude};
 }
 
 }  // namespace math
 
-// The gradient of an activation's input `x`, from that of its output.
 template <Activation kActivation>
-TW_HOST_DEVICE float activation_gradient(float grad, float x) {
+TW_HOST_DEVICE math::Activated activate(float x) {
   using namespace math;
-  if constexpr (kActivation == Activation::kRelu) {
-    return x <= 0 ? 0 : grad;
-  } else if constexpr (kActivation == Activation::kSilu) {
-    return multiply(grad, gate_slope(x, x, 1));
+  static_assert(kActivation != Activation::kRelu);
+  if constexpr (kActivation == Activation::kSilu) {
+    return sigmoid_gate(x, x, 1);
   } else if constexpr (kActivation == Activation::kGelu) {
-    return multiply(grad, gelu_slope(x));
+    return gelu(x);
   } else {
     // (1 + tanh(v)) / 2 is sigmoid(2 * v).
     constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
     const float square = multiply(x, x), u = multiply(x, multiply_add(square, kCubic, kLinear));
-    return multiply(grad, gate_slope(x, u, multiply_add(square, 3 * kCubic, kLinear)));
+    return sigmoid_gate(x, u, multiply_add(square, 3 * kCubic, kLinear));
+  }
+}
+
+// The gradient of an activation's input `x`, from that of its output.
+template <Activation kActivation>
+TW_HOST_DEVICE float activation_gradient(float grad, float x) {
+  if constexpr (kActivation == Activation::kRelu) {
+    return x <= 0 ? 0 : grad;
+  } else {
+    return math::multiply(grad, activate<kActivation>(x).slope);
   }
 }
 

@@ -64,6 +64,8 @@ TW_HOST_DEVICE float widen(uint32_t bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
     return value;
+#elif defined(__HIP_DEVICE_COMPILE__)
+    return __builtin_bit_cast(_Float16, static_cast<uint16_t>(bits));
 #else
     const uint32_t code = bits & 0x7fff, special = code >= 0x7c00 ? kInfinityBits : 0;
     return from_bits(to_bits(SmallFloat{10, 15}.magnitude_of(code)) | special | (bits & 0x8000) << 16);
@@ -90,7 +92,11 @@ TW_HOST_DEVICE uint32_t narrow(float value) {
   const uint32_t magnitude = bits & kMagnitudeBits;
   uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   if constexpr (kElement == Element::kFloat16) {
+#if defined(__HIP_DEVICE_COMPILE__)
+    rounded = __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
+#else
     rounded = SmallFloat{10, 15}.nearest_code(from_bits(smaller(magnitude, to_bits(65536.f)))) | bits >> 31 << 15;
+#endif
   }
   return magnitude > kInfinityBits ? 0x7fff : rounded;
 #endif

@@ -1,4 +1,4 @@
-// Integer helpers for code that runs on both the host and the GPU.
+// Qualifiers and integer helpers for code that runs on both the host and the GPU.
 #pragma once
 
 #if defined(__CUDACC_RTC__)  // NVRTC has no standard library
@@ -12,11 +12,24 @@ using uintptr_t = unsigned long;
 #include <cstdint>
 #endif
 
-#if defined(__CUDACC__)
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#endif
+
+#if defined(__CUDACC__) || defined(__HIP__)
 #define TW_HOST_DEVICE __host__ __device__ __forceinline__
 #define TW_DEVICE __device__ __forceinline__
 #else
 #define TW_HOST_DEVICE inline
+#endif
+
+// `blocks` caps the registers of a thread, so that so many blocks fit a multiprocessor. AMD's have twice the
+// registers, and HIP gives the second number another meaning.
+#if defined(__HIP__)
+#define TW_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#define __grid_constant__
+#else
+#define TW_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 #endif
 
 namespace tilewright {

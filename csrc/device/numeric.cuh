@@ -33,25 +33,13 @@ void with_element_type(DType dtype, Body&& body) {
 
 // Elements that move in one access.
 template <class T, int kCount = 16 / sizeof(T)>
-struct alignas(sizeof(T) * kCount) Vector {
+struct alignas(smaller<int>(sizeof(T) * kCount, 16)) Vector {
   T values[kCount];
 };
 
 template <class T>
 TW_DEVICE T& element(const Matrix& matrix, int64_t row, int64_t col) {
   return reinterpret_cast<T*>(matrix.data)[row * matrix.row_stride + col * matrix.col_stride];
-}
-
-// Two values rounded to a 16-bit type, `low` at the lower address.
-template <class T>
-TW_DEVICE uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    return pair.x | uint32_t{pair.y} << 16;
-  } else {
-    const __half2_raw pair = __floats2half2_rn(low, high);
-    return pair.x | uint32_t{pair.y} << 16;
-  }
 }
 
 // The bits of two terms whose sum is an fp32 value to within 2^-21. The tensor cores ignore the last 13 bits

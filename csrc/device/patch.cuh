@@ -1,6 +1,7 @@
 // A patch is the small block of a matrix that one thread holds in registers, packed in words.
 #pragma once
 
+#include "device/dependent_launch.cuh"
 #include "device/element.h"
 #include "device/plane.h"
 #include "device/reduce.cuh"
@@ -37,6 +38,15 @@ struct Patch {
   static constexpr int kPerWord = 4 / kBytes;
 
   uint32_t words[kRows][kWords];
+
+  // Starts `window` on its way to L2. One request serves the 64 bytes from a multiple of that in the tile's row.
+  TW_DEVICE static void prefetch(const Window& window, int col_in_tile) {
+    if (window.cols <= 0 || col_in_tile * kBytes % (2 * kSectorBytes)) return;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row < window.rows) prefetch_to_l2(window.at(row, 0));
+    }
+  }
 
   // Reads the top left of `window`, with zeros beyond it.
   template <int kWidth>
@@ -77,6 +87,14 @@ struct Patch {
     return widen<kElement>(words[row][col / kPerWord] >> col % kPerWord * 8 * kBytes);
   }
 
+  // Between two uses of all the values. The compiler would otherwise keep each in a register of its own.
+  TW_DEVICE void forget_widened() {
+#if defined(__CUDA_ARCH__)
+#pragma unroll
+    for (int word = 0; word < kRows * kWords; ++word) asm volatile("" : "+r"(words[word / kWords][word % kWords]));
+#endif
+  }
+
   // The largest magnitude of a row or a column, as the bits of an element.
   TW_DEVICE uint32_t row_magnitude(int row) const {
     uint32_t largest = 0;
@@ -90,6 +108,31 @@ struct Patch {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) largest = larger_magnitudes(largest, words[row][col / kPerWord]);
     return kBytes == 4 ? largest : largest >> col % 2 * 16 & 0xffff;
+  }
+
+  // The same for every row, or every column, side by side.
+  TW_DEVICE Patch<1, kRows, kBytes> row_magnitudes() const {
+    Patch<1, kRows, kBytes> result{};
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) result.words[0][row / kPerWord] |= row_magnitude(row) << row % kPerWord * 16;
+    return result;
+  }
+
+  TW_DEVICE Patch<1, kCols, kBytes> column_magnitudes() const {
+    Patch<1, kCols, kBytes> result{};
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        result.words[0][word] = larger_magnitudes(result.words[0][word], words[row][word]);
+    }
+    return result;
+  }
+
+  // For a row of magnitudes: each becomes the larger of itself and another lane's.
+  TW_DEVICE void raise_to_other_lane(int distance) {
+#pragma unroll
+    for (uint32_t& word : words[0]) word = larger_elements(word, from_other_lane(word, distance));
   }
 
   TW_DEVICE Patch<kCols, kRows, kBytes> transposed() const {
@@ -115,8 +158,12 @@ struct Patch {
   }
 
  private:
+  TW_DEVICE static uint32_t larger_elements(uint32_t a, uint32_t b) {
+    return kBytes == 4 ? max(a, b) : max_halves(a, b);
+  }
+
   TW_DEVICE static uint32_t larger_magnitudes(uint32_t largest, uint32_t word) {
-    return kBytes == 4 ? max(largest, word & kMagnitudeBits) : max_halves(largest, word & 0x7fff7fff);
+    return larger_elements(largest, word & (kBytes == 4 ? kMagnitudeBits : 0x7fff7fff));
   }
 
   // Reads the aligned words around each row and shifts them into place. Where those would pass the end of the row,

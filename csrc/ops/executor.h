@@ -14,17 +14,18 @@ namespace tilewright::ops {
 
 class Executor final : public Gpu {
  public:
-  explicit Executor(const Tensor& tensor) {
+  Executor(const char* op, const Tensor& tensor) : op_(op) {
     if (!tensor.is_cuda()) return;
-#if TILEWRIGHT_CUDA
+#if TILEWRIGHT_CUDA || TILEWRIGHT_HIP
     index = tensor.get_device_index();
     guard_.emplace(index);
     info = activate_device(index);
     stream = current_stream(index);
 #else
-    throw std::runtime_error(
-        "tilewright was built for the CPU only, but got a GPU tensor. Put nvcc on PATH and rebuild with: "
-        "TILEWRIGHT_BACKEND=cuda pip install .");
+    throw std::runtime_error(op_ +
+                             std::string(": tilewright was built for the CPU only, but got a GPU tensor. Put nvcc on "
+                                         "PATH and rebuild with TILEWRIGHT_BACKEND=cuda pip install ., or for AMD, "
+                                         "hipcc and TILEWRIGHT_BACKEND=hip"));
 #endif
   }
 
@@ -40,7 +41,8 @@ class Executor final : public Gpu {
       scratch_.erase(scratch_.begin() + kept, scratch_.end());
       return;
 #else
-      throw std::runtime_error("tilewright was built without this operator's GPU kernels: see TILEWRIGHT_FAMILIES");
+      throw std::runtime_error(op_ + std::string(" has no ") + kRuntime +
+                               " kernel in this build: see TILEWRIGHT_FAMILIES");
 #endif
     }
     run_on_cpu(problem);
@@ -67,12 +69,15 @@ class Executor final : public Gpu {
   void warn(const std::string& message) override { aoti_torch_warn(__func__, "tilewright", 0, message.c_str()); }
 
  private:
-  // The function lives in libtorch_cuda.so, which the torch that builds this library may lack.
+  static constexpr const char* kRuntime = TILEWRIGHT_HIP ? "HIP" : "CUDA";
+
+  // The function lives in a library that the torch that builds this library may lack.
   static void* current_stream(int device) {
     static const auto get_stream = [] {
-      void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+      void* library = dlopen(TILEWRIGHT_HIP ? "libtorch_hip.so" : "libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
       void* symbol = library ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-      if (!symbol) throw std::runtime_error("tilewright was built for CUDA, but this torch was not");
+      if (!symbol)
+        throw std::runtime_error(std::string("tilewright was built for ") + kRuntime + ", but this torch was not");
       return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(symbol);
     }();
     void* stream = nullptr;
@@ -80,6 +85,7 @@ class Executor final : public Gpu {
     return stream;
   }
 
+  const char* op_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
 };

@@ -10,7 +10,6 @@ namespace {
 
 using fp8::Block;
 using fp8::kBlockSize;
-using Sizes = std::vector<int64_t>;
 
 Block parse_block(const Checks& check, const Sizes& block) {
   if (block == Sizes{1, kBlockSize}) return Block::kRun;
@@ -18,8 +17,6 @@ Block parse_block(const Checks& check, const Sizes& block) {
   if (block == Sizes{1, -1}) return Block::kLine;
   check.fail("block must be [1, 128], [128, 128] or [1, -1], got ", shape_text(block));
 }
-
-Sizes sizes_of(const Tensor& tensor) { return Sizes(tensor.sizes().begin(), tensor.sizes().end()); }
 
 Sizes scale_shape(Sizes sizes, Block block) {
   int64_t &rows = sizes.end()[-2], &cols = sizes.end()[-1];

@@ -12,8 +12,19 @@ namespace tilewright::ops {
 
 using OptionalTensor = std::optional<Tensor>;
 using Tensors = std::vector<Tensor>;
+using Sizes = std::vector<int64_t>;
+
+inline Sizes sizes_of(const Tensor& tensor) { return Sizes(tensor.sizes().begin(), tensor.sizes().end()); }
 
 inline ScalarType fp8_dtype(std::optional<ScalarType> dtype) { return dtype.value_or(ScalarType::Float8_e4m3fn); }
+
+inline Activation parse_activation(const Checks& check, const std::string& name) {
+  if (name == "relu") return Activation::kRelu;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  check.fail("activation must be relu, silu, gelu or gelu_tanh, got '", name, "'");
+}
 
 class Fp8Call : public Checks {
  public:
@@ -88,7 +99,7 @@ class Fp8Call : public Checks {
   template <class Problem>
   void run(const Problem& problem) {
     overlap_.verify(*this);
-    Executor(model_.tensor).run(problem);
+    Executor(op, model_.tensor).run(problem);
   }
 
  private:

@@ -112,14 +112,6 @@ std::tuple<Tensor, Tensor, Tensor> fp8_cast_transpose_dbias(const Tensor& grad, 
   return CastCall("fp8_cast_transpose_dbias", {"grad", grad}, scale, dtype, amax).finish_with_sums(Mode::kSums);
 }
 
-Activation parse_activation(const Checks& check, const std::string& name) {
-  if (name == "relu") return Activation::kRelu;
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  check.fail("activation must be relu, silu, gelu or gelu_tanh, got '", name, "'");
-}
-
 std::tuple<Tensor, Tensor, Tensor> fp8_cast_transpose_dact_dbias(const Tensor& grad, const Tensor& x,
                                                                  const std::string& activation, const Tensor& scale,
                                                                  OptionalType dtype, const OptionalTensor& amax) {

@@ -77,7 +77,7 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
     check.same_dtype_and_device({"bias", *bias}, rows);
   }
 
-  Executor executor(inputs);
+  Executor executor(check.op, inputs);
   Tensor out = Allocator::like(inputs).empty(inputs.size(0), other.size(2));
   executor.run(gemm::SegmentProduct{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other), as_matrix(bias),
                                     as_matrix(out), allow_tf32.value_or(false)});
@@ -113,7 +113,7 @@ std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>> 
     check.same_dtype_and_device({"other", *other}, rows);
   }
 
-  Executor executor(grad);
+  Executor executor(check.op, grad);
   const Allocator allocator = Allocator::like(grad);
   const gemm::Offsets offsets = place_offsets(ptr, executor);
   const int64_t k = inputs ? inputs->size(1) : other ? other->size(1) : 0;
@@ -176,7 +176,7 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
     }
   }
 
-  Executor executor(inputs[0]);
+  Executor executor(check.op, inputs[0]);
   const Allocator allocator = Allocator::like(inputs[0]);
   std::vector<Tensor> outputs;
   outputs.reserve(count);

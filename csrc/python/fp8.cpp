@@ -34,14 +34,14 @@ class Call {
       return py::dict("name"_a = "built-in rows", "blocks"_a = rows->blocks,
                       "tile"_a = py::make_tuple(rows->threads / rows->threads_per_row, operands_[0].cols));
     }
-    return describe(plan_for(work(), device, built_in_only ? NvrtcUse::kNever : nvrtc_use()), work());
+    return describe(plan_for(work(), device, built_in_only ? NvrtcUse::kNever : nvrtc_use(device)), work());
   }
 
   // Each as (description, source), in the order that _fp8_pin_candidate counts in.
   py::list candidates(const DeviceInfo& device) const {
     py::list result;
     if (row_plan(work())) return result;
-    for_each_candidate(work(), device, nvrtc_use(), [&](const Plan& plan) {
+    for_each_candidate(work(), device, nvrtc_use(device), [&](const Plan& plan) {
       result.append(py::make_tuple(describe(plan, work()), source_of(plan.spec)));
     });
     return result;

@@ -9,8 +9,9 @@ using namespace py::literals;
 using namespace gemm;
 
 py::dict describe(const Plan& plan) {
-  constexpr const char* kKernels[] = {"resident_sm90", "stream_sm90", "convert_sm90", "fused_sm90", "mma_sm80", "simt"};
-  constexpr const char* kMaths[] = {"bf16", "fp16", "tf32", "3xtf32", "fp64"};
+  constexpr const char* kKernels[] = {"resident_sm90", "stream_sm90", "convert_sm90", "fused_sm90",
+                                      "mma_sm80",      "tiled",       "simt"};
+  constexpr const char* kMaths[] = {"bf16", "fp16", "tf32", "3xtf32", "fp64", "fp32"};
   return py::dict("name"_a = kKernels[static_cast<int>(plan.kernel)], "math"_a = kMaths[static_cast<int>(plan.math)],
                   "tile"_a = py::make_tuple(plan.tile_rows, plan.tile_cols), "blocks"_a = plan.blocks,
                   "workspace_bytes"_a = plan.workspace_bytes);

@@ -2,7 +2,7 @@
 #include "python/bindings.h"
 #include "runtime/gpu.h"
 #include "runtime/matrix.h"
-#include "runtime/nvrtc.h"
+#include "runtime/nvrtc_compiler.h"
 #include "runtime/switches.h"
 
 namespace py = pybind11;
@@ -10,7 +10,7 @@ using namespace py::literals;
 using namespace tilewright;
 
 PYBIND11_MODULE(_host, module) {
-  module.attr("backend") = TILEWRIGHT_CUDA ? "cuda" : "cpu";
+  module.attr("backend") = TILEWRIGHT_CUDA ? "cuda" : TILEWRIGHT_HIP ? "hip" : "cpu";
   module.attr("architectures") = TILEWRIGHT_ARCHITECTURES;
   module.def("use_hopper_kernels", &use_hopper_kernels, "capability"_a);
 
@@ -21,7 +21,8 @@ PYBIND11_MODULE(_host, module) {
       .value("float64", DType::kFloat64);
 
   py::class_<DeviceInfo>(module, "DeviceInfo")
-      .def(py::init<int, int, int, bool>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a, "hopper_kernels"_a);
+      .def(py::init<int, int, int, bool, bool>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
+           "hopper_kernels"_a, "amd"_a = false);
 
   // Planners look at an address for its alignment and never read through it.
   py::class_<Matrix>(module, "Matrix")
@@ -43,4 +44,5 @@ PYBIND11_MODULE(_host, module) {
 
   bind_fp8(module.def_submodule("fp8"));
   bind_gemm(module.def_submodule("gemm"));
+  bind_mxfp8(module.def_submodule("mxfp8"));
 }

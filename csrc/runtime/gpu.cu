@@ -5,14 +5,23 @@
 #include "runtime/launch.cuh"
 #include "runtime/switches.h"
 
+#if TILEWRIGHT_HIP
+#define TW_RUNTIME "HIP"
+#define TW_ARCHITECTURE_VARIABLE "PYTORCH_ROCM_ARCH"
+#else
+#define TW_RUNTIME "CUDA"
+#define TW_ARCHITECTURE_VARIABLE "TORCH_CUDA_ARCH_LIST"
+#endif
+
 namespace tilewright {
 
 void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();
-  std::string message = std::string("tilewright: CUDA error while ") + action + ": " + cudaGetErrorString(status);
+  static_cast<void>(cudaGetLastError());
+  std::string message =
+      std::string("tilewright: " TW_RUNTIME " error while ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". Rebuild with this GPU's compute capability in TORCH_CUDA_ARCH_LIST";
+    message += ". Rebuild with this GPU's architecture in " TW_ARCHITECTURE_VARIABLE;
   }
   throw std::runtime_error(message);
 }
@@ -23,6 +32,11 @@ static DeviceInfo describe_device(int index) {
     check_cuda(cudaDeviceGetAttribute(&value, name, index), "reading the device's properties");
     return value;
   };
+  if (TILEWRIGHT_HIP) {
+    return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlock),
+            .amd = true};
+  }
   const int capability =
       10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
   if (capability < 80) {
@@ -45,6 +59,11 @@ DeviceInfo activate_device(int index) {
 }
 
 void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel, void** arguments) {
+#if TILEWRIGHT_HIP
+  const auto stream = static_cast<cudaStream_t>(gpu.stream);
+  check_cuda(cudaLaunchKernel(kernel, shape.blocks, dim3(shape.threads), arguments, shape.shared_bytes, stream),
+             "launching a kernel");
+#else
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (shape.cluster > 0) {
@@ -62,6 +81,11 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
                                   .attrs = attributes,
                                   .numAttrs = count};
   check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+#endif
+}
+
+void clear(const Gpu& gpu, void* data, size_t bytes) {
+  check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing memory");
 }
 
 static __global__ void clear_counter(uint32_t* counter) {

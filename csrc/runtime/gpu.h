@@ -8,10 +8,11 @@
 namespace tilewright {
 
 struct DeviceInfo {
-  int capability = 0;  // 90 for compute capability 9.0
+  int capability = 0;  // 90 for compute capability 9.0; 0 on AMD
   int multiprocessors = 0;
   int shared_bytes = 0;  // per multiprocessor
   bool hopper_kernels = false;
+  bool amd = false;
 };
 
 // One operator call on one GPU. Its memory comes from torch's allocator and is ordered on `stream`.

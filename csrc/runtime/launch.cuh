@@ -36,7 +36,8 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t device_bit = gpu.index < 64 ? uint64_t{1} << gpu.index : 0;
   if (shape.shared_bytes > 0 && !(prepared_devices.load() & device_bit)) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+    check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    shape.shared_bytes),
                "reserving shared memory");
     prepared_devices |= device_bit;
   }
@@ -45,6 +46,8 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
 
 // The kernel that NVRTC builds from `source`. If it cannot: an error where `required`, else one warning and null.
 const void* nvrtc_kernel(Gpu& gpu, const std::string& source, bool required);
+
+void clear(const Gpu& gpu, void* data, size_t bytes);
 
 // Launches a kernel that clears a new counter. The next may start early, and need wait only before it counts.
 uint32_t* zeroed_counter(Gpu& gpu);

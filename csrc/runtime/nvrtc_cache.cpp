@@ -9,7 +9,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "runtime/nvrtc.h"
+#include "runtime/nvrtc_compiler.h"
 
 namespace tilewright::nvrtc {
 namespace {

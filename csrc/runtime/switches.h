@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/gpu.h"
+
 namespace tilewright {
 
 // The position of the variable's value among `choices`. The first is the default.
@@ -23,7 +25,13 @@ inline int read_switch(const char* name, std::initializer_list<std::string_view>
 
 enum class NvrtcUse { kAuto, kAlways, kNever };
 
-inline NvrtcUse nvrtc_use() { return NvrtcUse{read_switch("TILEWRIGHT_NVRTC", {"auto", "always", "never"})}; }
+inline NvrtcUse nvrtc_use(const DeviceInfo& device) {
+  const NvrtcUse use{read_switch("TILEWRIGHT_NVRTC", {"auto", "always", "never"})};
+  if (device.amd && use == NvrtcUse::kAlways) {
+    throw std::runtime_error("TILEWRIGHT_NVRTC must be auto or never on an AMD GPU, got 'always'");
+  }
+  return device.amd ? NvrtcUse::kNever : use;
+}
 
 // Whether to wait for the GPU in order to check arguments that live on it.
 inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", {"0", "1"}); }

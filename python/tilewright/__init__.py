@@ -14,6 +14,15 @@ from .ops.fp8_casts import (
 from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
 from .ops.gemm import grouped_matmul, segment_matmul
 from .ops.library import LIBRARY_PATH
+from .ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize, mxfp8_quantize_both
+from .ops.mxfp8_fused import (
+    mxfp8_quantize_both_dbias,
+    mxfp8_quantize_both_gated,
+    mxfp8_quantize_both_gated_backward,
+    mxfp8_quantize_dbias,
+    mxfp8_quantize_gated,
+    mxfp8_quantize_gated_backward,
+)
 
 __version__ = "0.1.0"
 
@@ -36,6 +45,15 @@ __all__ = [
     "fp8_scale_from_amax",
     "fp8_update_scales",
     "grouped_matmul",
+    "mxfp8_dequantize",
+    "mxfp8_quantize",
+    "mxfp8_quantize_both",
+    "mxfp8_quantize_both_dbias",
+    "mxfp8_quantize_both_gated",
+    "mxfp8_quantize_both_gated_backward",
+    "mxfp8_quantize_dbias",
+    "mxfp8_quantize_gated",
+    "mxfp8_quantize_gated_backward",
     "segment_matmul",
     "transpose",
 ]

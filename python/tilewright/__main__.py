@@ -10,7 +10,15 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from . import __version__, _plain, fp8_cast_transpose, fp8_quantize_blockwise, grouped_matmul, segment_matmul
+from . import (
+    __version__,
+    _plain,
+    fp8_cast_transpose,
+    fp8_quantize_blockwise,
+    grouped_matmul,
+    mxfp8_quantize_both,
+    segment_matmul,
+)
 from ._explain.plans import host_module
 from ._timing import median_microseconds
 
@@ -68,6 +76,11 @@ def fp8_trials(device: torch.device) -> Iterator[Trial]:
         "fp8_cast_transpose", lambda: list(fp8_cast_transpose(x, scale)), lambda: _plain.cast_transpose(x, scale)
     )
     yield Trial("fp8_quantize_blockwise", lambda: list(fp8_quantize_blockwise(x)), lambda: _plain.blockwise(x))
+    yield Trial(
+        "mxfp8_quantize_both",
+        lambda: list(mxfp8_quantize_both(x)),
+        lambda: _plain.mxfp8(x) + _plain.mxfp8(x.T.contiguous()),
+    )
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
@@ -83,12 +96,12 @@ def agrees(trial: Trial) -> bool:
 def main() -> int:
     argparse.ArgumentParser(prog="python -m tilewright", description=__doc__).parse_args()
     host = host_module()
-    device = torch.device("cuda" if torch.cuda.is_available() and host.backend == "cuda" else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() and host.backend != "cpu" else "cpu")
     build = f"{host.backend} {host.architectures}".strip()
     print(f"tilewright {__version__}, built for {build}, on torch {torch.__version__}")
     print(torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads")
     if device.type == "cpu" and torch.cuda.is_available():
-        print("To use the GPU, put nvcc on PATH and install again.")
+        print("To use the GPU, put nvcc or hipcc on PATH and install again.")
 
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _E4M3_MAX = 448.0
 
@@ -26,3 +27,19 @@ def blockwise(x: Tensor) -> list[Tensor]:
     scale = torch.full_like(amax, _E4M3_MAX) / amax  # a number over a tensor would round twice
     (data,) = cast(blocks, scale)
     return [data.flatten(-2), scale.squeeze(-1).reciprocal()]
+
+
+def mxfp8(x: Tensor) -> list[Tensor]:
+    """Rounding up, for blocks that are not all but zero."""
+    width = x.shape[-1]
+    blocks = (pad(x, (0, -width % 32)) if width % 32 else x).unflatten(-1, (-1, 32))
+    amax = blocks.abs().amax(-1, keepdim=True).float()
+    # The sum carries into the exponent where the mantissa is above that of 448.
+    scales = ((amax.view(torch.int32) + 0x1FFFFF) >> 23) - 8
+    data = (blocks.float() * ((254 - scales) << 23).view(torch.float32)).to(torch.float8_e4m3fn)
+    return [data.flatten(-2)[..., :width], scales.squeeze(-1).to(torch.uint8).view(torch.float8_e8m0fnu)]
+
+
+def mxfp8_dequantize(data: Tensor, scales: Tensor) -> list[Tensor]:
+    factors = (scales.view(torch.uint8).int() << 23).view(torch.float32).repeat_interleave(32, dim=-1)
+    return [(data.float() * factors[..., : data.shape[-1]]).bfloat16()]

@@ -89,7 +89,7 @@ def plan(dtype, groups, rows, k, n, gpu=H100, offset=0, transposed=False):
         (torch.bfloat16, 63, 64, {}, "mma_sm80"),
         (torch.bfloat16, 64, 64, {"offset": 1}, "mma_sm80"),
         (torch.bfloat16, 64, 64, {"gpu": A100}, "mma_sm80"),
-        (torch.float64, 64, 64, {}, "simt"),
+        (torch.float64, 64, 64, {}, "tiled"),
         (torch.float32, 64, 64, {"gpu": None}, "cpu"),
     ],
 )

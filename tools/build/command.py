@@ -21,7 +21,8 @@ class NinjaBuild(build_ext):
         folder = ROOT / "build" / settings.backend
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(rules)
-        subprocess.run(["ninja", "-C", folder, f"-j{settings.jobs}"], check=True)
+        if subprocess.run(["ninja", "-C", folder, f"-j{settings.jobs}"], check=False).returncode:
+            raise SystemExit("tilewright: the build failed; the compiler's errors are above")
 
         package = Path(self.get_ext_fullpath("tilewright._host")).parent
         package.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Turns the headers that NVRTC compiles into string constants for csrc/runtime/nvrtc.cpp."""
+"""Turns the headers that NVRTC compiles into string constants for csrc/runtime/nvrtc_compiler.cpp."""
 
 import re
 from pathlib import Path

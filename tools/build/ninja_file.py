@@ -5,14 +5,14 @@ import shlex
 import sysconfig
 from pathlib import Path
 
-from . import dependencies, embedding
-from .settings import CSRC, Settings
+from . import dependencies, embedding, hipify
+from .settings import CSRC, SHARED_KERNELS, Settings
 
 LIBRARY = "libtilewright.so"
 MODULE = "_host" + sysconfig.get_config_var("EXT_SUFFIX")
 OLDEST_TORCH = (2, 11)
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
-SHARED_WITH_MODULE = ["runtime/nvrtc.cpp.o", "runtime/nvrtc_cache.cpp.o"]
+SHARED_WITH_MODULE = ["runtime/nvrtc_compiler.cpp.o", "runtime/nvrtc_cache.cpp.o"]
 
 RULES = """\
 rule compile
@@ -34,18 +34,18 @@ def escape(path: Path | str) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
-def library_sources(settings: Settings) -> list[Path]:
-    sources = [path for pattern in ("ops/*.cpp", "runtime/*.cpp", "kernels/*/*.cpp") for path in CSRC.glob(pattern)]
-    if settings.backend == "cuda":
-        folders = [CSRC / "runtime", *(CSRC / "kernels" / family for family in settings.families)]
-        kernels = [path for folder in folders for path in folder.glob("*.cu")]
-        sources += [path for path in kernels if settings.has_hopper or not path.stem.endswith("_sm90")]
-    return sorted(sources)
+def host_sources() -> list[Path]:
+    return sorted(path for pattern in ("ops/*.cpp", "runtime/*.cpp", "kernels/*/*.cpp") for path in CSRC.glob(pattern))
+
+
+def gpu_sources(settings: Settings) -> list[Path]:
+    folders = [CSRC / "runtime", *(CSRC / "kernels" / name for name in [SHARED_KERNELS, *settings.families])]
+    return sorted(path for folder in folders for path in folder.glob("*.cu"))
 
 
 def family_flags(source: Path, settings: Settings) -> list[str]:
     """Tells csrc/ops/<family>.cpp and <family>_*.cpp whether their GPU kernels are in the build."""
-    built = settings.backend == "cuda" and source.stem.split("_")[0] in settings.families
+    built = settings.backend != "cpu" and source.stem.split("_")[0] in settings.families
     return [f"-DTILEWRIGHT_GPU_KERNELS={built:d}"] if source.parent.name == "ops" else []
 
 
@@ -65,34 +65,63 @@ def edge(output: str, rule: str, inputs: list[Path] | list[str], **variables: li
     return "\n".join(lines) + "\n"
 
 
+def object_of(source: Path) -> str:
+    return f"{source.relative_to(CSRC)}.o"
+
+
+def cuda_edges(settings: Settings, nvcc: list[str], common: list[str]) -> dict[str, str]:
+    device = [*nvcc, *common, f"-I{CSRC}", "--expt-relaxed-constexpr", "-Xcompiler", ",".join(HOST_FLAGS)]
+    device += ["-isystem", str(dependencies.cutlass_headers())]
+    return {
+        object_of(source): edge(
+            object_of(source), "compile", [source], compiler=device + code_generation(source, settings)
+        )
+        for source in gpu_sources(settings)
+        if settings.has_hopper or not source.stem.endswith("_sm90")
+    }
+
+
+def hip_edges(settings: Settings, common: list[str]) -> dict[str, str]:
+    device = [str(settings.gpu_compiler), *common, f"-I{hipify.FOLDER}", *HOST_FLAGS, "-Wextra"]
+    device.append("-ffp-contract=off")  # every kernel must form the same fused multiply-adds: those spelled out
+    device += [f"--offload-arch={name}" for name in settings.amd_architectures]
+    translations = hipify.translate([source for source in gpu_sources(settings) if hipify.is_portable(source)])
+    return {
+        object_of(source): edge(object_of(source), "compile", [translation], compiler=device)
+        for source, translation in translations.items()
+    }
+
+
 def render(settings: Settings) -> str:
-    cuda = settings.backend == "cuda"
-    common = ["-std=c++20", "-O3", "-DNDEBUG", f"-I{CSRC}", f"-DTILEWRIGHT_CUDA={cuda:d}"]
-    common.append(f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}")
+    common = ["-std=c++20", "-O3", "-DNDEBUG", f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}"]
+    common += [f"-DTILEWRIGHT_{name.upper()}={settings.backend == name:d}" for name in ("cuda", "hip")]
     cxx = shlex.split(os.environ.get("CXX", "c++"))
-    host = [*cxx, *common, *HOST_FLAGS, "-Wextra", "-isystem", str(dependencies.host_headers())]
+    host = [*cxx, *common, f"-I{CSRC}", *HOST_FLAGS, "-Wextra", "-isystem", str(dependencies.host_headers())]
     host.append("-fno-trapping-math")  # lets loops with a choice between floats be vectorised; changes no result
     host.append(f"-DTORCH_TARGET_VERSION={OLDEST_TORCH[0] << 56 | OLDEST_TORCH[1] << 48:#x}ULL")
     host.append(f"-I{embedding.write_headers()}")
-    nvcc = [str(settings.nvcc), "-ccbin", cxx[-1]]
-    device = [*nvcc, *common, "--expt-relaxed-constexpr", "-Xcompiler", ",".join(HOST_FLAGS)]
-    if cuda:
-        device += ["-isystem", str(dependencies.cutlass_headers())]
+    compiled = {
+        object_of(source): edge(object_of(source), "compile", [source], compiler=host + family_flags(source, settings))
+        for source in host_sources()
+    }
 
-    edges, objects = [], []
-    for source in library_sources(settings):
-        objects.append(f"{source.relative_to(CSRC)}.o")
-        compiler = device + code_generation(source, settings) if source.suffix == ".cu" else host
-        edges.append(edge(objects[-1], "compile", [source], compiler=compiler + family_flags(source, settings)))
+    linker, libraries = cxx, [f"-L{dependencies.torch_libraries()}", "-ltorch_cpu", "-ldl"]
+    if settings.backend == "cuda":
+        linker = [str(settings.gpu_compiler), "-ccbin", cxx[-1]]
+        compiled |= cuda_edges(settings, linker, common)
+    elif settings.backend == "hip":
+        compiled |= hip_edges(settings, common)
+        # A stream belongs to one copy of the runtime. torch's comes first, if it has its own.
+        rocm_libraries = Path(str(settings.gpu_compiler)).resolve().parents[1] / "lib"
+        libraries += [f"-L{rocm_libraries}", "-Xlinker", f"-rpath={rocm_libraries}", "-lamdhip64"]
 
     # nvcc links its runtime statically. --exclude-libs keeps that copy apart from the one torch loads.
-    linker = [*(nvcc if cuda else cxx), "-shared", "-Xlinker", "--exclude-libs=ALL", "-Xlinker", "-zdefs"]
-    libraries = [f"-L{dependencies.torch_libraries()}", "-ltorch_cpu", "-ldl"]
-    edges.append(edge(LIBRARY, "link", objects, linker=linker, libraries=libraries))
+    linker = [*linker, "-shared", "-Xlinker", "--exclude-libs=ALL", "-Xlinker", "-zdefs"]
+    edges = [*compiled.values(), edge(LIBRARY, "link", list(compiled), linker=linker, libraries=libraries)]
 
     module = [*host, "-isystem", sysconfig.get_path("include")]
-    module.append(f'-DTILEWRIGHT_ARCHITECTURES="{" ".join(map(str, settings.architectures))}"')
-    objects = [name for name in objects if name in SHARED_WITH_MODULE]
+    module.append(f'-DTILEWRIGHT_ARCHITECTURES="{" ".join(settings.targets)}"')
+    objects = list(SHARED_WITH_MODULE)
     for source in sorted((CSRC / "python").glob("*.cpp")):
         objects.append(f"{MODULE}.objects/{source.name}.o")
         edges.append(edge(objects[-1], "compile", [source], compiler=module))

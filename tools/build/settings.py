@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
+DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
+SHARED_KERNELS = "common"  # a folder of csrc/kernels that is no family
 BYTES_PER_JOB = 3 * 2**30
 
 
@@ -25,8 +27,9 @@ class Architecture:
 @dataclass(frozen=True)
 class Settings:
     backend: str
-    nvcc: str | None
+    gpu_compiler: str | None
     architectures: list[Architecture]
+    amd_architectures: list[str]
     families: list[str]
     jobs: int
 
@@ -34,8 +37,12 @@ class Settings:
     def has_hopper(self) -> bool:
         return any(architecture.number == 90 for architecture in self.architectures)
 
+    @property
+    def targets(self) -> list[str]:
+        return [*map(str, self.architectures), *self.amd_architectures]
+
     def __str__(self) -> str:
-        targets = f" for {', '.join(map(str, self.architectures))}" if self.architectures else ""
+        targets = f" for {', '.join(self.targets)}" if self.targets else ""
         return f"{self.backend} back end{targets}; families: {', '.join(self.families)}; jobs: {self.jobs}"
 
 
@@ -46,28 +53,40 @@ def find_nvcc() -> str | None:
     )
 
 
-def choose_backend(nvcc: str | None) -> str:
-    backend = os.environ.get("TILEWRIGHT_BACKEND") or ("cuda" if nvcc else "cpu")
-    if backend not in ("cpu", "cuda"):
-        raise ValueError(f"TILEWRIGHT_BACKEND must be cpu or cuda, got {backend!r}")
-    if backend == "cuda" and not nvcc:
-        raise ValueError("TILEWRIGHT_BACKEND=cuda needs nvcc: put it on PATH or set CUDA_HOME")
-    return backend
+def find_hipcc() -> str | None:
+    if home := os.environ.get("ROCM_PATH"):
+        return shutil.which("hipcc", path=f"{home}/bin")
+    return shutil.which("hipcc") or shutil.which("hipcc", path="/opt/rocm/bin")
 
 
-def visible_gpus() -> str:
-    """Asks the driver, since the torch that builds may be a CPU wheel."""
-    if not shutil.which("nvidia-smi"):
+def choose_backend() -> tuple[str, str | None]:
+    """The back end, and its compiler."""
+    compilers = {"cuda": find_nvcc(), "hip": find_hipcc(), "cpu": None}
+    backend = os.environ.get("TILEWRIGHT_BACKEND") or next((name for name in compilers if compilers[name]), "cpu")
+    if backend not in compilers:
+        raise ValueError(f"TILEWRIGHT_BACKEND must be cpu, cuda or hip, got {backend!r}")
+    if backend != "cpu" and not compilers[backend]:
+        compiler, variable = ("nvcc", "CUDA_HOME") if backend == "cuda" else ("hipcc", "ROCM_PATH")
+        raise ValueError(f"TILEWRIGHT_BACKEND={backend} needs {compiler}: put it on PATH or set {variable}")
+    return backend, compilers[backend]
+
+
+def ask_driver(program: str, *arguments: str) -> str:
+    """The torch that builds may be a CPU wheel, which sees no GPU."""
+    if not shutil.which(program):
         return ""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    result = subprocess.run(query, capture_output=True, text=True, check=False)
+    result = subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
     return result.stdout if result.returncode == 0 else ""
+
+
+def listed(text: str) -> list[str]:
+    return re.findall(r"[^;,\s]+", text)
 
 
 def parse_architectures(text: str) -> list[Architecture]:
     """Reads a list such as "8.0+PTX;9.0a", leaving out chips older than the kernels support."""
     ptx: dict[int, bool] = {}
-    for entry in re.findall(r"[^;,\s]+", text):
+    for entry in listed(text):
         match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
         if not match:
             raise ValueError(f"TORCH_CUDA_ARCH_LIST must hold entries like 8.0+PTX or 9.0a, got {entry!r}")
@@ -79,15 +98,27 @@ def parse_architectures(text: str) -> list[Architecture]:
 def choose_architectures() -> list[Architecture]:
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST")
     if not requested:
-        return parse_architectures(visible_gpus()) or parse_architectures(DEFAULT_ARCHITECTURES)
+        visible = ask_driver("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        return parse_architectures(visible) or parse_architectures(DEFAULT_ARCHITECTURES)
     if architectures := parse_architectures(requested):
         return architectures
     raise ValueError(f"TORCH_CUDA_ARCH_LIST must name 8.0 or later, got {requested!r}")
 
 
+def choose_amd_architectures(hipcc: str) -> list[str]:
+    requested = listed(os.environ.get("PYTORCH_ROCM_ARCH", ""))
+    for entry in requested:
+        if not re.fullmatch(r"gfx[0-9a-f]{3,4}(:\w+[+-])*", entry):
+            raise ValueError(f"PYTORCH_ROCM_ARCH must hold entries like gfx942, got {entry!r}")
+    enumerator = str(Path(hipcc).with_name("rocm_agent_enumerator"))
+    wanted = requested or [name for name in listed(ask_driver(enumerator)) if name != "gfx000"]  # which is the CPU
+    return list(dict.fromkeys(wanted or DEFAULT_AMD_ARCHITECTURES))
+
+
 def choose_families() -> list[str]:
     known = sorted(path.name for path in (CSRC / "kernels").iterdir() if path.is_dir())
-    requested = re.findall(r"[^;,\s]+", os.environ.get("TILEWRIGHT_FAMILIES", "")) or known
+    known.remove(SHARED_KERNELS)
+    requested = listed(os.environ.get("TILEWRIGHT_FAMILIES", "")) or known
     if not set(requested) <= set(known):
         raise ValueError(f"TILEWRIGHT_FAMILIES must be among {known}, got {requested}")
     return sorted(set(requested))
@@ -103,7 +134,7 @@ def choose_jobs() -> int:
 
 
 def read_settings() -> Settings:
-    nvcc = find_nvcc()
-    backend = choose_backend(nvcc)
+    backend, compiler = choose_backend()
     architectures = choose_architectures() if backend == "cuda" else []
-    return Settings(backend, nvcc, architectures, choose_families(), choose_jobs())
+    amd_architectures = choose_amd_architectures(str(compiler)) if backend == "hip" else []
+    return Settings(backend, compiler, architectures, amd_architectures, choose_families(), choose_jobs())

@@ -14,7 +14,7 @@ struct BuiltIn {
 };
 
 template <class Instance>
-__global__ void __launch_bounds__(Instance::kThreads, Instance::kBlocks)
+__global__ void TW_LAUNCH_BOUNDS(Instance::kThreads, Instance::kBlocks)
     tile_kernel(const __grid_constant__ typename Instance::Job job) {
   run_tile<Instance::kSpec>(job);
 }

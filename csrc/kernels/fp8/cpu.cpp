@@ -1,56 +1,22 @@
 // The family on the CPU. Threads share out tiles, and each tile passes through short loops that the compiler
 // vectorises: widen, reduce, encode, store.
-#include "runtime/cpu.h"
+#include "kernels/common/cpu.h"
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <memory>
 
 #include "kernels/fp8/layout.h"
-
-#if defined(__x86_64__)
-#define TW_VECTORISED __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define TW_VECTORISED
-#endif
 
 namespace tilewright::fp8 {
 namespace {
 
 constexpr int kTile = kBlockSize;
-constexpr int64_t kElementsPerTask = 1 << 16;
 
 template <class T>
 void raise_to(T& shared, T value) {
   std::atomic_ref<T> maximum(shared);
   for (T seen = maximum.load(); seen < value && !maximum.compare_exchange_weak(seen, value);) {
-  }
-}
-
-// Calls body(col, bits) for each element of a row. The contiguous case stands apart in order to be vectorised.
-template <int kBytes, class Body>
-void for_each_element(const Window& window, int row, Body&& body) {
-  char* const start = window.at(row, 0);
-  const int64_t stride = window.col_stride, cols = window.cols;
-  if (stride == kBytes) {
-    for (int64_t col = 0; col < cols; ++col) body(col, bits_at<kBytes>(start + col * kBytes));
-  } else {
-    for (int64_t col = 0; col < cols; ++col) body(col, bits_at<kBytes>(start + col * stride));
-  }
-}
-
-template <int kBytes>
-void copy_window(const Window& from, const Window& to) {
-  for (int row = 0; row < to.rows; ++row) {
-    char* const source = from.at(row, 0);
-    const int64_t stride = from.col_stride;
-    if (stride == kBytes && to.col_stride == kBytes) {
-      std::memcpy(to.at(row, 0), source, to.cols * kBytes);
-    } else {
-      for_each_element<kBytes>(to, row,
-                               [=](int64_t col, auto& bits) { bits = bits_at<kBytes>(source + col * stride); });
-    }
   }
 }
 
@@ -199,24 +165,14 @@ void process_tiles(const Options& options, const Operands& operands) {
   });
 }
 
-void add_partial_sums(const std::vector<float>& partial_sums, int64_t cols, Element element, char* sums) {
-  with_float_element(element, [&]<Element kElement>() {
-    cpu::parallel_for(cols, 1024, [&](int64_t begin, int64_t end) {
-      for (int64_t col = begin; col < end; ++col) {
-        double sum = 0;
-        for (size_t index = col; index < partial_sums.size(); index += cols) sum += partial_sums[index];
-        bits_at<element_bytes(kElement)>(sums + col * element_bytes(kElement)) = narrow<kElement>(sum);
-      }
-    });
-  });
-}
-
 template <Element kOutput>
 TW_VECTORISED void dequantize_run(const Window& codes, Fp8 format, float scale_inv, char* out) {
-  for_each_element<1>(codes, 0, [=](int64_t col, uint32_t code) {
-    bits_at<element_bytes(kOutput)>(out + col * element_bytes(kOutput)) =
-        narrow<kOutput>(decode_fp8(code, format) * scale_inv);
-  });
+  constexpr int kBytes = element_bytes(kOutput);
+  const float* decoded = decoding_table(format);
+  float values[kBlockSize];
+  for_each_element<1>(codes, 0, [&](int64_t col, uint32_t code) { values[col] = decoded[code]; });
+  for (int col = 0, cols = codes.cols; col < cols; ++col)
+    bits_at<kBytes>(out + col * kBytes) = narrow<kOutput>(values[col] * scale_inv);
 }
 
 }  // namespace

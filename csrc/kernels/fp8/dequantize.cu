@@ -1,6 +1,6 @@
 // FP8 back to a wider type. Rows are cut into runs of eight elements, which never cross a block's edge.
 #include "device/dependent_launch.cuh"
-#include "device/patch.cuh"
+#include "device/fp8_words.cuh"
 #include "kernels/fp8/launchers.cuh"
 
 namespace tilewright::fp8 {

@@ -10,27 +10,25 @@ struct TileKernel {
 
   template <class Job>
   void launch(Job& job, int64_t tiles, Gpu& gpu) const {
-    // L2 must hold this beside what the kernel before still uses. A call that may be skipped fetches nothing.
-    constexpr int kPrefetchBytesPerMultiprocessor = 64 << 10;
-    const int blocks =
-        kPrefetchBytesPerMultiprocessor / (spec.patch_bytes() * spec.geometry.groups * spec.geometry.lanes);
-    const bool prefetches = gpu.info.hopper_kernels && !job.options.noop;
-    job.options.prefetching_blocks =
-        prefetches ? gpu.info.multiprocessors * smaller(spec.resident_blocks(), blocks) : 0;
-    void* argument = &job;
-    launch_untyped(gpu, early_launch(gpu, tiles, spec.threads()), function, &argument);
+    const int tile_bytes = spec.patch_bytes() * spec.geometry.groups * spec.geometry.lanes;
+    // A call that may be skipped fetches nothing.
+    job.options.prefetching_blocks = job.options.noop ? 0 : prefetching_blocks(gpu, tile_bytes, spec.resident_blocks());
+    const auto kernel = reinterpret_cast<void (*)(Job)>(const_cast<void*>(function));
+    launch_typed(gpu, early_launch(gpu, tiles, spec.threads()), kernel, job);
   }
 };
 
 TileKernel choose_kernel(const Work& work, int pinned_candidate, Gpu& gpu) {
-  const NvrtcUse use = nvrtc_use();
+  const NvrtcUse use = nvrtc_use(gpu.info);
   Plan plan = plan_for(work, gpu.info, use, pinned_candidate);
+#if !TILEWRIGHT_HIP
   if (plan.built_in == Plan::kNvrtc) {
     if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use == NvrtcUse::kAlways)) {
       return {function, plan.spec};
     }
     plan = plan_for(work, gpu.info, NvrtcUse::kNever);
   }
+#endif
   TileKernel kernel{nullptr, plan.spec};
   with_any_element(plan.spec.input,
                    [&]<Element kInput>() { kernel.function = built_in_kernel<kInput>(plan.built_in); });
@@ -61,7 +59,7 @@ void run_on_gpu(const Cast& problem, Gpu& gpu) {
   if (bytes > 0) {
     options.scales.maxima = static_cast<uint32_t*>(gpu.scratch(bytes));
     options.scales_t.maxima = options.scales.maxima + operands.layers * operands.rows;
-    check_cuda(cudaMemsetAsync(options.scales.maxima, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing");
+    clear(gpu, options.scales.maxima, bytes);
     TileJob search = job;
     search.options.block = Block::kLineSearch;
     kernel.launch(search, tiles, gpu);
@@ -70,7 +68,8 @@ void run_on_gpu(const Cast& problem, Gpu& gpu) {
 }
 
 void run_on_gpu(const CastBatch& problem, Gpu& gpu) {
-  BatchJob job{.options = problem.options};
+  BatchJob job{};
+  job.options = problem.options;
   for (auto next = problem.operands.begin(); next != problem.operands.end();) {
     for (job.count = 0; job.count < BatchJob::kCapacity && next != problem.operands.end(); ++next) {
       if (next->rows > 0 && next->cols > 0) simplify(job.options, job.operands[job.count++] = *next);

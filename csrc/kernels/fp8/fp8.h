@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "kernels/common/casts.h"
 #include "kernels/fp8/tile.h"
 #include "runtime/gpu.h"
-#include "runtime/with_constant.h"
 
 namespace tilewright::fp8 {
 
@@ -83,22 +83,6 @@ struct ScaleUpdate {
   std::vector<ScalingState> states;
   ScaleRule rule;
 };
-
-template <class Body>
-void with_float_element(Element element, Body&& body) {
-  with_constant<Element::kBFloat16, Element::kFloat16, Element::kFloat32>(element, body);
-}
-
-template <class Body>
-void with_any_element(Element element, Body&& body) {
-  with_constant<Element::kBFloat16, Element::kFloat16, Element::kFloat32, Element::kByte>(element, body);
-}
-
-inline void check_tile_count(int64_t tiles) {
-  if (tiles > INT32_MAX) {
-    throw std::runtime_error("tilewright: a cast may have up to 2^31 - 1 tiles, got " + std::to_string(tiles));
-  }
-}
 
 void run_on_cpu(const Cast& problem);
 void run_on_cpu(const CastBatch& problem);

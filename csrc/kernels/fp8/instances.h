@@ -6,7 +6,7 @@
 #include <string>
 
 #include "kernels/fp8/layout.h"
-#include "runtime/nvrtc.h"
+#include "runtime/nvrtc_compiler.h"
 
 namespace tilewright::fp8 {
 

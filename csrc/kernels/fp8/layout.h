@@ -7,12 +7,6 @@
 
 namespace tilewright::fp8 {
 
-inline bool has_column_sums(Mode mode) { return mode == Mode::kSums || mode == Mode::kActivationSums; }
-
-inline int output_bytes(const Options& options) {
-  return options.mode == Mode::kMove ? element_bytes(options.input) : 1;
-}
-
 // Gives the same bits in the same places.
 inline void orient(Options& options, Operands& operands) {
   auto& [layers, rows, cols, x, out, out_t, scale, amax] = operands;
@@ -47,21 +41,12 @@ inline void simplify(Options& options, Operands& operands) {
   if (elementwise && dense(x, bytes) && dense(out, 1)) cols *= std::exchange(rows, 1);
 }
 
-// What the address and length of every row are multiples of: 32, 16, 8 or 4 bytes, else 1.
-inline int row_alignment(const Plane& plane, int64_t layers, int64_t rows, int64_t cols, int bytes) {
-  if (!plane.data) return kSectorBytes;
-  const uint64_t bits = reinterpret_cast<uintptr_t>(plane.data) | (layers > 1 ? plane.layer_stride : 0) |
-                        (rows > 1 ? plane.row_stride : 0) | cols * bytes | kSectorBytes;
-  return plane.col_stride == bytes && bits % 4 == 0 ? bits & -bits : 1;
-}
-
 inline Widths row_alignments(const Options& options, const Operands& operands) {
   const auto& [layers, rows, cols, x, out, out_t, scale, amax] = operands;
-  const int bytes = element_bytes(options.input);
+  const int bytes = element_bytes(options.input), out_bytes = bytes_out(options.mode, options.input);
   return {smaller(row_alignment(x, layers, rows, cols, bytes),
                   row_alignment(options.activation_input, layers, rows, cols, bytes)),
-          row_alignment(out, layers, rows, cols, output_bytes(options)),
-          row_alignment(out_t, layers, cols, rows, output_bytes(options))};
+          row_alignment(out, layers, rows, cols, out_bytes), row_alignment(out_t, layers, cols, rows, out_bytes)};
 }
 
 }  // namespace tilewright::fp8

@@ -15,9 +15,9 @@ __global__ void __launch_bounds__(kThreads) scales_kernel(const ScalesFromAmax p
   if (index < problem.count) problem.compute(index);
 }
 
-// As many states as fit in a kernel's 32 KB of arguments.
+// As many states as fit in a kernel's arguments: 32 KB, or 4 KB on AMD.
 struct UpdateJob {
-  static constexpr int kCapacity = 400;
+  static constexpr int kCapacity = TILEWRIGHT_HIP ? 48 : 400;
 
   ScaleRule rule;
   ScalingState states[kCapacity];
@@ -56,7 +56,7 @@ void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu) {
 }
 
 void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {
-  UpdateJob job{.rule = problem.rule};
+  UpdateJob job{problem.rule, {}};
   for (int64_t first = 0; first < std::ssize(problem.states); first += UpdateJob::kCapacity) {
     const int states = at_most(problem.states.size() - first, UpdateJob::kCapacity);
     int longest = 1;

@@ -3,7 +3,7 @@
 
 #include "device/activation.h"
 #include "device/fp8.h"
-#include "device/plane.h"
+#include "device/tile.h"
 
 namespace tilewright::fp8 {
 
@@ -15,6 +15,15 @@ enum class Mode {
   kActivationSums,  // kSums, of x times the derivative of an activation
   kBlocks,          // a scale for each block
 };
+
+TW_HOST_DEVICE constexpr bool has_column_sums(Mode mode) {
+  return mode == Mode::kSums || mode == Mode::kActivationSums;
+}
+
+// For each element of an output.
+TW_HOST_DEVICE constexpr int bytes_out(Mode mode, Element input) {
+  return mode == Mode::kMove ? element_bytes(input) : 1;
+}
 
 inline constexpr int kBlockSize = 128;
 
@@ -68,9 +77,9 @@ struct TileJob {
   Operands operands;
 };
 
-// As many tensors as fit in a kernel's 32 KB of arguments.
+// As many tensors as fit in a kernel's arguments: 32 KB, or 4 KB on AMD.
 struct BatchJob {
-  static constexpr int kCapacity = 224;
+  static constexpr int kCapacity = TILEWRIGHT_HIP ? 24 : 224;
 
   Options options;
   int count;
@@ -123,7 +132,7 @@ struct TileSpec {
   TW_HOST_DEVICE constexpr int input_bytes() const {
     return element_bytes(input) * (mode == Mode::kActivationSums ? 2 : 1);
   }
-  TW_HOST_DEVICE constexpr int output_bytes() const { return mode == Mode::kMove ? element_bytes(input) : 1; }
+  TW_HOST_DEVICE constexpr int output_bytes() const { return bytes_out(mode, input); }
 
   TW_HOST_DEVICE constexpr int halo_lanes() const {
     return halo.right ? ceil_div(kSectorBytes / output_bytes(), geometry.patch_cols) : 0;
@@ -152,39 +161,6 @@ struct TileSpec {
 
   constexpr bool operator==(const TileSpec&) const = default;
 };
-
-// Where a tile lies, how much of it is inside the matrix, and how far the matrix goes on from its corner.
-struct Tile {
-  static constexpr int kFar = 1 << 30;
-
-  int64_t layer;
-  int64_t row;
-  int64_t col;
-  int rows;
-  int cols;
-  int rows_left;  // at most kFar
-  int cols_left;
-
-  TW_HOST_DEVICE Tile transposed() const { return {layer, col, row, cols, rows, cols_left, rows_left}; }
-
-  TW_HOST_DEVICE Window in(const Plane& plane) const {
-    return {plane.at(layer, row, col), plane.row_stride, plane.col_stride, rows, cols};
-  }
-};
-
-TW_HOST_DEVICE int64_t tile_count(const Operands& operands, int tile_rows, int tile_cols) {
-  return operands.layers * ceil_div(operands.rows, tile_rows) * ceil_div(operands.cols, tile_cols);
-}
-
-// In row-major order, which beat every banded one.
-template <int kRows, int kCols, bool kLayered>
-TW_HOST_DEVICE Tile locate_tile(const Operands& operands, uint32_t index) {
-  const uint32_t down = (operands.rows + kRows - 1ul) / kRows, across = (operands.cols + kCols - 1ul) / kCols;
-  const uint32_t strip = index / across, layer = kLayered ? strip / down : 0;
-  const int64_t row = int64_t{strip - layer * down} * kRows, col = int64_t{index - strip * across} * kCols;
-  const int rows_left = at_most(operands.rows - row, Tile::kFar), cols_left = at_most(operands.cols - col, Tile::kFar);
-  return {layer, row, col, smaller(rows_left, kRows), smaller(cols_left, kCols), rows_left, cols_left};
-}
 
 // Records the scale of the block that holds `line` of `tile`, which is transposed for the transposed output.
 TW_HOST_DEVICE void store_block_scale(const BlockScales& scales, Block block, const Tile& tile, int line, float scale) {

@@ -4,26 +4,11 @@
 #pragma once
 
 #include "device/dependent_launch.cuh"
+#include "device/fp8_words.cuh"
 #include "device/staged_tile.cuh"
 #include "kernels/fp8/tile.h"
 
 namespace tilewright::fp8 {
-
-// The codes of a patch, whose element (row, col) is multiplied by scale_of(row, col).
-template <Element kElement, int kRows, int kCols, int kBytes, class ScaleOf>
-TW_DEVICE Patch<kRows, kCols, 1> encode_patch(const Patch<kRows, kCols, kBytes>& patch, Fp8 format, ScaleOf scale_of) {
-  Patch<kRows, kCols, 1> codes;
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    float scaled[kCols];
-#pragma unroll
-    for (int col = 0; col < kCols; ++col) {
-      scaled[col] = math::multiply(patch.template value<kElement>(row, col), scale_of(row, col));
-    }
-    encode_fp8_words(scaled, format, codes.words[row]);
-  }
-  return codes;
-}
 
 template <TileSpec kSpec>
 class TileWorker {
@@ -64,7 +49,8 @@ class TileWorker {
   static constexpr int kWideLanes = kLanes + kSpec.halo_lanes();
   static constexpr int kRows = kPatchRows * kGroups, kCols = kPatchCols * kLanes;
   static constexpr int kLoad = kSpec.widths.load, kStore = kSpec.widths.store, kStoreT = kSpec.widths.store_t;
-  static constexpr bool kHasSums = kMode == Mode::kSums || kMode == Mode::kActivationSums;
+  static constexpr bool kHasSums = has_column_sums(kMode);
+  static_assert(kMode == Mode::kMove || kThreads % kWarpLanes == 0);
 
   using Input = Patch<kPatchRows, kPatchCols, kInputBytes>;
   using Output = Patch<kPatchRows, kPatchCols, kOutputBytes>;
@@ -87,7 +73,7 @@ class TileWorker {
   TW_DEVICE static char* shared_bytes() {
     constexpr auto kStaged =
         larger(kStore == kAnyAlignment ? sizeof(Staged) : 1, kSpec.transposes() ? sizeof(StagedT) : 1);
-    __shared__ alignas(16) char bytes[larger(kStaged, kMode == Mode::kBlocks ? sizeof(PartialMaxima) : 1)];
+    alignas(16) __shared__ char bytes[larger(kStaged, kMode == Mode::kBlocks ? sizeof(PartialMaxima) : 1)];
     return bytes;
   }
 
@@ -121,15 +107,7 @@ class TileWorker {
     return window.from(first_row(), first_col());
   }
 
-  TW_DEVICE void prefetch(const Plane& plane) const {
-    constexpr int kLanesPerFetch = larger(2 * kSectorBytes / (kPatchCols * kInputBytes), 1);
-    const Window window = own_patch(plane);
-    if (window.cols <= 0 || lane() % kLanesPerFetch) return;
-#pragma unroll
-    for (int row = 0; row < kPatchRows; ++row) {
-      if (row < window.rows) prefetch_to_l2(window.at(row, 0));
-    }
-  }
+  TW_DEVICE void prefetch(const Plane& plane) const { Input::prefetch(own_patch(plane), first_col()); }
 
   TW_DEVICE Input load(const Plane& plane) const {
     Input patch;
@@ -192,7 +170,7 @@ class TileWorker {
       return scale;
     });
     if constexpr (kHasSums) {
-      __shared__ alignas(16) float group_sums[kGroups][kCols];
+      alignas(16) __shared__ float group_sums[kGroups][kCols];
       if (!in_halo_below() && !in_halo_right()) {
 #pragma unroll
         for (int col = 0; col < kPatchCols; ++col) group_sums[group()][first_col() + col] = sums[col];
@@ -237,8 +215,8 @@ class TileWorker {
   }
 
   TW_DEVICE void cast_blocks(const Input& x) const {
-    __shared__ alignas(16) float row_scales[kRows];
-    __shared__ alignas(16) float col_scales[kCols];
+    alignas(16) __shared__ float row_scales[kRows];
+    alignas(16) __shared__ float col_scales[kCols];
     PartialMaxima& partial = shared<PartialMaxima>();
     const bool plain = operands_.out.data, transposed = operands_.out_t.data;
     uint32_t whole_tile = 0;

@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) add_grouped_partials(const __grid_co
 
 // About two loads of each kind a thread, within a grid that is quick to launch.
 LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
-  return {dim3(columns, std::min(ceil_div(elements_per_column, 8 * kThreads), ceil_div(int64_t{2048}, columns))),
+  return {dim3(columns, smaller(ceil_div(elements_per_column, 8 * kThreads), ceil_div(int64_t{2048}, columns))),
           kThreads};
 }
 

@@ -1,16 +1,18 @@
 // The bias gradient: each group's rows added up. Lanes run along a row, 16 bytes each; the block's rows of
 // lanes take every so-many'th row and are then added in order.
+#include "device/arguments.cuh"
 #include "kernels/gemm/prologue.cuh"
 
 namespace tilewright::gemm {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(kSumThreads, 4)
-    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SumTarget target, int tile_cols) {
+__global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
+    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SumTarget given, int tile_cols) {
   using Sum = Accumulator<T>;
   constexpr int kPerLane = 16 / sizeof(T);
   __shared__ Sum lane_sums[kSumThreads * kPerLane];
+  const SumTarget& target = held_in_memory(given);
   if (!begin_sum(target)) return;
 
   const int lanes = tile_cols / kPerLane, row_step = kSumThreads / lanes;
@@ -41,7 +43,7 @@ __global__ void __launch_bounds__(kSumThreads, 4)
 #pragma unroll
       for (int index = 0; index < kPerLane; ++index) lane_sums[threadIdx.x * kPerLane + index] = sums[index];
       __syncthreads();
-      if (threadIdx.x >= at_most(values.cols - first_col, tile_cols)) return;
+      if (static_cast<int>(threadIdx.x) >= at_most(values.cols - first_col, tile_cols)) return;
       Sum total = 0;
       for (int row = 0; row < row_step; ++row) total += lane_sums[row * tile_cols + threadIdx.x];
       const Matrix out = destination(target, piece.group, piece.slot);

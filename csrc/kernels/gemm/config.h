@@ -16,11 +16,12 @@ enum class Kernel {
   kConvertSm90,   // wide float32 products and weight gradients: one operand is converted on the way
   kFusedSm90,     // both gradients of a narrow product
   kMmaSm80,       // any shape and strides
-  kSimt,          // float64
+  kTiled,         // any shape and strides, in float64 or on AMD
+  kSimt,          // bias gradients
 };
 
 // kFloat32 is three TF32 products, summed outside the tensor cores.
-enum class Math { kBFloat16, kFloat16, kTf32, kFloat32, kFloat64 };
+enum class Math { kBFloat16, kFloat16, kTf32, kFloat32, kFloat64, kPlainFloat32 };
 
 struct Plan {
   Kernel kernel;
@@ -61,7 +62,7 @@ TW_HOST_DEVICE constexpr int64_t partial_elements(int64_t rows, int64_t cols) { 
 
 // ---- Tiles of the kernels that every GPU has
 
-inline constexpr int kSimtTile = 32;
+inline constexpr int kTiledBlocksPerMultiprocessor = 2;
 inline constexpr int kMmaStages = 3;
 
 constexpr int mma_shared_bytes(int tile) { return kMmaStages * 2 * tile * kChunkBytes; }
@@ -73,7 +74,11 @@ constexpr int mma_blocks_per_multiprocessor(int tile, Math math) {
 
 // A square tile, with `blocks` set to as many as the device runs at once.
 inline Plan tiled_plan(Math math, int tile, const DeviceInfo& device) {
-  if (math == Math::kFloat64) return {Kernel::kSimt, math, kSimtTile, kSimtTile, 1, 4 * device.multiprocessors};
+  if (math == Math::kFloat64 || device.amd) {
+    if (math == Math::kTf32 || math == Math::kFloat32) math = Math::kPlainFloat32;
+    tile = math == Math::kFloat64 ? 64 : std::max(tile, 64);
+    return {Kernel::kTiled, math, tile, tile, 1, kTiledBlocksPerMultiprocessor * device.multiprocessors};
+  }
   const int fit = std::max(1, device.shared_bytes / (mma_shared_bytes(tile) + 1024));
   const int64_t blocks = std::min(fit, mma_blocks_per_multiprocessor(tile, math)) * device.multiprocessors;
   return {Kernel::kMmaSm80, math, tile, tile, 1, blocks};

@@ -9,6 +9,14 @@ bool has_no_output(const Problem& problem) {
   return problem.ptr.groups == 0 || problem.out.first.rows == 0 || problem.out.first.cols == 0;
 }
 
+template <class... Arguments>
+void launch_square_tiles([[maybe_unused]] const Plan& plan, Arguments&... arguments) {
+#if !TILEWRIGHT_HIP
+  if (plan.kernel == Kernel::kMmaSm80) return launch_mma_sm80(arguments...);
+#endif
+  launch_tiled(arguments...);
+}
+
 // Runs a kernel that sums over groups' rows, then adds up the pieces of the groups that were cut.
 template <class Problem, class Launch>
 void run_split_sum(const Problem& problem, int64_t rows, const Plan& plan, Gpu& gpu, Launch&& launch_kernel) {
@@ -35,8 +43,7 @@ void run_on_gpu(const SegmentProduct& problem, Gpu& gpu) {
   if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, plan, gpu);
   if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, plan, gpu);
 #endif
-  if (plan.kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, plan, gpu);
-  launch_simt(problem, plan, gpu);
+  launch_square_tiles(plan, problem, plan, gpu);
 }
 
 void run_on_gpu(const SegmentOuter& problem, Gpu& gpu) {
@@ -47,8 +54,7 @@ void run_on_gpu(const SegmentOuter& problem, Gpu& gpu) {
     if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, target, plan, gpu);
     if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, target, plan, gpu);
 #endif
-    if (plan.kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, target, plan, gpu);
-    launch_simt(problem, target, plan, gpu);
+    launch_square_tiles(plan, problem, target, plan, gpu);
   });
 }
 
@@ -78,11 +84,7 @@ void run_on_gpu(const GroupedProduct& problem, Gpu& gpu) {
       static_cast<GroupedEntry*>(gpu.upload(grouped.entries.data(), grouped.entries.size() * sizeof(GroupedEntry))),
       static_cast<int>(grouped.entries.size()), grouped.items,
       static_cast<char*>(workspace_bytes > 0 ? gpu.scratch(workspace_bytes) : nullptr)};
-  if (grouped.plan.kernel == Kernel::kMmaSm80) {
-    launch_mma_sm80(table, grouped, gpu);
-  } else {
-    launch_simt(table, grouped, gpu);
-  }
+  launch_square_tiles(grouped.plan, table, grouped, gpu);
   if (table.partials) add_partials(table, grouped, gpu);
 }
 

@@ -38,9 +38,9 @@ void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
 void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
 void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
-void launch_simt(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_simt(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
-void launch_simt(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
+void launch_tiled(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_tiled(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_tiled(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
 void launch_column_sums(const SegmentSum& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
 void add_partials(const SumTarget& target, Gpu& gpu);

@@ -5,6 +5,7 @@
 
 #include "device/mma_sm80.cuh"
 #include "kernels/gemm/mma_operand_sm80.cuh"
+#include "kernels/gemm/staged_output.cuh"
 #include "kernels/gemm/tile_sources.cuh"
 
 namespace tilewright::gemm {
@@ -57,11 +58,7 @@ class MmaMultiplier {
     auto* staged = reinterpret_cast<float*>(shared);
     if (has_output) stage_output(staged, sums, cross, warp_row, warp_col);
     __syncthreads();
-    if (sizeof(T) == 2 && tile.out.dtype == DType::kFloat32) {
-      write_output<float>(tile, staged);
-    } else {
-      write_output<T>(tile, staged);
-    }
+    Output::write(tile, staged);
   }
 
  private:
@@ -70,7 +67,7 @@ class MmaMultiplier {
   using B = MmaOperand<T, kTile, kThreads, !kTransposedB>;
   using Sums = float[kWarpRows / 16][4][4];
   using Fragments = uint32_t[2][4];
-  static constexpr int kStagedStride = kTile + 4;
+  using Output = StagedOutput<T, kTile, kThreads>;
 
   static TW_DEVICE void multiply_chunk(Sums& sums, uint32_t stage, int warp_row, int warp_col) {
 #pragma unroll
@@ -145,32 +142,8 @@ class MmaMultiplier {
       const int i = index / 16, j = index / 4 % 4, part = index % 4;
       const int row = warp_row + A::outer_of_a(16 * i + part / 2 * 8 + lane / 4 % 8);
       const int col = warp_col + 8 * j + lane % 4 * 2 + part % 2;
-      staged[row * kStagedStride + col] =
+      staged[row * Output::kStride + col] =
           kMath == Math::kFloat32 ? add_cross_terms(sums[i][j][part], cross[i][j][part]) : sums[i][j][part];
-    }
-  }
-
-  template <class Out>
-  static TW_DEVICE void write_output(const Product& tile, const float* staged) {
-    const int col = threadIdx.x % (kTile / 4) * 4, valid = at_most(tile.out.cols - col, 4);
-    if (valid <= 0) return;
-    float bias[4] = {};
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      if (tile.bias.data && index < valid) bias[index] = static_cast<float>(element<T>(tile.bias, 0, col + index));
-    }
-    const bool whole = valid == 4 && tile.out.rows_aligned(4 * sizeof(Out));
-#pragma unroll 2
-    for (int row = threadIdx.x / (kTile / 4); row < tile.out.rows; row += kThreads / (kTile / 4)) {
-      const auto sums = *reinterpret_cast<const Vector<float>*>(staged + row * kStagedStride + col);
-      Vector<Out, 4> result;
-      Out* const out = reinterpret_cast<Out*>(tile.out.data) + row * tile.out.row_stride + col;
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        result.values[index] = static_cast<Out>(sums.values[index] + bias[index]);
-        if (!whole && index < valid) out[index] = result.values[index];
-      }
-      if (whole) *reinterpret_cast<Vector<Out, 4>*>(out) = result;
     }
   }
 };

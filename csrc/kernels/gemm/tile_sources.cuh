@@ -2,6 +2,7 @@
 // multiplies them. A tile's `out` is in the accumulator's dtype where it is a partial sum.
 #pragma once
 
+#include "device/arguments.cuh"
 #include "kernels/gemm/prologue.cuh"
 
 namespace tilewright::gemm {
@@ -81,7 +82,7 @@ struct GroupedTiles {
       const int64_t part = (item - entry.first_item) / (row_tiles * col_tiles);
       const TileIndex<int64_t> at =
           banded_tile(item - entry.first_item - part * row_tiles * col_tiles, row_tiles, col_tiles);
-      const int64_t begin = part * entry.part_depth, depth = min(entry.part_depth, whole.a.cols - begin);
+      const int64_t begin = part * entry.part_depth, depth = smaller(entry.part_depth, whole.a.cols - begin);
       const Product sum{whole.a.slice_cols(begin, depth), whole.b.slice_rows(begin, depth),
                         part == 0 ? whole.bias : Matrix{},
                         entry.parts == 1 ? whole.out : partials_of(table, entry)[part]};
@@ -91,9 +92,10 @@ struct GroupedTiles {
 };
 
 template <class Multiplier, class Source>
-__global__ void __launch_bounds__(Multiplier::kThreads, Multiplier::kBlocksPerMultiprocessor)
+__global__ void TW_LAUNCH_BOUNDS(Multiplier::kThreads, Multiplier::kBlocksPerMultiprocessor)
     tile_kernel(const __grid_constant__ Source source) {
-  source.template for_each_tile<Multiplier::kTile>([](const Product& tile) { Multiplier::multiply(tile); });
+  held_in_memory(source).template for_each_tile<Multiplier::kTile>(
+      [](const Product& tile) { Multiplier::multiply(tile); });
 }
 
 template <class Multiplier, class Source>

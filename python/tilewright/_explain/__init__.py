@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import fp8, gemm
+from . import fp8, gemm, mxfp8
 from .plans import Explanation, Gpu
 
-_EXPLAINERS = gemm.EXPLAINERS | fp8.EXPLAINERS
+_EXPLAINERS = gemm.EXPLAINERS | fp8.EXPLAINERS | mxfp8.EXPLAINERS
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **kwargs: Any) -> Explanation:
@@ -30,6 +30,6 @@ def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **
     name = op if isinstance(op, str) else getattr(op, "__name__", repr(op)).removesuffix(".default")
     if name not in _EXPLAINERS:
         raise ValueError(f"explain: op must be one of {', '.join(_EXPLAINERS)}, got {name!r}")
-    if gpu is not None and (gpu.capability < 80 or gpu.multiprocessors < 2):
+    if gpu is not None and ((gpu.capability < 80 and not gpu.amd) or gpu.multiprocessors < 2):
         raise ValueError(f"explain: gpu must have capability 80 or more and 2 multiprocessors or more, got {gpu}")
     return _EXPLAINERS[name](gpu, *args, **kwargs)

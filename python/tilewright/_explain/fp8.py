@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..ops import fp8_blockwise, fp8_casts, fp8_scales
-from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, stand_in_address
+from .planes import as_stack, choose, plane
+from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
 
 
 @dataclass(frozen=True)
@@ -40,20 +41,6 @@ _BLOCKS = {(1, 128): "run", (128, 128): "square", (1, -1): "line"}
 _MOVED_AS = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
 
 
-def _as_stack(tensor: Tensor, layered: bool) -> Tensor:
-    """A meta tensor [layers, rows, cols], laid out as the operator reads this one."""
-    meta = torch.empty(0, dtype=tensor.dtype, device="meta")
-    meta = meta.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return meta.reshape(-1, *meta.shape[-2:]) if layered else meta.reshape(1, -1, *meta.shape[-1:] or [1])
-
-
-def _plane(stack: Tensor | None) -> Any:
-    if stack is None:
-        return host_module().fp8.Plane(0, 0, 0, 0)
-    layer, row, col = (stride * stack.element_size() for stride in stack.stride())
-    return host_module().fp8.Plane(stand_in_address(stack), layer, row, col if stack.shape[2] > 1 else stack.itemsize)
-
-
 class CastCall:
     """The arguments of a cast, as the planner sees them. `planner` is None if there is nothing to cast."""
 
@@ -72,15 +59,15 @@ class CastCall:
         source, target = self.inputs[0].dtype, given.get("dtype", torch.float8_e4m3fn)
         self.math = dtype_name(source) + (f" to {dtype_name(target)}" if "dtype" in given else "")
         if self.form.mode == "move":
-            source = self._choose("x's element size", source.itemsize, _MOVED_AS)
+            source = choose(name, "x's element size", source.itemsize, _MOVED_AS)
         else:
-            self._choose("x's dtype", source, dict.fromkeys([torch.bfloat16, torch.float16, torch.float32]))
+            choose(name, "x's dtype", source, dict.fromkeys([torch.bfloat16, torch.float16, torch.float32]))
         self.planner = host.Call(
             host.Mode.__members__[self.form.mode],
             host.Element.__members__[dtype_name(source)],
-            self._choose("dtype", dtype_name(target), host.Format.__members__),
-            host.Block.__members__[self._choose("block", tuple(given.get("block", (1, 128))), _BLOCKS)],
-            _plane(_as_stack(given["x"], False) if "activation" in given else None),
+            choose(name, "dtype", dtype_name(target), host.Format.__members__),
+            host.Block.__members__[choose(name, "block", tuple(given.get("block", (1, 128))), _BLOCKS)],
+            plane(as_stack(given["x"], False) if "activation" in given else None),
             [self._operands(index) for index in filled],
             self.batched,
         )
@@ -90,22 +77,17 @@ class CastCall:
         found = self.planner.candidates(device_info(self.inputs[0], gpu)) if self.planner else []
         return [(KernelChoice(math=self.math, **fields), source) for fields, source in found]
 
-    def _choose(self, what: str, value: Any, choices: dict[Any, Any]) -> Any:
-        if value not in choices:
-            raise ValueError(f"{self.name}: {what} must be one of {', '.join(map(str, choices))}, got {value}")
-        return choices[value]
-
     def _operands(self, index: int) -> Any:
-        x = _as_stack(self.inputs[index], self.form.mode == "blocks")
+        x = as_stack(self.inputs[index], self.form.mode == "blocks")
 
         def output(name: str | None, like: Tensor) -> Any:
             if name is None:
-                return _plane(None)
+                return plane(None)
             if (passed := self.given.get(name)) is not None:
-                return _plane(_as_stack(passed[index] if self.batched else passed, False))
-            return _plane(like.new_empty(like.shape, dtype=x.dtype if self.form.mode == "move" else torch.uint8))
+                return plane(as_stack(passed[index] if self.batched else passed, False))
+            return plane(like.new_empty(like.shape, dtype=x.dtype if self.form.mode == "move" else torch.uint8))
 
-        return host_module().fp8.Operands(*x.shape, _plane(x), output(self.form.out, x), output(self.form.out_t, x.mT))
+        return host_module().fp8.Operands(*x.shape, plane(x), output(self.form.out, x), output(self.form.out_t, x.mT))
 
 
 @contextmanager

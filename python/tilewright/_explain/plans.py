@@ -10,11 +10,12 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Gpu:
-    """What the planner knows of a GPU. `capability` is 90 for 9.0; `shared_bytes` is per multiprocessor."""
+    """The planner's view of a GPU. `capability` is 90 for 9.0 and 0 on AMD; `shared_bytes` is per multiprocessor."""
 
     capability: int
     multiprocessors: int
     shared_bytes: int
+    amd: bool = False
 
 
 H100 = Gpu(capability=90, multiprocessors=132, shared_bytes=228 * 1024)
@@ -61,12 +62,14 @@ def device_info(model: Tensor, gpu: Gpu | None) -> Any:
     host = host_module()
     if gpu is None and model.is_cuda:
         found = torch.cuda.get_device_properties(model.device)
-        capability = 10 * found.major + found.minor
-        gpu = Gpu(capability, found.multi_processor_count, found.shared_memory_per_multiprocessor)
+        amd = torch.version.hip is not None
+        capability = 0 if amd else 10 * found.major + found.minor
+        shared_bytes = 64 * 1024 if amd else found.shared_memory_per_multiprocessor
+        gpu = Gpu(capability, found.multi_processor_count, shared_bytes, amd)
         hopper = host.use_hopper_kernels(capability)
     else:
-        hopper = gpu is not None and gpu.capability == 90
-    return gpu and host.DeviceInfo(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper)
+        hopper = gpu is not None and gpu.capability == 90 and not gpu.amd
+    return gpu and host.DeviceInfo(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper, gpu.amd)
 
 
 def stand_in_address(tensor: Tensor) -> int:

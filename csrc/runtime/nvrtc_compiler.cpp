@@ -1,4 +1,4 @@
-#include "runtime/nvrtc.h"
+#include "runtime/nvrtc_compiler.h"
 
 #include <dlfcn.h>
 #include <glob.h>
@@ -58,7 +58,8 @@ std::string read_result(void* program, const char* size_function, const char* fu
 }
 
 std::vector<std::string> options_for(int capability) {
-  return {"--std=c++20", "--device-as-default-execution-space", "--gpu-architecture=sm_" + std::to_string(capability)};
+  return {"--std=c++20", "--device-as-default-execution-space", "-DTILEWRIGHT_HIP=0",
+          "--gpu-architecture=sm_" + std::to_string(capability)};
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Adds up the tiles' column sums, in an order that depends on their number alone.
 #include "device/dependent_launch.cuh"
-#include "kernels/fp8/launchers.cuh"
+#include "kernels/common/launchers.cuh"
 
-namespace tilewright::fp8 {
+namespace tilewright {
 namespace {
 
 constexpr int kCols = 16, kGroups = 16, kInFlight = 8;
@@ -44,4 +44,4 @@ void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, El
   });
 }
 
-}  // namespace tilewright::fp8
+}  // namespace tilewright

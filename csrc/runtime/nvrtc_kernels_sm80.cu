@@ -4,7 +4,7 @@
 #include <string>
 
 #include "runtime/launch.cuh"
-#include "runtime/nvrtc.h"
+#include "runtime/nvrtc_compiler.h"
 
 namespace tilewright {
 namespace {

@@ -1,0 +1,72 @@
+// The loops that the FP8 and MXFP8 families share on the CPU.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "device/fp8.h"
+#include "kernels/common/casts.h"
+#include "runtime/cpu.h"
+
+#if defined(__x86_64__)
+#define TW_VECTORISED __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define TW_VECTORISED
+#endif
+
+namespace tilewright {
+
+inline constexpr int64_t kElementsPerTask = 1 << 16;
+
+// Calls body(col, bits) for each element of a row. The contiguous case stands apart in order to be vectorised.
+template <int kBytes, class Body>
+void for_each_element(const Window& window, int row, Body&& body) {
+  char* const start = window.at(row, 0);
+  const int64_t stride = window.col_stride, cols = window.cols;
+  if (stride == kBytes) {
+    for (int64_t col = 0; col < cols; ++col) body(col, bits_at<kBytes>(start + col * kBytes));
+  } else {
+    for (int64_t col = 0; col < cols; ++col) body(col, bits_at<kBytes>(start + col * stride));
+  }
+}
+
+template <int kBytes>
+void copy_window(const Window& from, const Window& to) {
+  for (int row = 0; row < to.rows; ++row) {
+    char* const source = from.at(row, 0);
+    const int64_t stride = from.col_stride;
+    if (stride == kBytes && to.col_stride == kBytes) {
+      std::memcpy(to.at(row, 0), source, to.cols * kBytes);
+    } else {
+      for_each_element<kBytes>(to, row,
+                               [=](int64_t col, auto& bits) { bits = bits_at<kBytes>(source + col * stride); });
+    }
+  }
+}
+
+// The value of each of the 256 codes.
+inline const float* decoding_table(Fp8 format) {
+  static const auto tables = [] {
+    std::array<std::array<float, 256>, 4> values;
+    for (int index = 0; index < 4 * 256; ++index)
+      values[index / 256][index % 256] = decode_fp8(index % 256, Fp8{index / 256});
+    return values;
+  }();
+  return tables[static_cast<int>(format)].data();
+}
+
+// `partial_sums` is rows of `cols`.
+inline void add_partial_sums(const std::vector<float>& partial_sums, int64_t cols, Element element, char* sums) {
+  with_float_element(element, [&]<Element kElement>() {
+    cpu::parallel_for(cols, 1024, [&](int64_t begin, int64_t end) {
+      for (int64_t col = begin; col < end; ++col) {
+        double sum = 0;
+        for (size_t index = col; index < partial_sums.size(); index += cols) sum += partial_sums[index];
+        bits_at<element_bytes(kElement)>(sums + col * element_bytes(kElement)) = narrow<kElement>(sum);
+      }
+    });
+  });
+}
+
+}  // namespace tilewright

@@ -1,0 +1,25 @@
+// How the FP8 and MXFP8 families launch their kernels.
+#pragma once
+
+#include "kernels/common/casts.h"
+#include "runtime/launch.cuh"
+
+namespace tilewright {
+
+// Every cast kernel waits for the one before it, and so may be launched while that still runs.
+inline LaunchShape early_launch(const Gpu& gpu, int64_t blocks, int threads) {
+  check_tile_count(blocks);
+  return {.blocks = dim3(blocks), .threads = threads, .starts_early = gpu.info.hopper_kernels};
+}
+
+// How many of the first blocks should fetch their tile while the kernel before still runs.
+inline uint32_t prefetching_blocks(const Gpu& gpu, int tile_bytes, int resident_blocks) {
+  constexpr int kBytesPerMultiprocessor = 64 << 10;  // L2 must hold this beside what that kernel still uses
+  if (!gpu.info.hopper_kernels) return 0;
+  return gpu.info.multiprocessors * smaller(resident_blocks, kBytesPerMultiprocessor / tile_bytes);
+}
+
+// sums[col] = the sum of partial_sums[:parts, col], in a fixed order.
+void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu);
+
+}  // namespace tilewright

@@ -1,0 +1,61 @@
+"""The kernels of the MXFP8 casts."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import mxfp8, mxfp8_fused
+from .planes import as_stack, choose, plane
+from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
+
+_MODES: dict[Callable[..., Any], str] = {
+    mxfp8.mxfp8_quantize: "plain",
+    mxfp8.mxfp8_quantize_both: "plain",
+    mxfp8.mxfp8_dequantize: "dequantize",
+    mxfp8_fused.mxfp8_quantize_dbias: "sums",
+    mxfp8_fused.mxfp8_quantize_both_dbias: "sums",
+    mxfp8_fused.mxfp8_quantize_gated: "gated",
+    mxfp8_fused.mxfp8_quantize_both_gated: "gated",
+    mxfp8_fused.mxfp8_quantize_gated_backward: "gated_backward",
+    mxfp8_fused.mxfp8_quantize_both_gated_backward: "gated_backward",
+}
+
+
+def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given, name, mode, host = bound.arguments, function.__name__, _MODES[function], host_module()
+    source: Tensor = given.get("x", bound.args[0])
+    along_cols = choose(name, "dim", given.get("dim", -1), {-1: False, -2: True})
+    if source.numel() == 0:
+        return Explanation(forward=KernelChoice("none"))
+    if (device := device_info(source, gpu)) is None:
+        return Explanation(forward=KernelChoice("cpu"))
+
+    both, swizzle = "both" in name, given["swizzle"]
+    layered = source.dim() > 1 and (mode != "sums" or both or swizzle)
+    x = as_stack(source, layered)
+    if mode == "dequantize":
+        scales = as_stack(given["scales"], layered)
+        plan = host.mxfp8.plan_dequantize(x.shape, plane(x), plane(scales), along_cols, swizzle)
+    else:
+        floats = {dtype: dtype_name(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)}
+        element = host.fp8.Element.__members__[choose(name, "x's dtype", x.dtype, floats)]
+        half = x.shape[-1] // 2
+        up = x[..., half:] if "gated" in mode else None
+        grad = as_stack(given["grad"], layered) if mode == "gated_backward" else None
+        extents = (*x.shape[:2], half if mode == "gated" else x.shape[2])
+        planes = map(plane, (x, up, grad))
+        plan = host.mxfp8.plan_quantize(
+            host.mxfp8.Mode.__members__[mode], element, extents, *planes, along_cols, both, swizzle, device
+        )
+    return Explanation(forward=KernelChoice(math=f"{dtype_name(x.dtype)} to {dtype_name(given['dtype'])}", **plan))
+
+
+EXPLAINERS: dict[str, Callable[..., Explanation]] = {
+    function.__name__: partial(_explain, function) for function in _MODES
+}

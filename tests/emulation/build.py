@@ -1,0 +1,40 @@
+"""Compiles the operators and the portable kernels as plain C++, into a library for each emulated AMD chip."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import torch
+
+from tools.build.hipify import is_portable
+from tools.build.ninja_file import RULES, edge
+from tools.build.settings import CSRC, ROOT, choose_jobs
+
+HERE, FOLDER, TORCH = Path(__file__).parent, ROOT / "build/emulation", Path(torch.__file__).parent
+# Each chip's lanes, and the macro of its generation.
+CHIPS = {"gfx942": (64, "__GFX9__"), "gfx1100": (32, "__GFX11__")}
+
+
+def build():
+    """Returns the libraries. Each puts its operators in torch.ops.<chip>."""
+    cxx = shlex.split(os.environ.get("CXX", "c++"))
+    host = [*cxx, "-std=c++20", "-fPIC", "-fvisibility=hidden", "-DTILEWRIGHT_HIP=1", "-DTILEWRIGHT_HOPPER=0"]
+    host += [f"-I{folder}" for folder in (HERE, HERE / "include", CSRC, TORCH / "include")]
+    device = [*host, "-xc++", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-D__HIP__", "-Wno-psabi"]
+    device += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+
+    operators = {f"ops/{source.name}.o": source for source in sorted(CSRC.glob("ops/*.cpp"))}
+    edges = [edge(name, "compile", [source], compiler=host) for name, source in operators.items()]
+    for chip, (lanes, generation) in CHIPS.items():
+        macros = [f"-D__{chip}__", f"-D{generation}", f"-DEMULATED_LANES={lanes}", f'-DEMULATED_NAMESPACE="{chip}"']
+        sources = [HERE / "threads.cpp", *filter(is_portable, sorted(CSRC.glob("kernels/*/*.cu")))]
+        kernels = {f"{chip}/{source.parent.name}/{source.name}.o": source for source in sources}
+        edges += [edge(name, "compile", [source], compiler=device + macros) for name, source in kernels.items()]
+        libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-Wl,-zdefs"]
+        edges.append(edge(f"{chip}.so", "link", [*operators, *kernels], linker=[*cxx, "-shared"], libraries=libraries))
+
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    (FOLDER / "build.ninja").write_text(RULES + "".join(edges))
+    subprocess.run(["ninja", "-C", FOLDER, f"-j{choose_jobs()}"], check=True)
+    return [FOLDER / f"{chip}.so" for chip in CHIPS]
