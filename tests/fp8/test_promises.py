@@ -139,13 +139,7 @@ def test_the_same_bits_on_every_run_and_inputs_left_alone(place):
 
 
 def test_the_cpu_bits_do_not_depend_on_the_threads():
-    run, threads = runner(*arguments("cpu", 1481, 677)), torch.get_num_threads()
-    expected = run()
-    torch.set_num_threads(1 if threads > 1 else 3)
-    try:
-        promises.assert_same_bits(run(), expected)
-    finally:
-        torch.set_num_threads(threads)
+    promises.assert_independent_of_threads(runner(*arguments("cpu", 1481, 677)))
 
 
 def test_streams_and_graphs(gpu):

@@ -62,6 +62,15 @@ def assert_reproducible(run, device, repeats=5):
         assert_same_bits(run(), expected)
 
 
+def assert_independent_of_threads(run):
+    expected, threads = run(), torch.get_num_threads()
+    torch.set_num_threads(1 if threads > 1 else 3)
+    try:
+        assert_same_bits(run(), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def assert_never_waits(run):
     run()
     torch.cuda.set_sync_debug_mode("error")

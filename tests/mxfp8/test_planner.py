@@ -20,10 +20,10 @@ def plan(op, *args, gpu=tw.H100, **options):
     ("x", "model", "name"),
     [
         (meta(1024, 1024), tw.H100, "small"),
-        (meta(2048, 2048), tw.H100, "large"),
-        (meta(2048, 2048), MI300X, "small"),
+        (meta(3072, 3072), tw.H100, "large"),
+        (meta(3072, 3072), MI300X, "small"),
         (meta(4096, 4096), MI300X, "large"),
-        (meta(64, 256, 256), tw.H100, "large"),
+        (meta(128, 256, 256), tw.H100, "large"),
         (meta(2**20, 64), tw.H100, "small"),
         (meta(4099, 4096), tw.H100, "large"),
         (meta(4099, 4096).T, tw.H100, "large"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import Tensor
+from torch._export.serde import schema
 
 import tilewright as tw
 from tests.fp8.reference import E5M2, random_values
@@ -31,7 +32,14 @@ def runner(grad, x):
 
 @pytest.mark.parametrize("kind", ["script", "export"])
 def test_saved_modules_run_in_a_new_process(device, kind, tmp_path):
+    if kind == "export" and not hasattr(schema.ScalarType, "FLOAT8E8M0FNU"):
+        pytest.skip("this torch cannot save float8_e8m0fnu in an exported program")
     promises.assert_survives_saving(kind, EveryOperator(), arguments(device), tmp_path)
+
+
+def test_an_exported_program_runs(device):
+    args = arguments(device)
+    promises.assert_same_bits(torch.export.export(EveryOperator(), args).module()(*args), EveryOperator()(*args))
 
 
 def test_compiles_once_for_any_shape(device):
@@ -80,13 +88,7 @@ def test_the_same_bits_on_every_run_and_inputs_left_alone(device):
 
 
 def test_the_cpu_bits_do_not_depend_on_the_threads():
-    run, threads = runner(*arguments("cpu", 1481, 677)), torch.get_num_threads()
-    expected = run()
-    torch.set_num_threads(1 if threads > 1 else 3)
-    try:
-        promises.assert_same_bits(run(), expected)
-    finally:
-        torch.set_num_threads(threads)
+    promises.assert_independent_of_threads(runner(*arguments("cpu", 1481, 677)))
 
 
 def test_streams_and_graphs(gpu):

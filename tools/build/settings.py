@@ -54,9 +54,8 @@ def find_nvcc() -> str | None:
 
 
 def find_hipcc() -> str | None:
-    if home := os.environ.get("ROCM_PATH"):
-        return shutil.which("hipcc", path=f"{home}/bin")
-    return shutil.which("hipcc") or shutil.which("hipcc", path="/opt/rocm/bin")
+    home = os.environ.get("ROCM_PATH")
+    return shutil.which("hipcc", path=f"{home}/bin" if home else None) or shutil.which("hipcc", path="/opt/rocm/bin")
 
 
 def choose_backend() -> tuple[str, str | None]:

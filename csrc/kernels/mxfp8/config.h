@@ -68,9 +68,9 @@ inline Plan plan_for(const Quantize& problem, const DeviceInfo& device) {
   const bool aligned = is_aligned(problem);
   Extents covered = problem.padded_extents();
   if (aligned && problem.mode == Mode::kGatedBackward) covered.cols = problem.input_cols();
-  // Large tiles pay once they are more than half full, and most multiprocessors get two.
+  // Large tiles pay once they are more than half full, and fill the three places on every multiprocessor.
   const bool large =
-      smaller(covered.rows, covered.cols) > 64 && 2 * tile_count(covered, 128, 128) >= 3 * device.multiprocessors;
+      smaller(covered.rows, covered.cols) > 64 && tile_count(covered, 128, 128) >= 3 * device.multiprocessors;
   const Config config = !aligned ? Config::kAnyLayout : large ? Config::kLarge : Config::kSmall;
   const Geometry geometry = geometry_of(problem.mode, problem.input, config);
   return {config, geometry, covered, tile_count(covered, geometry.rows, geometry.cols)};

@@ -9,10 +9,15 @@ namespace {
 
 constexpr int kPatchRows = kDequantizing.patch_rows, kRows = kDequantizing.rows, kCols = kDequantizing.cols;
 constexpr int kThreads = kDequantizing.threads(), kLanes = kCols / kPatchCols;
+static_assert(kPatchRows != kPatchCols);
 using Codes = Patch<kPatchRows, kPatchCols, 1>;
 
-template <Element kOutput, class ScaleOf>
-TW_DEVICE auto decode_patch(const Codes& codes, Fp8 format, ScaleOf scale_of) {
+// Whether the output goes through shared memory. From registers, float32 would leave in halves of sectors.
+TW_HOST_DEVICE constexpr bool is_staged(Element output, bool aligned) { return !aligned || element_bytes(output) == 4; }
+
+// `scales` has one for each of the patch's rows, or columns.
+template <Element kOutput, bool kSaturates, int kLines>
+TW_DEVICE auto decode_patch(const Codes& codes, Fp8 format, const uint32_t (&scales)[kLines]) {
   constexpr int kBytes = element_bytes(kOutput);
   Patch<kPatchRows, kPatchCols, kBytes> result{};
 #pragma unroll
@@ -21,14 +26,16 @@ TW_DEVICE auto decode_patch(const Codes& codes, Fp8 format, ScaleOf scale_of) {
     decode_fp8_words(codes.words[row], format, values);
 #pragma unroll
     for (int col = 0; col < kPatchCols; ++col) {
-      const uint32_t bits = scaled_element<kOutput>(values[col], value_of(scale_of(row, col)));
+      const uint32_t scale = scales[kLines == kPatchCols ? col : row];
+      const uint32_t bits = kSaturates ? scaled_element<kOutput>(values[col], value_of(scale))
+                                       : narrow<kOutput>(values[col] * from_bits(scale << 23));
       result.words[row][col * kBytes / 4] |= bits << col * kBytes % 4 * 8;
     }
   }
   return result;
 }
 
-template <Element kOutput, bool kAligned>
+template <Element kOutput, bool kAligned, bool kAlongCols>
 __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(const __grid_constant__ Dequantize problem, uint32_t prefetching_blocks) {
   const Tile tile = locate_tile<kRows, kCols, true>(problem.extents, blockIdx.x);
@@ -41,21 +48,30 @@ __global__ void __launch_bounds__(kThreads)
   Codes codes;
   codes.load<kAligned ? kPatchCols : kAnyAlignment>(data);
 
-  const bool along_cols = problem.along_cols;
+  constexpr int kLines = kAlongCols ? kPatchCols : kPatchRows;
   const uint64_t row = tile.row + first_row, col = tile.col + first_col;
-  const uint8_t* scale = problem.scales.at(tile.layer, along_cols ? col : row, (along_cols ? row : col) / kBlockSize);
-  const int lines = data.rows <= 0 || data.cols <= 0 ? 0 : along_cols ? data.cols : smaller(data.rows, kPatchRows);
-  uint32_t scales[kPatchCols];
+  const uint8_t* first = problem.scales.at(tile.layer, kAlongCols ? col : row, (kAlongCols ? row : col) / kBlockSize);
+  const int lines = data.rows <= 0 || data.cols <= 0 ? 0 : kAlongCols ? data.cols : data.rows;
+  const int64_t stride = problem.scales.line_stride();
+  uint32_t scales[kLines], highest = 0;
+  if (kAlongCols && kAligned && lines > 0 && stride == 1 && reinterpret_cast<uintptr_t>(first) % kPatchCols == 0) {
+    uint32_t words[kPatchCols / 4];
+    load_words<kPatchCols>(words, reinterpret_cast<const char*>(first));
 #pragma unroll
-  for (int line = 0; line < kPatchCols; ++line, scale += problem.scales.line_stride()) {
-    scales[line] = line < lines ? *scale : 0;
+    for (int line = 0; line < kLines; ++line) scales[line] = words[line / 4] >> line % 4 * 8 & 0xff;
+  } else {
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) scales[line] = line < lines ? first[line * stride] : 1;
   }
 
+  // Saturating takes more instructions than memory hides, and few scales need it. A scale of 0 wraps around.
+#pragma unroll
+  for (const uint32_t scale : scales) highest = max(highest, scale - 1);
   const Fp8 format = ocp_only(problem.format);
-  const auto result = along_cols ? decode_patch<kOutput>(codes, format, [&](int, int line) { return scales[line]; })
-                                 : decode_patch<kOutput>(codes, format, [&](int line, int) { return scales[line]; });
-  // A patch's row of float32 would leave in two pieces, each half of a sector.
-  if constexpr (kAligned && element_bytes(kOutput) == 2) {
+  const auto result = highest < largest_harmless_scale(format, kOutput)
+                          ? decode_patch<kOutput, false>(codes, format, scales)
+                          : decode_patch<kOutput, true>(codes, format, scales);
+  if constexpr (!is_staged(kOutput, kAligned)) {
     result.template store<16>(tile.in(problem.out).from(first_row, first_col));
   } else {
     __shared__ StagedTile<kRows, kCols, 0, element_bytes(kOutput), kPatchRows> staged;
@@ -72,11 +88,17 @@ void run_on_gpu(const Dequantize& given, Gpu& gpu) {
   Dequantize problem = given;
   simplify(problem);
   const Plan plan = plan_for(problem);
-  const LaunchShape shape = early_launch(gpu, plan.tiles, kThreads);
-  const uint32_t prefetching = prefetching_blocks(gpu, kRows * kCols, 6);
+  const bool aligned = plan.config != Config::kAnyLayout;
+  LaunchShape shape = early_launch(gpu, plan.tiles, kThreads);
+  // Hopper's memory is 1% faster with seven blocks writing from a multiprocessor than with eight, so the eighth is
+  // given no room.
+  if (gpu.info.hopper_kernels && !is_staged(problem.output, aligned)) shape.shared_bytes = gpu.info.shared_bytes / 8;
+  const uint32_t prefetching = prefetching_blocks(gpu, kRows * kCols, /*resident_blocks=*/6);
   with_float_element(problem.output, [&]<Element kOutput>() {
-    with_constant<false, true>(plan.config != Config::kAnyLayout, [&]<bool kAligned>() {
-      launch<dequantize_kernel<kOutput, kAligned>>(gpu, shape, problem, prefetching);
+    with_constant<false, true>(aligned, [&]<bool kAligned>() {
+      with_constant<false, true>(problem.along_cols, [&]<bool kAlongCols>() {
+        launch<dequantize_kernel<kOutput, kAligned, kAlongCols>>(gpu, shape, problem, prefetching);
+      });
     });
   });
 }

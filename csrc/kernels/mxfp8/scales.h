@@ -57,6 +57,11 @@ TW_HOST_DEVICE uint32_t scaled_element(float code, float scale) {
   return narrow<kOutput>(from_bits((product ^ magnitude) | smaller(magnitude, limit)));
 }
 
+// Up to this scale no code overflows.
+TW_HOST_DEVICE uint32_t largest_harmless_scale(Fp8 format, Element output) {
+  return 127 + (output == Element::kFloat16 ? 15 : 127) - (format == Fp8::kE4M3 ? 8 : 15);
+}
+
 // A line is a row or a column, whichever the blocks run along. Plain scales are a plane of lines by blocks. Swizzled
 // ones come in panels of 128 lines by 4 blocks: their plane's rows are the bands of 128 lines, and its columns bytes.
 struct Scales {
