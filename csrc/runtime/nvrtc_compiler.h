@@ -1,4 +1,5 @@
 // Compiles kernels at run time. Needs no GPU and no toolkit: NVRTC is the copy that torch ships.
+// Not named after NVRTC's own header, since hipify rewrites that name in any path.
 #pragma once
 
 #include <string>

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -36,5 +37,5 @@ def build():
 
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / "build.ninja").write_text(RULES + "".join(edges))
-    subprocess.run(["ninja", "-C", FOLDER, f"-j{choose_jobs()}"], check=True)
+    subprocess.run([sys.executable, "-m", "ninja", "-C", FOLDER, f"-j{choose_jobs()}"], check=True)
     return [FOLDER / f"{chip}.so" for chip in CHIPS]
