@@ -1,11 +1,13 @@
 // The loops that the FP8 and MXFP8 families share on the CPU.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <vector>
 
 #include "device/fp8.h"
+#include "device/tile.h"
 #include "kernels/common/casts.h"
 #include "runtime/cpu.h"
 
@@ -43,6 +45,36 @@ void copy_window(const Window& from, const Window& to) {
                                [=](int64_t col, auto& bits) { bits = bits_at<kBytes>(source + col * stride); });
     }
   }
+}
+
+// Writes a tile from a buffer, as it lies or transposed.
+template <int kBytes>
+void store_tile(Window buffer, const Tile& tile, const Plane& plane, bool transposed) {
+  if (transposed) std::swap(buffer.row_stride, buffer.col_stride);
+  copy_window<kBytes>(buffer, (transposed ? tile.transposed() : tile).in(plane));
+}
+
+template <int kTile>
+void sum_columns(const float (&values)[kTile][kTile], const Tile& tile, float* out) {
+  const int rows = tile.rows, cols = tile.cols;
+  double sums[kTile] = {};
+  for (int row = 0; row < rows; ++row) {
+    for (int col = 0; col < cols; ++col) sums[col] += values[row][col];
+  }
+  std::copy_n(sums, cols, out);
+}
+
+// Calls a body, which make_body() gives each task, with every tile.
+template <int kTile, class Extents, class MakeBody>
+void for_each_tile(const Extents& extents, MakeBody&& make_body) {
+  const int64_t tiles = tile_count(extents, kTile, kTile);
+  if (tiles == 0) return;
+  check_tile_count(tiles);
+  const int64_t grain = kElementsPerTask / (at_most(extents.rows, kTile) * at_most(extents.cols, kTile));
+  cpu::parallel_for(tiles, grain, [&](int64_t begin, int64_t end) {
+    const auto body = make_body();
+    for (int64_t index = begin; index < end; ++index) body(locate_tile<kTile, kTile, true>(extents, index));
+  });
 }
 
 // The value of each of the 256 codes.

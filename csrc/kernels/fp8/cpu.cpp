@@ -49,10 +49,7 @@ class TileBuffer {
 
   template <int kSize>
   void store(const Plane& plane, bool transposed) {
-    if (!plane.data) return;
-    Window from = buffered<kSize>();
-    if (transposed) std::swap(from.row_stride, from.col_stride);
-    copy_window<kSize>(from, (transposed ? tile_.transposed() : tile_).in(plane));
+    if (plane.data) store_tile<kSize>(buffered<kSize>(), tile_, plane, transposed);
   }
 
   void load() {
@@ -93,11 +90,7 @@ class TileBuffer {
       raise_to(*reinterpret_cast<int*>(operands_.amax), largest);
     }
     if (has_column_sums(options_.mode)) {
-      double sums[kTile] = {};
-      for (int row = 0; row < rows; ++row) {
-        for (int col = 0; col < cols; ++col) sums[col] += values_[row][col];
-      }
-      std::copy_n(sums, cols, options_.partial_sums + tile_.row / kTile * operands_.cols + tile_.col);
+      sum_columns(values_, tile_, options_.partial_sums + tile_.row / kTile * operands_.cols + tile_.col);
     }
     if (!operands_.scale) return;
     encode([scale = *operands_.scale](int, int) { return scale; });
@@ -152,15 +145,10 @@ class TileBuffer {
 };
 
 void process_tiles(const Options& options, const Operands& operands) {
-  const int64_t tiles = tile_count(operands, kTile, kTile);
-  if (tiles == 0) return;
-  check_tile_count(tiles);
-  const int64_t grain = kElementsPerTask / (at_most(operands.rows, kTile) * at_most(operands.cols, kTile));
   with_any_element(options.input, [&]<Element kInput>() {
-    cpu::parallel_for(tiles, grain, [&](int64_t begin, int64_t end) {
-      const auto buffer = std::make_unique<TileBuffer<kInput>>(options, operands);
-      for (int64_t index = begin; index < end; ++index)
-        buffer->process(locate_tile<kTile, kTile, true>(operands, index));
+    for_each_tile<kTile>(operands, [&] {
+      auto buffer = std::make_unique<TileBuffer<kInput>>(options, operands);
+      return [buffer = std::move(buffer)](const Tile& tile) { buffer->process(tile); };
     });
   });
 }

@@ -4,7 +4,6 @@
 
 #include <memory>
 
-#include "device/tile.h"
 #include "kernels/mxfp8/layout.h"
 
 namespace tilewright::mxfp8 {
@@ -12,18 +11,6 @@ namespace {
 
 constexpr int kTile = Scales::kPanelLines;  // so that no tile is all padding
 static_assert(kTile == kRowsPerPartialSum);
-
-// Calls a body, which make_body() gives each task, with every tile.
-template <class MakeBody>
-void for_each_tile(const Extents& extents, MakeBody&& make_body) {
-  const int64_t tiles = tile_count(extents, kTile, kTile);
-  check_tile_count(tiles);
-  const int64_t grain = kElementsPerTask / (at_most(extents.rows, kTile) * at_most(extents.cols, kTile));
-  cpu::parallel_for(tiles, grain, [&](int64_t begin, int64_t end) {
-    const auto body = make_body();
-    for (int64_t index = begin; index < end; ++index) body(locate_tile<kTile, kTile, true>(extents, index));
-  });
-}
 
 // One thread's working space for a tile.
 template <Element kInput>
@@ -39,7 +26,10 @@ class TileBuffer {
       load(row);
       std::fill(values_[row] + tile_.cols, values_[row] + round_up(tile_.cols, kBlockSize), 0.f);
     }
-    if (problem_.mode == Mode::kSums) sum_columns();
+    if (problem_.mode == Mode::kSums) {
+      const int64_t part = tile_.layer * ceil_div(problem_.extents.rows, kTile) + tile_.row / kTile;
+      sum_columns(values_, tile_, partial_sums_ + part * problem_.extents.cols + tile_.col);
+    }
     if (problem_.along_rows.data.data) quantize_rows(padded);
     if (problem_.along_cols.data.data) quantize_columns(padded);
   }
@@ -77,16 +67,6 @@ class TileBuffer {
       for (int col = 0; col < first_half; ++col) values[col] = gradients(col).of_gate;
       for (int col = first_half; col < cols; ++col) values[col] = gradients(col).of_up;
     });
-  }
-
-  void sum_columns() {
-    const int rows = tile_.rows, cols = tile_.cols;
-    double sums[kTile] = {};
-    for (int row = 0; row < rows; ++row) {
-      for (int col = 0; col < cols; ++col) sums[col] += values_[row][col];
-    }
-    const int64_t part = tile_.layer * ceil_div(problem_.extents.rows, kTile) + tile_.row / kTile;
-    std::copy_n(sums, cols, partial_sums_ + part * problem_.extents.cols + tile_.col);
   }
 
   uint32_t magnitude(int row, int col) const { return to_bits(values_[row][col]) & kMagnitudeBits; }
@@ -134,9 +114,7 @@ class TileBuffer {
   }
 
   void store(const Output& output) {
-    Window from{codes_, kPitch, 1, tile_.rows, tile_.cols};
-    if (output.transposed) std::swap(from.row_stride, from.col_stride);
-    copy_window<1>(from, (output.transposed ? tile_.transposed() : tile_).in(output.data));
+    store_tile<1>({codes_, kPitch, 1, tile_.rows, tile_.cols}, tile_, output.data, output.transposed);
   }
 
   const Quantize& problem_;
@@ -179,7 +157,7 @@ void run_on_cpu(const Quantize& given) {
     simplify(problem);
     partial_sums.resize(partial_sum_rows(problem) * problem.extents.cols);
     with_float_element(problem.input, [&]<Element kInput>() {
-      for_each_tile(problem.padded_extents(), [&] {
+      for_each_tile<kTile>(problem.padded_extents(), [&] {
         auto buffer = std::make_unique<TileBuffer<kInput>>(problem, partial_sums.data());
         return [buffer = std::move(buffer)](const Tile& tile) { buffer->process(tile); };
       });
@@ -194,7 +172,8 @@ void run_on_cpu(const Dequantize& given) {
   Dequantize problem = given;
   simplify(problem);
   with_float_element(problem.output, [&]<Element kOutput>() {
-    for_each_tile(problem.extents, [&] { return [&](const Tile& tile) { dequantize_tile<kOutput>(problem, tile); }; });
+    for_each_tile<kTile>(problem.extents,
+                         [&] { return [&](const Tile& tile) { dequantize_tile<kOutput>(problem, tile); }; });
   });
 }
 
