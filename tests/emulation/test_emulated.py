@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from tests.emulation.build import CHIPS, build
-from tests.fp8.reference import E4M3, E5M2, FORMATS, as_matrix, every_format, every_input, random_values, scalar
+from tests.fp8.reference import (
+    E4M3,
+    E5M2,
+    FORMATS,
+    assert_sums_columns,
+    every_format,
+    every_input,
+    random_values,
+    scalar,
+)
 from tests.gemm.cases import Segments, every_precision
 from tests.helpers.accuracy import assert_error_rule
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
@@ -29,11 +38,6 @@ def emulated(request, libraries, monkeypatch):
 
 def assert_equals_cpu(emulated, run):
     assert_same_bits(run(emulated), run(CPU))
-
-
-def assert_sums_columns(sums, values):
-    matrix = as_matrix(values)
-    assert_error_rule(sums, matrix.double().sum(0), matrix.sum(0), matrix.double().abs().sum(0))
 
 
 def with_special_values(x):

@@ -1,13 +1,24 @@
 """The casts by their definition, on ml_dtypes and NumPy."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
+
+from tests.helpers.accuracy import assert_error_rule
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FORMATS = [E4M3, E5M2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 INPUTS = [torch.bfloat16, torch.float16, torch.float32]
+ACTIVATIONS = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 FLOAT32_MAX = np.finfo(np.float32).max
 
 
@@ -34,6 +45,11 @@ def random_values(shape, source, device):
 
 def as_matrix(tensor):
     return tensor.reshape(tensor.shape[:-1].numel(), *tensor.shape[-1:] or [1])
+
+
+def assert_sums_columns(sums, values):
+    matrix = as_matrix(values)
+    assert_error_rule(sums, matrix.double().sum(0), matrix.sum(0), matrix.double().abs().sum(0))
 
 
 def transposed(tensor):

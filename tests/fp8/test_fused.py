@@ -1,23 +1,23 @@
 """Cast-transposes with the bias gradient, and with an activation's derivative."""
 
-from functools import partial
-
 import pytest
 import torch
-from torch.nn import functional
 
 import tilewright as tw
 from tests.fp8 import reference
-from tests.fp8.reference import E5M2, as_matrix, every_input, random_values, scalar, transposed
+from tests.fp8.reference import (
+    ACTIVATIONS,
+    E5M2,
+    as_matrix,
+    assert_sums_columns,
+    every_input,
+    random_values,
+    scalar,
+    transposed,
+)
 from tests.helpers.accuracy import assert_error_rule
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 
-ACTIVATIONS = {
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 SHAPES = [(0, 64), (5, 0), (1, 1), (1481, 677), (512, 384), (3, 50, 48), (20000, 16)]
 
 
@@ -32,9 +32,9 @@ def test_bias_gradient(place, source, shape):
     grad, scale, amax = random_values(shape, source, place) / 64, scalar(50, place), scalar(0, place)
     with poisoned_allocations():
         data, data_t, sums = tw.fp8_cast_transpose_dbias(grad, scale, E5M2, amax)
-    expected, matrix = reference.cast(grad, scale, E5M2), as_matrix(grad)
+    expected = reference.cast(grad, scale, E5M2)
     assert_same_bits([data, data_t, amax], [expected, transposed(expected), reference.amax(grad)])
-    assert_error_rule(sums, matrix.double().sum(0), matrix.sum(0), matrix.double().abs().sum(0))
+    assert_sums_columns(sums, grad)
 
 
 @every_input

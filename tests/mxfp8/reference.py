@@ -1,22 +1,14 @@
 """MXFP8 by its definition, in float64 on NumPy and ml_dtypes."""
 
-from functools import partial
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
-from tests.fp8.reference import E4M3, E5M2, canonical_nan, name_of
+from tests.fp8.reference import ACTIVATIONS, E4M3, E5M2, canonical_nan, name_of
 
 E8M0 = torch.float8_e8m0fnu
 LARGEST_EXPONENT = {E4M3: 8, E5M2: 15}
-ACTIVATIONS = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 every_format = pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=name_of)
 every_rounding = pytest.mark.parametrize("rounding", ["ceil", "floor"])

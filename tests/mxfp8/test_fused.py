@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import tilewright as tw
-from tests.fp8.reference import E5M2, as_matrix, every_input, random_values
-from tests.helpers.accuracy import assert_error_rule
+from tests.fp8.reference import E5M2, assert_sums_columns, every_input, random_values
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 from tests.mxfp8 import reference
-from tests.mxfp8.reference import ACTIVATIONS, either_layout
+from tests.mxfp8.reference import either_layout
 
-every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+every_activation = pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 GATED_SHAPES = [(0, 8), (3, 0), (1, 1), (133, 67), (96, 40), (130, 96), (2, 144, 192)]
 
 
@@ -22,10 +21,10 @@ def test_bias_gradient(device, source, shape, swizzle):
     with poisoned_allocations():
         *rows, row_sums = tw.mxfp8_quantize_dbias(grad, E5M2, "floor", swizzle)
         *both, both_sums = tw.mxfp8_quantize_both_dbias(grad, E5M2, "floor", swizzle)
-    expected, matrix = reference.quantize_both(grad, E5M2, "floor", swizzle), as_matrix(grad)
+    expected = reference.quantize_both(grad, E5M2, "floor", swizzle)
     assert_same_bits([*rows, *both], [*expected[:2], *expected])
     for sums in (row_sums, both_sums):
-        assert_error_rule(sums, matrix.double().sum(0), matrix.sum(0), matrix.double().abs().sum(0))
+        assert_sums_columns(sums, grad)
 
 
 def assert_quantizes(results, exact, slack, swizzle):

@@ -46,16 +46,17 @@ class Settings:
         return f"{self.backend} back end{targets}; families: {', '.join(self.families)}; jobs: {self.jobs}"
 
 
+def find_compiler(name: str, home_variable: str, usual_home: str) -> str | None:
+    home = os.environ.get(home_variable)
+    return shutil.which(name, path=f"{home}/bin" if home else None) or shutil.which(name, path=f"{usual_home}/bin")
+
+
 def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    return shutil.which("nvcc", path=f"{home}/bin" if home else None) or shutil.which(
-        "nvcc", path="/usr/local/cuda/bin"
-    )
+    return find_compiler("nvcc", "CUDA_HOME", "/usr/local/cuda")
 
 
 def find_hipcc() -> str | None:
-    home = os.environ.get("ROCM_PATH")
-    return shutil.which("hipcc", path=f"{home}/bin" if home else None) or shutil.which("hipcc", path="/opt/rocm/bin")
+    return find_compiler("hipcc", "ROCM_PATH", "/opt/rocm")
 
 
 def choose_backend() -> tuple[str, str | None]:

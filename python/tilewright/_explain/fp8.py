@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops import fp8_blockwise, fp8_casts, fp8_scales
-from .planes import as_stack, choose, plane
+from .planes import as_stack, choose, float_element, plane
 from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
 
 
@@ -38,14 +38,14 @@ _FORMS = {
     ]
 }
 _BLOCKS = {(1, 128): "run", (128, 128): "square", (1, -1): "line"}
-_MOVED_AS = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
+_MOVED_AS = {1: "uint8", 2: "bfloat16", 4: "float32"}
 
 
 class CastCall:
     """The arguments of a cast, as the planner sees them. `planner` is None if there is nothing to cast."""
 
     def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
-        self.name, self.form, host = name, _FORMS[name], host_module().fp8
+        self.form, host = _FORMS[name], host_module().fp8
         bound = inspect.signature(self.form.function).bind(*args, **kwargs)
         bound.apply_defaults()
         self.given = given = bound.arguments
@@ -59,12 +59,12 @@ class CastCall:
         source, target = self.inputs[0].dtype, given.get("dtype", torch.float8_e4m3fn)
         self.math = dtype_name(source) + (f" to {dtype_name(target)}" if "dtype" in given else "")
         if self.form.mode == "move":
-            source = choose(name, "x's element size", source.itemsize, _MOVED_AS)
+            element = host.Element.__members__[choose(name, "x's element size", source.itemsize, _MOVED_AS)]
         else:
-            choose(name, "x's dtype", source, dict.fromkeys([torch.bfloat16, torch.float16, torch.float32]))
+            element = float_element(name, source)
         self.planner = host.Call(
             host.Mode.__members__[self.form.mode],
-            host.Element.__members__[dtype_name(source)],
+            element,
             choose(name, "dtype", dtype_name(target), host.Format.__members__),
             host.Block.__members__[choose(name, "block", tuple(given.get("block", (1, 128))), _BLOCKS)],
             plane(as_stack(given["x"], False) if "activation" in given else None),

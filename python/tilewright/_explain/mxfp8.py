@@ -5,11 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..ops import mxfp8, mxfp8_fused
-from .planes import as_stack, choose, plane
+from .planes import as_stack, choose, float_element, plane
 from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
 
 _MODES: dict[Callable[..., Any], str] = {
@@ -43,8 +42,7 @@ def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs
         scales = as_stack(given["scales"], layered)
         plan = host.mxfp8.plan_dequantize(x.shape, plane(x), plane(scales), along_cols, swizzle)
     else:
-        floats = {dtype: dtype_name(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)}
-        element = host.fp8.Element.__members__[choose(name, "x's dtype", x.dtype, floats)]
+        element = float_element(name, x.dtype)
         half = x.shape[-1] // 2
         up = x[..., half:] if "gated" in mode else None
         grad = as_stack(given["grad"], layered) if mode == "gated_backward" else None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .plans import host_module, stand_in_address
+from .plans import dtype_name, host_module, stand_in_address
 
 
 def as_stack(tensor: Tensor, layered: bool) -> Tensor:
@@ -26,3 +26,8 @@ def choose(op: str, what: str, value: Any, choices: dict[Any, Any]) -> Any:
     if value not in choices:
         raise ValueError(f"{op}: {what} must be one of {', '.join(map(str, choices))}, got {value}")
     return choices[value]
+
+
+def float_element(op: str, dtype: torch.dtype) -> Any:
+    names = {choice: dtype_name(choice) for choice in (torch.bfloat16, torch.float16, torch.float32)}
+    return host_module().fp8.Element.__members__[choose(op, "x's dtype", dtype, names)]
