@@ -1,0 +1,5 @@
+"""torch.nn modules built on the operators."""
+
+from .ternary import TernaryEmbedding, TernaryLinear
+
+__all__ = ["TernaryEmbedding", "TernaryLinear"]
