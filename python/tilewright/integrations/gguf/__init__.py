@@ -1,0 +1,76 @@
+"""Opens GGUF files, those with ternary and rotated weights included. Needs ``pip install tilewright[gguf]``."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ...nn import TernaryEmbedding, TernaryLinear
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+__all__ = ["from_gguf", "load", "read_metadata"]
+
+
+@contextlib.contextmanager
+def _explained_errors(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{error}. GGUF files need an extra: pip install 'tilewright[gguf]'"
+        raise ModuleNotFoundError(message, name=error.name) from error
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from error
+
+
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's keys, with numbers, strings and lists as their values. No weight is read."""
+    with _explained_errors(path):
+        from ._reader import Reader
+
+        return Reader(path).metadata
+
+
+def load(
+    path: str | os.PathLike[str], device: torch.device | str = "cpu"
+) -> tuple[dict[str, TernaryLinear | TernaryEmbedding | Tensor], dict[str, Any]]:
+    """The file's tensors by name, and its metadata.
+
+    A ternary ``token_embd.weight`` becomes a :class:`TernaryEmbedding` and any other ternary matrix a
+    :class:`TernaryLinear`, each with its rotation and without a bias. The rest become plain tensors: in float32 if they
+    were quantised or rotated, with the rotation multiplied in, and otherwise as they are stored.
+
+    On the CPU, whatever needs no conversion stays mapped, so the file must not change while it is in use.
+
+    Raises:
+        ValueError: The file is damaged or unsupported. The message names the key or the tensor.
+    """
+    with _explained_errors(path):
+        from ._weights import Weights
+
+        weights = Weights(path, torch.device(device))
+        return weights.load_all(), dict(weights.metadata)
+
+
+def from_gguf(
+    path: str | os.PathLike[str], device: torch.device | str = "cpu", dtype: torch.dtype = torch.bfloat16
+) -> "PreTrainedModel":
+    """A transformers causal language model, ready for inference, from a ``llama`` or ``qwen3`` file.
+
+    Args:
+        dtype: Of the activations and of the weights that are not ternary: bfloat16, float16 or float32.
+
+    Raises:
+        ValueError: As for :func:`load`, or the file does not describe a whole model of those architectures.
+    """
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+    with _explained_errors(path):
+        from ._model import build_model
+        from ._weights import Weights
+
+        return build_model(Weights(path, torch.device(device)), dtype)
