@@ -12,7 +12,7 @@ import torch
 
 from tilewright.integrations.gguf import from_gguf, load
 
-HEADROOM = 512 << 20
+HEADROOM = 128 << 20
 
 
 def status(field):

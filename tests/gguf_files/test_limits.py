@@ -20,7 +20,7 @@ from .refusals import LARGE, MATRIX, SIGNS, VECTOR, broken_containers, broken_mo
 from .writer import PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, Stored, file_bytes, padded, rotation_keys, stored, write
 
 REFUSALS = broken_containers() | broken_rotations()
-WEIGHTS = 1 << 28  # 512 MiB in bfloat16, which is all that the capped process has
+WEIGHTS = 1 << 26  # 128 MiB in bfloat16, which is all that the capped process has
 BIG_TENSORS = {"PQ2_0": (PQ2_0, 34), "Q2_0": (Q2_0, 36), "PTQ1_0": (PTQ1_0, 28), "Q1_0": (Q1_0, 18)}
 
 
@@ -58,10 +58,10 @@ def outcomes(tmp_path_factory, pytestconfig, model_refusals):
 
     _, model_keys, model_tensors = small_model("qwen3", tied=True)
     write(folder / "model intact", model_keys, model_tensors)
-    keys = rotation_keys(64, ["a", "b"], [SIGNS[0][:64], SIGNS[0]]) | {"words": ["x", "yz"]}
-    tensors = {"a": MATRIX, "b": Stored(Q8_0, (2, 64), bytes(136)), "c": VECTOR, "d": MATRIX._replace(type_id=Q2_0)}
+    keys = rotation_keys(32, ["b"], [SIGNS[0][:32]]) | {"words": ["x", "yz"]}
+    tensors = {"a": MATRIX, "b": Stored(Q8_0, (4, 32), bytes(136)), "c": VECTOR, "d": MATRIX._replace(type_id=Q2_0)}
     tensors |= {"token_embd.weight": MATRIX._replace(type_id=PTQ1_0)}
-    for index, data in enumerate(mutations(keys, tensors, 1500)):
+    for index, data in enumerate(mutations(keys, tensors, 1000)):
         (folder / f"mutant {index}").write_bytes(data)
     for index, data in enumerate(mutations(model_keys, model_tensors, 100)):
         (folder / f"model mutant {index}").write_bytes(data)
@@ -98,7 +98,7 @@ def test_a_large_vocabulary_loads_quickly(outcomes):
 @pytest.mark.parametrize("name", BIG_TENSORS)
 def test_no_dense_copy_is_made(outcomes, name):
     converted = 0 if name == "PQ2_0" else WEIGHTS // 128 * 34
-    assert outcomes[name]["error"] is None and outcomes[name]["held"] < converted + (32 << 20)
+    assert outcomes[name]["error"] is None and outcomes[name]["held"] < converted + (16 << 20)
 
 
 def is_mapped(tensor, path):

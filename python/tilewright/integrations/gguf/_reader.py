@@ -48,9 +48,9 @@ class Reader(GGUFReader):
 
     def _name_at(self, offset: int) -> str:
         self._check_count("bytes of a name", int(self._get(offset, np.uint64)[0]), offset + 8, 1, MAX_NAME_BYTES)
-        name = self._get_str(offset)[1].tobytes().decode()
+        name = self._get_str(offset)[1].tobytes().decode(errors="surrogateescape")
         if not name.isprintable():  # names go into messages
-            raise ValueError(f"the name at byte {offset} must be printable, got {name!a}")
+            raise ValueError(f"the name at byte {offset} must be printable UTF-8, got {name!a}")
         return name
 
     def _build_fields(self, offs: int, count: int) -> int:

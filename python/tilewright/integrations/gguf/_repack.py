@@ -7,8 +7,16 @@ from torch import Tensor
 
 from ._tensor_table import PQ2_0, PTQ1_0, Q1_0, Q2_0, StoredTensor, TensorType
 
-_SLAB_BLOCKS = 1 << 14  # 2 MiB as a byte for each weight
+_SLAB_BLOCKS = 1 << 14
 _FOUR_ZEROS = 0x55
+
+# For each byte of Q1_0, its eight codes. For each of PTQ1_0, its five base-3 digits, with digit n in byte n.
+_CODES_OF_BITS = torch.tensor(
+    [sum((byte >> n & 1) << 2 * n + 1 for n in range(8)) for byte in range(256)], device="cpu"
+).short()
+_DIGITS = torch.tensor(
+    [sum((byte * 3**n % 256 * 3 >> 8) << 8 * n for n in range(5)) for byte in range(256)], device="cpu"
+)
 
 
 def packed_weights(tensor: StoredTensor, device: torch.device) -> tuple[Tensor, int]:
@@ -23,23 +31,22 @@ def packed_weights(tensor: StoredTensor, device: torch.device) -> tuple[Tensor, 
     return packed.view(len(rows), -1), PQ2_0.block_weights
 
 
-def _pack_codes(codes: Tensor) -> Tensor:
-    """From a byte to two bits for each code. The shifts gather four bytes' low bits in the lowest byte."""
-    words = codes.view(torch.int32)
-    words = words | words >> 6
-    return (words | words >> 12).to(torch.uint8)
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.to(indices.device).index_select(0, indices.int().flatten()).view(indices.shape)
 
 
 def _from_q1_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    bits = blocks[:, 2:, None] >> torch.arange(8, dtype=torch.uint8, device=blocks.device) & 1
-    return blocks[:, :2], _pack_codes(2 * bits.flatten(1))
+    return blocks[:, :2], _look_up(_CODES_OF_BITS, blocks[:, 2:]).view(torch.uint8)
 
 
 def _from_ptq1_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    # A byte is a base-3 fraction of 256. A product that wraps drops its leading digits, and the next is then its third.
-    runs = ((blocks[:, :16], 5), (blocks[:, 16:24], 5), (blocks[:, 24:26], 4))
-    fractions = torch.cat([run * 3**digit for run, digits in runs for digit in range(digits)], dim=1)
-    return blocks[:, 26:], _pack_codes((fractions.short() * 3 >> 8).to(torch.uint8))
+    """Neighbouring bytes hold neighbouring weights, so digit n of four bytes makes one byte of codes."""
+    digits = _look_up(_DIGITS, blocks[:, :26])
+    pairs = digits[:, 0::2].add(digits[:, 1::2], alpha=4)
+    fours = pairs[:, 0:12:2].add(pairs[:, 1:12:2], alpha=16).view(torch.uint8).view(-1, 6, 8)[:, :, :5]
+    last = pairs.view(torch.uint8)[:, -8:-4]  # the last two bytes have four digits, and need two for a byte of codes
+    runs = [fours[:, :4].mT.flatten(1), fours[:, 4:].mT.flatten(1), last[:, 0::2].add(last[:, 1::2], alpha=16)]
+    return blocks[:, 26:], torch.cat(runs, dim=1)
 
 
 def _scales_of_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
