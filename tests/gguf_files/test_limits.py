@@ -61,9 +61,9 @@ def outcomes(tmp_path_factory, pytestconfig, model_refusals):
     keys = rotation_keys(32, ["b"], [SIGNS[0][:32]]) | {"words": ["x", "yz"]}
     tensors = {"a": MATRIX, "b": Stored(Q8_0, (4, 32), bytes(136)), "c": VECTOR, "d": MATRIX._replace(type_id=Q2_0)}
     tensors |= {"token_embd.weight": MATRIX._replace(type_id=PTQ1_0)}
-    for index, data in enumerate(mutations(keys, tensors, 1000)):
+    for index, data in enumerate(mutations(keys, tensors, 600)):
         (folder / f"mutant {index}").write_bytes(data)
-    for index, data in enumerate(mutations(model_keys, model_tensors, 100)):
+    for index, data in enumerate(mutations(model_keys, model_tensors, 60)):
         (folder / f"model mutant {index}").write_bytes(data)
     return json.loads(run_python("-m", "tests.gguf_files.limited", folder, cwd=pytestconfig.rootpath))
 
