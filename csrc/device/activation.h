@@ -21,11 +21,13 @@ TW_DEVICE float reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
+TW_DEVICE float reciprocal_root(float value) { return rsqrtf(value); }
 #elif defined(__HIP_DEVICE_COMPILE__)  // the build forbids contraction
 TW_DEVICE float multiply(float a, float b) { return a * b; }
 TW_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 TW_DEVICE float exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 TW_DEVICE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+TW_DEVICE float reciprocal_root(float value) { return 1 / __builtin_sqrtf(value); }
 #else
 TW_HOST_DEVICE float multiply(float a, float b) { return a * b; }
 TW_HOST_DEVICE float multiply_add(float a, float b, float c) { return a * b + c; }
@@ -39,6 +41,7 @@ TW_HOST_DEVICE float exp2(float value) {
   return series * from_bits((to_bits(rounded) + 127) << 23);
 }
 TW_HOST_DEVICE float reciprocal(float value) { return 1 / value; }
+TW_HOST_DEVICE float reciprocal_root(float value) { return 1 / sqrtf(value); }
 #endif
 
 inline constexpr float kLog2E = 1.44269504f;

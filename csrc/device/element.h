@@ -102,6 +102,22 @@ TW_HOST_DEVICE uint32_t narrow(float value) {
 #endif
 }
 
+// Two 16-bit elements in a word, `low` at the lower address.
+template <Element kElement>
+TW_HOST_DEVICE uint32_t narrow_pair(float low, float high) {
+#if defined(__CUDA_ARCH__)
+  uint32_t pair;
+  if constexpr (kElement == Element::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+#else
+  return narrow<kElement>(low) | narrow<kElement>(high) << 16;
+#endif
+}
+
 template <int kBytes>
 struct Unsigned {
   using Type = uint32_t;
@@ -119,6 +135,16 @@ struct Unsigned<1> {
 template <int kBytes>
 TW_HOST_DEVICE auto& bits_at(char* address) {
   return *reinterpret_cast<typename Unsigned<kBytes>::Type*>(address);
+}
+
+template <Element kElement>
+TW_HOST_DEVICE float load_element(char* address) {
+  return widen<kElement>(bits_at<element_bytes(kElement)>(address));
+}
+
+template <Element kElement>
+TW_HOST_DEVICE void store_element(char* address, float value) {
+  bits_at<element_bytes(kElement)>(address) = narrow<kElement>(value);
 }
 
 }  // namespace tilewright

@@ -1,4 +1,4 @@
-// Maxima across threads. The bits of magnitudes order as the values do, with NaN above infinity.
+// Sums and maxima across threads. The bits of magnitudes order as the values do, with NaN above infinity.
 #pragma once
 
 #include "device/host_device.h"
@@ -18,6 +18,18 @@ TW_DEVICE uint32_t from_other_lane(uint32_t value, int distance) {
 #else
   return __shfl_xor_sync(~0u, value, distance);
 #endif
+}
+
+TW_DEVICE float from_other_lane(float value, int distance) {
+  return __uint_as_float(from_other_lane(__float_as_uint(value), distance));
+}
+
+// Gives each run of kLanes lanes its sum, with the same bits in each lane.
+template <int kLanes>
+TW_DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) value += from_other_lane(value, distance);
+  return value;
 }
 
 // Gives each run of `lanes` lanes its maximum.

@@ -13,6 +13,12 @@ TW_DEVICE uint32_t shared_address(const void* pointer) {
 // wgmma call the 128-byte swizzle. The same unit of eight consecutive lines covers every bank.
 TW_DEVICE uint32_t swizzled(int line, int unit) { return line * 128 + ((unit ^ (line & 7)) << 4); }
 
+TW_DEVICE uint16_t load_shared_halfword(uint32_t address) {
+  uint16_t halfword;
+  asm volatile("ld.shared.b16 %0, [%1];" : "=h"(halfword) : "r"(address));
+  return halfword;
+}
+
 TW_DEVICE void load_shared(uint32_t address, uint32_t& word) {
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address));
 }
@@ -47,14 +53,21 @@ TW_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
   }
 }
 
-// Fills kBytes (4 or 16) at `address` with `valid_bytes` of `source` and then zeros.
+// The first two of those, from the addresses of lanes 0 to 15.
+TW_DEVICE void load_matrices(uint32_t (&words)[2], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.x2.m8n8.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(address));
+}
+
+// Fills kBytes (4, 8 or 16) at `address` with `valid_bytes` of `source` and then zeros.
 template <int kBytes>
-TW_DEVICE void copy_async(uint32_t address, const void* source, int valid_bytes) {
+TW_DEVICE void copy_async(uint32_t address, const void* source, int valid_bytes = kBytes) {
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                  "r"(valid_bytes));
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(source), "r"(valid_bytes));
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(kBytes), "r"(valid_bytes));
   }
 }
 
@@ -63,6 +76,15 @@ TW_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int kPending>
 TW_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a count that is known only at run time, up to kMost.
+template <int kMost>
+TW_DEVICE void wait_for_copies(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return wait_for_copies<kMost - 1>(pending);
+  }
+  wait_for_copies<kMost>();
 }
 
 }  // namespace tilewright

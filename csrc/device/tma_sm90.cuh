@@ -9,8 +9,10 @@
 #include <string>
 
 #include "device/barrier_sm90.cuh"
+#include "device/plane.h"
 #include "runtime/launch.cuh"
 #include "runtime/matrix.h"
+#include "runtime/tune.h"
 
 namespace tilewright {
 
@@ -49,11 +51,27 @@ class TensorMap {
                      {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, box_rows);
   }
 
+  // Of 4-byte words, in boxes of any shape that land as they are. Each array lists columns, rows and layers.
+  static TensorMap of_words(const Plane& plane, const cuuint64_t (&sizes)[3], const cuuint32_t (&box)[3]) {
+    return TensorMap(plane.data, 4, {sizes[0], sizes[1], sizes[2], 1},
+                     {cuuint64_t(plane.row_stride), cuuint64_t(plane.layer_stride), 0}, {box[0], box[1], box[2], 1},
+                     CU_TENSOR_MAP_SWIZZLE_NONE);
+  }
+
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
 
   TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier) const {
     cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), kOrdinaryEviction, box, at.col, at.row,
                                  at.layer, at.wrap);
+  }
+
+  TW_DEVICE void load_once(void* box, BoxCorner at, Barrier& barrier, int once) const {
+    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), once ? static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST) : kOrdinaryEviction, box, at.col, at.row,
+                                 at.layer, at.wrap);
+  }
+
+  TW_DEVICE void prefetch_to_l2(BoxCorner at) const {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, at.col, at.row, at.layer, at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
@@ -70,19 +88,23 @@ class TensorMap {
  private:
   static constexpr auto kOrdinaryEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int box_rows) {
+  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int box_rows)
+      : TensorMap(matrix.data, element_bytes(matrix.dtype), sizes, strides,
+                  {128u / element_bytes(matrix.dtype), cuuint32_t(box_rows), 1, 1}, CU_TENSOR_MAP_SWIZZLE_128B) {}
+
+  TensorMap(char* data, int bytes, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
+            const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle) {
     static const auto encode = [] {
       void* function = nullptr;
       check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
                  "looking up the tensor map encoder");
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
-    const cuuint32_t bytes = element_bytes(matrix.dtype);
-    const cuuint32_t box[] = {128 / bytes, cuuint32_t(box_rows), 1, 1}, steps[] = {1, 1, 1, 1};
+    const cuuint32_t steps[] = {1, 1, 1, 1};
     const CUresult status =
-        encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, matrix.data,
-               sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, data,
+               sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               swizzle ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CUtensorMapL2promotion(tune("T_PROMO", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
     }

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "ops/tensors.h"
+#include "runtime/switches.h"
 
 namespace tilewright::ops {
 
@@ -77,6 +78,13 @@ inline bool same_device(const Tensor& a, const Tensor& b) {
   return a.is_cpu() ? b.is_cpu() : b.is_cuda() && a.get_device_index() == b.get_device_index();
 }
 
+// The tensor on the CPU. One on a GPU is fetched only if the user has agreed to wait for that.
+inline std::optional<Tensor> values_to_check(const Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  if (!check_device_arguments()) return std::nullopt;
+  return torch::stable::to(tensor, torch::stable::Device(torch::stable::DeviceType::CPU));
+}
+
 struct Checks {
   const char* op;
 
@@ -91,6 +99,16 @@ struct Checks {
   void rank(const Argument& argument, int64_t rank, const char* dims) const {
     if (argument.tensor.dim() != rank) {
       fail(argument, " must be ", rank, "-D ", dims, ", got shape ", shape_text(argument.tensor.sizes()));
+    }
+  }
+
+  void has_rows(const Argument& argument) const {
+    if (argument.tensor.dim() == 0) fail(argument, " must have one dimension or more, got shape []");
+  }
+
+  void indices(const Argument& argument) const {
+    if (argument.tensor.scalar_type() != ScalarType::Int && argument.tensor.scalar_type() != ScalarType::Long) {
+      fail(argument, " must be int32 or int64, got ", dtype_text(argument.tensor));
     }
   }
 

@@ -7,7 +7,6 @@
 
 #include "ops/checks.h"
 #include "ops/executor.h"
-#include "runtime/switches.h"
 
 namespace tilewright::ops {
 namespace {
@@ -31,9 +30,7 @@ void check_ptr_values(const Checks& check, const gemm::Offsets& ptr, int64_t row
 int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument& rows) {
   check.dense({"ptr", ptr});
   check.rank({"ptr", ptr}, 1, "[G + 1]");
-  if (ptr.scalar_type() != ScalarType::Int && ptr.scalar_type() != ScalarType::Long) {
-    check.fail("ptr must be int32 or int64, got ", dtype_text(ptr));
-  }
+  check.indices({"ptr", ptr});
   if (!ptr.is_cpu() && !same_device(rows.tensor, ptr)) {
     check.fail("ptr must be on the CPU or the device of ", rows, ", ", device_text(rows.tensor), ", got ",
                device_text(ptr));
@@ -41,12 +38,7 @@ int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument& rows) 
   if (ptr.size(0) < 1 || ptr.size(0) > gemm::kMaxGroups + 1) {
     check.fail("ptr must have G + 1 entries, with G within 0..", gemm::kMaxGroups, ", got ", ptr.size(0));
   }
-  if (ptr.is_cpu()) {
-    check_ptr_values(check, as_offsets(ptr), rows.tensor.size(0));
-  } else if (check_device_arguments()) {
-    const Tensor copy = torch::stable::to(ptr, torch::stable::Device(torch::stable::DeviceType::CPU));
-    check_ptr_values(check, as_offsets(copy), rows.tensor.size(0));
-  }
+  if (const auto readable = values_to_check(ptr)) check_ptr_values(check, as_offsets(*readable), rows.tensor.size(0));
   return ptr.size(0) - 1;
 }
 

@@ -26,6 +26,18 @@ void check_cuda(cudaError_t status, const char* action) {
   throw std::runtime_error(message);
 }
 
+static __global__ void clear_counter(uint32_t* counter) {
+  let_next_kernel_start();
+  *counter = 0;
+}
+
+// The chip does not tell: it may be running code that the driver compiled from sm_80's PTX, which has no wait in it.
+static bool loaded_code_waits() {
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(clear_counter)), "loading the kernels");
+  return attributes.ptxVersion >= 90;
+}
+
 static DeviceInfo describe_device(int index) {
   const auto attribute = [index](cudaDeviceAttr name) {
     int value = 0;
@@ -43,18 +55,22 @@ static DeviceInfo describe_device(int index) {
     throw std::runtime_error("tilewright needs a GPU of compute capability 8.0 or later, got " +
                              std::to_string(capability / 10) + "." + std::to_string(capability % 10));
   }
-  return {capability, attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+  return {.capability = capability,
+          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          .dependent_launch = loaded_code_waits()};
 }
 
 DeviceInfo activate_device(int index) {
   // torch binds no context to a new thread that stays on device 0, and the driver's calls need one.
   check_cuda(cudaSetDevice(index), "selecting the device");
   thread_local int described = -1;
-  thread_local DeviceInfo info;
-  if (index != described) info = describe_device(index);
+  thread_local DeviceInfo properties;
+  if (index != described) properties = describe_device(index);
   described = index;
+  DeviceInfo info = properties;
   info.hopper_kernels = use_hopper_kernels(info.capability);
+  info.dependent_launch &= use_dependent_launch() && info.hopper_kernels;
   return info;
 }
 
@@ -70,7 +86,7 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.starts_early) {
+  if (shape.starts_early && gpu.info.dependent_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -86,11 +102,6 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
 
 void clear(const Gpu& gpu, void* data, size_t bytes) {
   check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing memory");
-}
-
-static __global__ void clear_counter(uint32_t* counter) {
-  let_next_kernel_start();
-  *counter = 0;
 }
 
 uint32_t* zeroed_counter(Gpu& gpu) {

@@ -13,6 +13,7 @@ struct DeviceInfo {
   int shared_bytes = 0;  // per multiprocessor
   bool hopper_kernels = false;
   bool amd = false;
+  bool dependent_launch = false;
 };
 
 // One operator call on one GPU. Its memory comes from torch's allocator and is ordered on `stream`.

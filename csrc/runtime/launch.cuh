@@ -18,7 +18,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;       // the same on every launch of a kernel
   int cluster = 0;            // blocks per cluster, for a kernel that uses cluster instructions
-  bool starts_early = false;  // see device/dependent_launch.cuh; Hopper and later
+  bool starts_early = false;  // where the device has dependent launch: see device/dependent_launch.cuh
 };
 
 // `arguments` points to each of the kernel's.
@@ -35,7 +35,7 @@ template <auto kKernel, class... Arguments>
 void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... arguments) {
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t device_bit = gpu.index < 64 ? uint64_t{1} << gpu.index : 0;
-  if (shape.shared_bytes > 0 && !(prepared_devices.load() & device_bit)) {
+  if (shape.shared_bytes > 0 /*TUNE*/) {
     check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     shape.shared_bytes),
                "reserving shared memory");

@@ -13,6 +13,7 @@ from .ops.fp8_casts import (
 )
 from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
 from .ops.gemm import grouped_matmul, segment_matmul
+from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from .ops.library import LIBRARY_PATH
 from .ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize, mxfp8_quantize_both
 from .ops.mxfp8_fused import (
@@ -23,6 +24,7 @@ from .ops.mxfp8_fused import (
     mxfp8_quantize_gated,
     mxfp8_quantize_gated_backward,
 )
+from .ops.ternary import pq2_dequantize, pq2_embedding, pq2_linear, pq2_quantize
 
 __version__ = "0.1.0"
 
@@ -32,6 +34,7 @@ __all__ = [
     "Explanation",
     "Gpu",
     "KernelChoice",
+    "add_rms_norm_hadamard",
     "explain",
     "fp8_amax",
     "fp8_cast",
@@ -45,6 +48,7 @@ __all__ = [
     "fp8_scale_from_amax",
     "fp8_update_scales",
     "grouped_matmul",
+    "hadamard",
     "mxfp8_dequantize",
     "mxfp8_quantize",
     "mxfp8_quantize_both",
@@ -54,6 +58,14 @@ __all__ = [
     "mxfp8_quantize_dbias",
     "mxfp8_quantize_gated",
     "mxfp8_quantize_gated_backward",
+    "pq2_dequantize",
+    "pq2_embedding",
+    "pq2_linear",
+    "pq2_quantize",
+    "rms_norm",
+    "rms_norm_hadamard",
     "segment_matmul",
+    "swiglu",
+    "swiglu_hadamard",
     "transpose",
 ]

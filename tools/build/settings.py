@@ -12,6 +12,7 @@ CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
 SHARED_KERNELS = "common"  # a folder of csrc/kernels that is no family
+NEEDED_FAMILIES = {"ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
 
@@ -121,7 +122,7 @@ def choose_families() -> list[str]:
     requested = listed(os.environ.get("TILEWRIGHT_FAMILIES", "")) or known
     if not set(requested) <= set(known):
         raise ValueError(f"TILEWRIGHT_FAMILIES must be among {known}, got {requested}")
-    return sorted(set(requested))
+    return sorted({*requested, *(needed for family in requested for needed in NEEDED_FAMILIES.get(family, []))})
 
 
 def choose_jobs() -> int:

@@ -1,4 +1,4 @@
-// What the FP8 and MXFP8 families share on the host.
+// What the memory-bound families share on the host.
 #pragma once
 
 #include <string>
@@ -21,7 +21,7 @@ void with_any_element(Element element, Body&& body) {
 
 inline void check_tile_count(int64_t tiles) {
   if (tiles > INT32_MAX) {
-    throw std::runtime_error("tilewright: a cast may have up to 2^31 - 1 tiles, got " + std::to_string(tiles));
+    throw std::runtime_error("tilewright: a call may have up to 2^31 - 1 tiles, got " + std::to_string(tiles));
   }
 }
 

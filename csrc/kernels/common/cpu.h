@@ -1,4 +1,4 @@
-// The loops that the FP8 and MXFP8 families share on the CPU.
+// The loops that the memory-bound families share on the CPU.
 #pragma once
 
 #include <algorithm>

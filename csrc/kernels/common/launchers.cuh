@@ -1,4 +1,4 @@
-// How the FP8 and MXFP8 families launch their kernels.
+// How the memory-bound families launch their kernels.
 #pragma once
 
 #include "kernels/common/casts.h"
@@ -6,10 +6,10 @@
 
 namespace tilewright {
 
-// Every cast kernel waits for the one before it, and so may be launched while that still runs.
-inline LaunchShape early_launch(const Gpu& gpu, int64_t blocks, int threads) {
+// For a kernel that waits for the one before it, and so may be launched while that still runs.
+inline LaunchShape early_launch(int64_t blocks, int threads) {
   check_tile_count(blocks);
-  return {.blocks = dim3(blocks), .threads = threads, .starts_early = gpu.info.hopper_kernels};
+  return {.blocks = dim3(blocks), .threads = threads, .starts_early = true};
 }
 
 // How many of the first blocks should fetch their tile while the kernel before still runs.

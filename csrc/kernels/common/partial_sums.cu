@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kCols* kGroups)
 void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu) {
   if (cols == 0) return;
   with_float_element(element, [&]<Element kElement>() {
-    const LaunchShape shape = early_launch(gpu, ceil_div(cols, kCols), kCols * kGroups);
+    const LaunchShape shape = early_launch(ceil_div(cols, kCols), kCols * kGroups);
     launch<partial_sums_kernel<kElement>>(gpu, shape, partial_sums, parts, cols, sums);
   });
 }

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
 void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
   const int64_t runs = problem.layers * problem.rows * ceil_div(problem.cols, kRun);
   if (runs == 0) return;
-  const LaunchShape shape = early_launch(gpu, ceil_div(runs, kRunsPerThread * kThreads), kThreads);
+  const LaunchShape shape = early_launch(ceil_div(runs, kRunsPerThread * kThreads), kThreads);
   const bool aligned = row_alignment(problem.data, problem.layers, problem.rows, problem.cols, 1) >= kRun;
   with_float_element(problem.output, [&]<Element kOutput>() {
     with_constant<false, true>(

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(RowPlan::kMaxThreads) row_kernel(const TileJob
 
 void launch_rows(const TileJob& job, const RowPlan& plan, Gpu& gpu) {
   with_float_element(job.options.input, [&]<Element kInput>() {
-    launch<row_kernel<kInput>>(gpu, early_launch(gpu, plan.blocks, plan.threads), job, plan.threads_per_row);
+    launch<row_kernel<kInput>>(gpu, early_launch(plan.blocks, plan.threads), job, plan.threads_per_row);
   });
 }
 

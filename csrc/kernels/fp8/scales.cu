@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const __grid_constant_
 
 void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu) {
   if (problem.count == 0) return;
-  launch<scales_kernel>(gpu, early_launch(gpu, ceil_div(problem.count, kThreads), kThreads), problem);
+  launch<scales_kernel>(gpu, early_launch(ceil_div(problem.count, kThreads), kThreads), problem);
 }
 
 void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {
@@ -64,7 +64,7 @@ void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {
       job.states[index] = problem.states[first + index];
       longest = larger(longest, job.states[index].count);
     }
-    LaunchShape shape = early_launch(gpu, smaller(longest, 1024), kThreads);
+    LaunchShape shape = early_launch(smaller(longest, 1024), kThreads);
     shape.blocks.y = states;
     launch<update_kernel>(gpu, shape, job);
   }

@@ -76,7 +76,7 @@ LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
 
 void add_partials(const SumTarget& target, Gpu& gpu) {
   LaunchShape shape = shape_for(target.partition.ranges, target.partials.stride);
-  shape.starts_early = gpu.info.hopper_kernels;
+  shape.starts_early = true;
   with_element_type(target.out.first.dtype, [&]<class T>(T) { launch<add_segment_partials<T>>(gpu, shape, target); });
 }
 

@@ -1,4 +1,4 @@
-// Grouped matrix products. Outputs are contiguous; every other operand may have any strides.
+// Grouped matrix products. The rows of outputs are contiguous; every other operand may have any strides.
 #pragma once
 
 #include <vector>

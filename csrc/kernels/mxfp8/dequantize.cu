@@ -89,7 +89,7 @@ void run_on_gpu(const Dequantize& given, Gpu& gpu) {
   simplify(problem);
   const Plan plan = plan_for(problem);
   const bool aligned = plan.config != Config::kAnyLayout;
-  LaunchShape shape = early_launch(gpu, plan.tiles, kThreads);
+  LaunchShape shape = early_launch(plan.tiles, kThreads);
   // Hopper's memory is 1% faster with seven blocks writing from a multiprocessor than with eight, so the eighth is
   // given no room.
   if (gpu.info.hopper_kernels && !is_staged(problem.output, aligned)) shape.shared_bytes = gpu.info.shared_bytes / 8;

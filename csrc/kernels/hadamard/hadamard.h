@@ -1,0 +1,65 @@
+// The Walsh-Hadamard transform of rows, and the operators that can be fused in front of it.
+#pragma once
+
+#include "device/activation.h"
+#include "device/plane.h"
+#include "runtime/gpu.h"
+#include "runtime/with_constant.h"
+
+namespace tilewright::hadamard {
+
+inline constexpr int kMinBlock = 32;
+inline constexpr int kMaxBlock = 8192;
+inline constexpr int kMaxNormWidth = 32768;
+
+// What is transformed. Each result is first rounded to the element type, as an operator of its own would.
+enum class Source {
+  kPlain,    // x
+  kNorm,     // the RMS norm of x
+  kAddNorm,  // that of x + other, which is also written to `sum`
+  kSwiglu,   // silu(x) * other
+};
+
+TW_HOST_DEVICE constexpr bool is_norm(Source source) { return source == Source::kNorm || source == Source::kAddNorm; }
+TW_HOST_DEVICE constexpr bool has_other(Source source) { return source == Source::kAddNorm || source == Source::kSwiglu; }
+
+template <class Body>
+void with_source(Source source, Body&& body) {
+  with_constant<Source::kPlain, Source::kNorm, Source::kAddNorm, Source::kSwiglu>(source, body);
+}
+
+// Every integer and floating-point type keeps its sign in the top bit of its last byte, and nothing else is read.
+struct Signs {
+  char* data;  // null for all +1
+  int64_t stride;
+  int bytes;
+
+  // In the place where fp32 has it.
+  TW_HOST_DEVICE uint32_t bit(int64_t col) const { return (bits_at<1>(data + col * stride + bytes - 1) & 0x80u) << 24; }
+};
+
+struct Transform {
+  Source source;
+  Element element;
+  int64_t rows;
+  int64_t cols;
+  Plane x;
+  Plane other;
+  Plane weight;  // one row
+  Element weight_element;
+  float eps;
+  int block;  // 1 leaves the source as it is
+  Signs signs;
+  bool inverse;  // for kPlain: the signs come last
+  char* out;     // this and `sum` are contiguous
+  char* sum;
+
+  float scale() const { return static_cast<float>(1 / std::sqrt(static_cast<double>(block))); }
+};
+
+TW_HOST_DEVICE float swiglu(float gate, float up) { return math::multiply(activate<Activation::kSilu>(gate).value, up); }
+
+void run_on_cpu(const Transform& problem);
+void run_on_gpu(const Transform& problem, Gpu& gpu);
+
+}  // namespace tilewright::hadamard

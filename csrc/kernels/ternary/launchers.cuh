@@ -1,0 +1,14 @@
+// What dispatch.cu calls in the other files.
+#pragma once
+
+#include "kernels/common/launchers.cuh"
+#include "kernels/ternary/config.h"
+
+namespace tilewright::ternary {
+
+void launch_fma(const Linear& problem, Gpu& gpu);
+void launch_mma_sm80(const Linear& problem, const MatVecPlan& plan, Gpu& gpu);
+void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu);
+void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu);
+
+}  // namespace tilewright::ternary

@@ -1,0 +1,91 @@
+// Packs and unpacks weights. Each thread takes the eight of one halfword.
+#include "device/eight_values.cuh"
+#include "kernels/ternary/launchers.cuh"
+
+namespace tilewright::ternary {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Place {
+  int64_t row;
+  int64_t col;
+};
+
+TW_DEVICE Place place_of_thread(int64_t cols) {
+  const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const uint32_t halfwords = cols / kHalfwordCodes;
+  const uint64_t row = index >> 32 ? index / halfwords : static_cast<uint32_t>(index) / halfwords;
+  return {static_cast<int64_t>(row), static_cast<int64_t>(index - row * halfwords) * kHalfwordCodes};
+}
+
+LaunchShape shape_for(int64_t rows, int64_t cols) {
+  return early_launch(ceil_div(rows * (cols / kHalfwordCodes), kThreads), kThreads);
+}
+
+template <Element kElement>
+__global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize problem, bool aligned) {
+  const Packed& out = problem.out;
+  const auto [row, col] = place_of_thread(out.cols);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  using Elements = EightElements<kElement>;
+  char* const first = problem.weight.at(0, row, col);
+  const int count = row < out.rows ? kHalfwordCodes : 0;
+  const EightValues weights = (aligned ? Elements::template load<true>(first, 0, count)
+                                       : Elements::template load<false>(first, problem.weight.col_stride, count))
+                                  .widened();
+  uint32_t largest = 0;
+  for (const float weight : weights.values) largest = larger(largest, to_bits(weight) & kMagnitudeBits);
+  largest = max_over_lanes(largest, out.group / kHalfwordCodes);
+  if (count == 0) return;
+
+  const float reciprocal = reciprocal_scale(largest);
+  uint32_t codes = 0;
+#pragma unroll
+  for (int index = 0; index < kHalfwordCodes; ++index) codes |= code_of(weights[index], reciprocal) << 2 * index;
+  bits_at<2>(out.row(row) + out.codes_offset(col)) = codes;
+  if ((col & (out.group - 1)) == 0) store_element<Element::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
+}
+
+template <Element kElement>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize problem) {
+  const Packed& packed = problem.packed;
+  const auto [row, col] = place_of_thread(problem.cols);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (row >= problem.rows) return;
+
+  float scale = from_bits(kMagnitudeBits);
+  uint32_t codes = 0;
+  if (const int64_t id = problem.ids[row]; id >= 0 && id < packed.rows) {
+    scale = load_element<Element::kFloat16>(packed.row(id) + packed.scale_offset(problem.first_col + col));
+    codes = bits_at<2>(packed.row(id) + packed.codes_offset(problem.first_col + col));
+  }
+  EightValues weights;
+#pragma unroll
+  for (int index = 0; index < kHalfwordCodes; ++index) weights[index] = level_of(codes, index) * scale;
+  char* const out = problem.out + (row * problem.cols + col) * element_bytes(kElement);
+  EightElements<kElement>::nearest(weights).template store<true>(out, kHalfwordCodes);
+}
+
+}  // namespace
+
+void run_on_gpu(const Quantize& problem, Gpu& gpu) {
+  const Packed& out = problem.out;
+  if (out.rows == 0 || out.cols == 0) return;
+  const bool aligned = row_alignment(problem.weight, 1, out.rows, out.cols, element_bytes(problem.element)) >= 16;
+  with_float_element(problem.element, [&]<Element kElement>() {
+    launch<quantize_kernel<kElement>>(gpu, shape_for(out.rows, out.cols), problem, aligned);
+  });
+}
+
+void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
+  if (problem.rows == 0 || problem.cols == 0) return;
+  with_float_element(problem.element, [&]<Element kElement>() {
+    launch<dequantize_kernel<kElement>>(gpu, shape_for(problem.rows, problem.cols), problem);
+  });
+}
+
+}  // namespace tilewright::ternary

@@ -1,0 +1,216 @@
+// The GEMM for many tokens, as the transposed product: the weights are wgmma's A, unpacked in registers, and x its B.
+//
+//   producer (one thread)             fills a ring with boxes of x, 64 columns each; one lap is one chunk
+//   consumers (up to 4 warpgroups)    each warp copies the bytes of its own 16 rows, a chunk ahead, and unpacks one
+//                                     fragment while the tensor cores multiply the one before it
+//
+// A thread's two rows are neighbours, so that it stores them together.
+#include "device/dependent_launch.cuh"
+#include "device/tma_sm90.cuh"
+#include "device/wgmma_sm90.cuh"
+#include "kernels/ternary/launchers.cuh"
+
+namespace tilewright::ternary {
+namespace {
+
+constexpr int kBoxCols = 64, kBoxes = kChunkCols / kBoxCols;
+constexpr int kGroup = 128, kChunkBytes = kChunkCols / kGroup * group_bytes(kGroup);
+constexpr int kMaxWarps = 4 * kMaxWarpgroups;
+
+template <int kTokens>
+struct Storage {
+  char boxes[kBoxes][kTokens * kBoxCols * 2];
+  uint32_t weights[kMaxWarps][2][kMmaRows][kChunkBytes / 4];
+  RingBarriers<kBoxes> ring;
+};
+
+struct Job {
+  TensorMap x;
+  Linear problem;
+  GemmPlan plan;
+  int chunks;
+};
+
+// A group's four values, as a table for byte permutations.
+template <Element kElement>
+struct Levels {
+  uint32_t low;
+  uint32_t high;
+
+  TW_DEVICE static Levels of_scale(uint32_t bits) {
+    const float scale = widen<Element::kFloat16>(bits);
+    return {narrow_pair<kElement>(-scale, 0 * scale), narrow_pair<kElement>(scale, 2 * scale)};
+  }
+
+  // The weights of the two lowest codes of each halfword.
+  TW_DEVICE void look_up(uint32_t codes, uint32_t& first, uint32_t& second) const {
+    const uint32_t selectors = (codes & 0x30003) * 0x22 + ((codes & 0xc000c) * 0x880 + 0x10101010);
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(first) : "r"(low), "r"(high), "r"(selectors));
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(second) : "r"(low), "r"(high), "r"(selectors >> 16));
+  }
+};
+
+template <Element kElement, int kTokens>
+class GemmBlock {
+ public:
+  TW_DEVICE GemmBlock(const Job& job, Storage<kTokens>& storage, int warp) : job_(job), storage_(storage), warp_(warp) {}
+
+  TW_DEVICE void produce() {
+    RingPosition position;
+    for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
+      const int token = first_token(tile);
+      for (int col = 0; col < job_.chunks * kChunkCols; col += kBoxCols, position.advance(kBoxes)) {
+        Barrier& full = storage_.ring.begin_loads(position, sizeof storage_.boxes[0]);
+        job_.x.load(storage_.boxes[position.stage], {col, token, 0}, full);
+      }
+    }
+  }
+
+  TW_DEVICE void consume() {
+    uint32_t lap = 0;
+    int row = first_row(blockIdx.x);
+    copy_weights(row, 0, lap);
+    for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
+      const int next_row = tile + gridDim.x < job_.plan.tiles ? first_row(tile + gridDim.x) : INT32_MAX;
+      float sums[kTokens / 2] = {};
+      pin_registers<kTokens / 2>(sums);
+#pragma unroll 1
+      for (int chunk = 0; chunk < job_.chunks; ++chunk, lap ^= 1) {
+        wait_for_copies<0>();
+        __syncwarp();
+        const bool last = chunk + 1 == job_.chunks;
+        copy_weights(last ? next_row : row, last ? 0 : chunk + 1, lap ^ 1);
+        multiply_chunk(sums, lap, chunk > 0);
+      }
+      wgmma_wait<0>();
+      pin_registers<kTokens / 2>(sums);
+      storage_.ring.arrive_empty({kBoxes - 1});
+      store(sums, row + lane() / 4 * 2, first_token(tile) + lane() % 4 * 2);
+      row = next_row;
+    }
+  }
+
+ private:
+  using T = std::conditional_t<kElement == Element::kFloat16, Float16, BFloat16>;
+
+  TW_DEVICE static int lane() { return threadIdx.x % 32; }
+
+  // Neighbouring blocks share their tokens, which are many more bytes than their weights.
+  TW_DEVICE int first_token(uint32_t tile) const { return tile / uint32_t(job_.plan.row_tiles) * kTokens; }
+  TW_DEVICE int first_row(uint32_t tile) const {
+    return tile % uint32_t(job_.plan.row_tiles) * job_.plan.warpgroups * kWarpgroupRows + warp_ * kMmaRows;
+  }
+
+  // Rows past the end keep whatever was there, and their sums are not stored.
+  TW_DEVICE void copy_weights(int row, int chunk, uint32_t buffer) const {
+    constexpr int kPieces = kChunkBytes / 8;
+    static_assert(kPieces == 17);
+    const Packed& packed = job_.problem.packed;
+    const int rows = static_cast<int>(packed.rows) - row;
+    const char* const corner = packed.row(row) + chunk * kChunkBytes;
+    const uint32_t target = shared_address(storage_.weights[warp_][buffer]);
+    const auto copy = [&](int line, int piece) {
+      if (line < rows) copy_async<8>(target + line * kChunkBytes + piece * 8, corner + line * packed.row_stride + piece * 8);
+    };
+#pragma unroll
+    for (int line = 0; line < kMmaRows; line += 2) copy(line + lane() / 16, lane() % 16);
+    if (lane() < kMmaRows) copy(lane(), kPieces - 1);
+    commit_copies();
+  }
+
+  TW_DEVICE void multiply_chunk(float (&sums)[kTokens / 2], uint32_t lap, bool follows_chunk) {
+    const auto* const rows = &storage_.weights[warp_][lap][lane() / 4 * 2];
+    Levels<kElement> levels[2];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const int scale_byte = box / 2 * group_bytes(kGroup);
+#pragma unroll
+      for (int half = 0; half < 2 && box % 2 == 0; ++half) {
+        levels[half] = Levels<kElement>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
+      }
+      const SharedOperand<false> x(shared_address(storage_.boxes[box]));
+#pragma unroll
+      for (int first_step = 0; first_step < 4; first_step += kStepsAtOnce) {
+        uint32_t weights[kStepsAtOnce][4];
+#pragma unroll
+        for (int index = 0; index < 2 * kStepsAtOnce; ++index) {
+          const int step = index / 2, half = index % 2, byte = scale_byte + 2 + box % 2 * 16 + (first_step + step) * 4;
+          const uint32_t* const words = rows[half] + byte / 4;
+          const uint32_t codes = __funnelshift_r(words[0], byte % 4 ? words[1] : 0, lane() % 4 * 4 + byte % 4 * 8);
+          levels[half].look_up(codes, weights[step][half], weights[step][2 + half]);
+        }
+        if (first_step == 0) storage_.ring.wait_full({box, lap});
+        pin_registers<4 * kStepsAtOnce>(weights[0]);
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < kStepsAtOnce; ++step) wgmma<T, kTokens>(sums, weights[step], x, first_step + step, true);
+        wgmma_commit();
+        wgmma_wait<1>();
+        if (first_step == 0 && (box > 0 || follows_chunk)) storage_.ring.arrive_empty({(box + kBoxes - 1) % kBoxes});
+      }
+    }
+  }
+
+  TW_DEVICE void store(const float (&sums)[kTokens / 2], int row, int token) const {
+    const Linear& problem = job_.problem;
+    const int rows = static_cast<int>(problem.packed.rows) - row, tokens = at_most(problem.tokens - token, kTokens);
+    if (rows <= 0) return;
+    const float biases[] = {problem.bias_of<kElement>(row), problem.bias_of<kElement>(row + (rows > 1))};
+    char* const first = as_base_address(problem.out_at(token, row, 2));
+#pragma unroll
+    for (int index = 0; index < kTokens / 4; ++index) {
+      const int below = index / 2 * 8 + index % 2;
+      const float* const sum = sums + index / 2 * 4 + index % 2;
+      const uint32_t pair = narrow_pair<kElement>(sum[0] + biases[0], sum[2] + biases[1]);
+      char* const out = first + below * problem.packed.rows * 2;
+      if (below < tokens && problem.packed.rows % 2 == 0) bits_at<4>(out) = pair;
+      if (below < tokens && problem.packed.rows % 2) bits_at<2>(out) = pair;
+      if (below < tokens && problem.packed.rows % 2 && rows > 1) bits_at<2>(out + 2) = pair >> 16;
+    }
+  }
+
+  static constexpr int kStepsAtOnce = kTokens == 128 ? 2 : 4;
+
+  const Job& job_;
+  Storage<kTokens>& storage_;
+  int warp_;
+};
+
+template <Element kElement, int kTokens>
+__global__ void __launch_bounds__((kMaxWarpgroups + 1) * kWarpgroupThreads, 1) gemm_kernel(const __grid_constant__ Job job) {
+  auto& storage = aligned_shared<Storage<kTokens>>();
+  const int warp = warp_index(), consumer_warps = 4 * job.plan.warpgroups;
+  if (threadIdx.x == 0) {
+    job.x.prefetch();
+    storage.ring.initialise(consumer_warps);
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  GemmBlock<kElement, kTokens> block(job, storage, warp);
+  if (warp >= consumer_warps) {
+    cutlass::arch::warpgroup_reg_dealloc<32>();
+    if (warp == consumer_warps && cute::elect_one_sync()) block.produce();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<112>();
+    block.consume();
+  }
+}
+
+}  // namespace
+
+void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
+  check_tile_count(plan.tiles);
+  const int64_t cols = problem.packed.cols;
+  const Matrix x{problem.x.data, DType::kFloat16, problem.tokens, cols, problem.x.row_stride / 2, 1};
+  const Job job{TensorMap::of_stack({x, 0}, 1, plan.tile_tokens), problem, plan, static_cast<int>(cols / kChunkCols)};
+  LaunchShape shape = early_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
+  with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
+    with_constant<32, 64, 128>(plan.tile_tokens, [&]<int kTokens>() {
+      shape.shared_bytes = kAlignedSharedBytes<Storage<kTokens>>;
+      launch<gemm_kernel<kElement, kTokens>>(gpu, shape, job);
+    });
+  });
+}
+
+}  // namespace tilewright::ternary

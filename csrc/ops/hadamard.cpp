@@ -1,0 +1,156 @@
+// The Hadamard transform, the RMS norm and SwiGLU: schemas, argument checks and allocation.
+#include "kernels/hadamard/hadamard.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <bit>
+
+#include "ops/call.h"
+
+namespace tilewright::ops {
+namespace {
+
+using hadamard::Source;
+
+// Builds one operator from its stages.
+class TransformCall : Call {
+ public:
+  TransformCall(const char* op, const Argument& x) : Call(op, x), x_(x) {
+    has_rows(x);
+    problem_.element = problem_.weight_element = element(x);
+    const Flat flat = input(x);
+    std::tie(problem_.rows, problem_.cols, problem_.x) = std::tie(flat.rows, flat.cols, flat.plane);
+    problem_.block = 1;
+  }
+
+  TransformCall& with_other(Source source, const Argument& other) {
+    same_dtype_and_device(other, x_);
+    shape(other, x_.tensor.sizes(), (std::string(x_.name) + ".shape").c_str());
+    problem_.source = source;
+    problem_.other = input(other).plane;
+    return *this;
+  }
+
+  TransformCall& with_norm(const Tensor& weight, double eps) {
+    if (problem_.cols > hadamard::kMaxNormWidth) {
+      fail(x_, " must be at most ", hadamard::kMaxNormWidth, " wide, got shape ", shape_text(x_.tensor.sizes()));
+    }
+    if (!(eps >= 0 && eps < INFINITY)) fail("eps must be finite and not negative, got ", eps);
+    problem_.weight = per_column({"weight", weight});
+    problem_.weight_element = element({"weight", weight});
+    problem_.eps = eps;
+    if (problem_.source == Source::kPlain) problem_.source = Source::kNorm;
+    return *this;
+  }
+
+  TransformCall& with_hadamard(int64_t block, const OptionalTensor& signs, bool inverse = false) {
+    if (block < hadamard::kMinBlock || block > hadamard::kMaxBlock || !std::has_single_bit(uint64_t(block))) {
+      fail("block must be a power of two from ", hadamard::kMinBlock, " to ", hadamard::kMaxBlock, ", got ", block);
+    }
+    if (problem_.cols % block) fail("block must divide the width of ", x_, ", ", problem_.cols, ", got ", block);
+    problem_.block = block;
+    problem_.inverse = inverse;
+    if (signs) {
+      const Plane plane = per_column({"signs", *signs});
+      check_signs(*signs);
+      problem_.signs = {plane.data, plane.col_stride, static_cast<int>(signs->element_size())};
+    }
+    return *this;
+  }
+
+  Tensor run() {
+    Tensor out = new_output(problem_.out);
+    Call::run(problem_);
+    return out;
+  }
+
+  std::tuple<Tensor, Tensor> run_keeping_sum() {
+    Tensor sum = new_output(problem_.sum);
+    return {run(), sum};
+  }
+
+ private:
+  Plane per_column(const Argument& argument) {
+    shape(argument, {problem_.cols}, "[width]");
+    return input(argument).plane;
+  }
+
+  void check_signs(const Tensor& signs) const {
+    const std::string type = dtype_text(signs);
+    if (type.starts_with("complex") || type.starts_with("q") || type.find("e8m0") != type.npos) {
+      fail("signs must have a real dtype that has a sign, got ", type);
+    }
+    const OptionalTensor readable = values_to_check(signs);
+    if (!readable) return;
+    const Tensor values = torch::stable::contiguous(torch::stable::to(*readable, ScalarType::Double));
+    const std::span all(values.const_data_ptr<double>(), values.numel());
+    const auto bad = std::ranges::find_if(all, [](double sign) { return std::abs(sign) != 1; });
+    if (bad != all.end()) fail("signs[", bad - all.begin(), "] must be +1 or -1, got ", *bad);
+  }
+
+  Tensor new_output(char*& data) const {
+    Tensor tensor = Allocator::like(x_.tensor).shaped(x_.tensor.sizes());
+    data = static_cast<char*>(tensor.mutable_data_ptr());
+    return tensor;
+  }
+
+  Argument x_;
+  hadamard::Transform problem_{};
+};
+
+Tensor plain_hadamard(const Tensor& x, int64_t block, const OptionalTensor& signs, bool inverse) {
+  return TransformCall("hadamard", {"x", x}).with_hadamard(block, signs, inverse).run();
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  return TransformCall("rms_norm", {"x", x}).with_norm(weight, eps).run();
+}
+
+Tensor rms_norm_hadamard(const Tensor& x, const Tensor& weight, double eps, int64_t block, const OptionalTensor& signs) {
+  return TransformCall("rms_norm_hadamard", {"x", x}).with_norm(weight, eps).with_hadamard(block, signs).run();
+}
+
+std::tuple<Tensor, Tensor> add_rms_norm_hadamard(const Tensor& x, const Tensor& residual, const Tensor& weight,
+                                                 double eps, int64_t block, const OptionalTensor& signs) {
+  return TransformCall("add_rms_norm_hadamard", {"x", x})
+      .with_other(Source::kAddNorm, {"residual", residual})
+      .with_norm(weight, eps)
+      .with_hadamard(block, signs)
+      .run_keeping_sum();
+}
+
+Tensor swiglu(const Tensor& gate, const Tensor& up) {
+  return TransformCall("swiglu", {"gate", gate}).with_other(Source::kSwiglu, {"up", up}).run();
+}
+
+Tensor swiglu_hadamard(const Tensor& gate, const Tensor& up, int64_t block, const OptionalTensor& signs) {
+  return TransformCall("swiglu_hadamard", {"gate", gate})
+      .with_other(Source::kSwiglu, {"up", up})
+      .with_hadamard(block, signs)
+      .run();
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
+  library.def("hadamard(Tensor x, int block=1024, Tensor? signs=None, bool inverse=False) -> Tensor");
+  library.def("rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor");
+  library.def(
+      "rms_norm_hadamard(Tensor x, Tensor weight, float eps=1e-06, int block=1024, Tensor? signs=None) -> Tensor");
+  library.def(
+      "add_rms_norm_hadamard(Tensor x, Tensor residual, Tensor weight, float eps=1e-06, int block=1024, "
+      "Tensor? signs=None) -> (Tensor, Tensor)");
+  library.def("swiglu(Tensor gate, Tensor up) -> Tensor");
+  library.def("swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
+  library.impl("hadamard", TORCH_BOX(&plain_hadamard));
+  library.impl("rms_norm", TORCH_BOX(&rms_norm));
+  library.impl("rms_norm_hadamard", TORCH_BOX(&rms_norm_hadamard));
+  library.impl("add_rms_norm_hadamard", TORCH_BOX(&add_rms_norm_hadamard));
+  library.impl("swiglu", TORCH_BOX(&swiglu));
+  library.impl("swiglu_hadamard", TORCH_BOX(&swiglu_hadamard));
+}
+
+}  // namespace tilewright::ops

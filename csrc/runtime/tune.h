@@ -1,0 +1,3 @@
+#pragma once
+#include <cstdlib>
+inline int tune(const char* name, int fallback) { const char* v = std::getenv(name); return v && *v ? std::atoi(v) : fallback; }

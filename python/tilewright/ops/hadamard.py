@@ -1,0 +1,216 @@
+"""The Walsh-Hadamard transform of rows, alone or fused behind an RMS norm or SwiGLU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import below_autograd, call, register_function
+
+_hadamard = torch.ops.tilewright.hadamard.default
+_rms_norm = torch.ops.tilewright.rms_norm.default
+_rms_norm_hadamard = torch.ops.tilewright.rms_norm_hadamard.default
+_add_rms_norm_hadamard = torch.ops.tilewright.add_rms_norm_hadamard.default
+_swiglu = torch.ops.tilewright.swiglu.default
+_swiglu_hadamard = torch.ops.tilewright.swiglu_hadamard.default
+
+
+def hadamard(x: Tensor, block: int = 1024, signs: Tensor | None = None, inverse: bool = False) -> Tensor:
+    """Multiplies each run of ``block`` values by ``H[i][j] = (-1)**popcount(i & j) / sqrt(block)``.
+
+    Args:
+        x: ``[..., width]``, in bfloat16, float16 or float32.
+        block: A power of two from 32 to 8192 that divides the width.
+        signs: ``[width]``, each +1 or -1, in any real dtype. Other values raise on the CPU; a GPU reads their signs.
+        inverse: Gives ``signs * H(x)``, which undoes ``H(signs * x)``.
+
+    Example:
+        >>> hadamard(torch.ones(64), block=64)[:3].tolist()
+        [8.0, 0.0, 0.0]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.hadamard(x, block, signs, inverse)
+    return call(_hadamard, x, block, signs, inverse)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """``x * rsqrt(mean(x**2) + eps) * weight`` over the last dimension, in float32 and rounded once to ``x``'s dtype.
+
+    Args:
+        x: ``[..., width]``, in bfloat16, float16 or float32, up to 32768 wide.
+        weight: ``[width]``, in any of those dtypes.
+
+    Example:
+        >>> rms_norm(torch.tensor([2.0, -2.0]), torch.tensor([1.0, 3.0]), eps=0.0).tolist()
+        [1.0, -3.0]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.rms_norm(x, weight, eps)
+    return call(_rms_norm, x, weight, eps)
+
+
+def rms_norm_hadamard(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, block: int = 1024, signs: Tensor | None = None
+) -> Tensor:
+    """The bits of ``hadamard(rms_norm(x, weight, eps), block, signs)``, in one kernel.
+
+    Example:
+        >>> rms_norm_hadamard(torch.full([64], 4.0), torch.ones(64), eps=0.0, block=64)[:3].tolist()
+        [8.0, 0.0, 0.0]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.rms_norm_hadamard(x, weight, eps, block, signs)
+    return call(_rms_norm_hadamard, x, weight, eps, block, signs)
+
+
+def add_rms_norm_hadamard(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, block: int = 1024, signs: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """:func:`rms_norm_hadamard` of ``x + residual``, and that sum, in one kernel. Both have one shape and dtype.
+
+    Example:
+        >>> out, total = add_rms_norm_hadamard(torch.ones(64), torch.ones(64), torch.ones(64), eps=0.0, block=64)
+        >>> out[:2].tolist(), total[:2].tolist()
+        ([8.0, 0.0], [2.0, 2.0])
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.add_rms_norm_hadamard(x, residual, weight, eps, block, signs)
+    return call(_add_rms_norm_hadamard, x, residual, weight, eps, block, signs)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """``silu(gate) * up``, in float32 and rounded once. Both have one shape and dtype, and may be halves of a tensor.
+
+    Example:
+        >>> swiglu(torch.tensor([0.0, 32.0]), torch.tensor([5.0, 2.0])).tolist()
+        [0.0, 64.0]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.swiglu(gate, up)
+    return call(_swiglu, gate, up)
+
+
+def swiglu_hadamard(gate: Tensor, up: Tensor, block: int = 1024, signs: Tensor | None = None) -> Tensor:
+    """The bits of ``hadamard(swiglu(gate, up), block, signs)``, in one kernel.
+
+    Example:
+        >>> swiglu_hadamard(torch.full([64], 32.0), torch.ones(64), block=64)[:3].tolist()
+        [256.0, 0.0, 0.0]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.swiglu_hadamard(gate, up, block, signs)
+    return call(_swiglu_hadamard, gate, up, block, signs)
+
+
+def _like_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """In float32. Autograd rounds each gradient to its input's dtype."""
+    grad, x = grad.float(), x.float()
+    factor = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    unit, weighted = x * factor, grad * weight
+    grad_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * factor
+    return grad_x, (grad * unit).sum_to_size(weight.shape)
+
+
+def _swiglu_gradients(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    gate = gate.float()
+    sigmoid = gate.sigmoid()
+    gated = grad * sigmoid
+    return gated * up * (1 + gate * (1 - sigmoid)), gated * gate
+
+
+class Hadamard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, block: int, signs: Tensor | None, inverse: bool) -> Tensor:
+        ctx.save_for_backward(signs)
+        ctx.block, ctx.inverse = block, inverse
+        return below_autograd(_hadamard, x, block, signs, inverse)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (signs,) = ctx.saved_tensors
+        return hadamard(grad, ctx.block, signs, not ctx.inverse), None, None, None
+
+
+class RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return below_autograd(_rms_norm, x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return *_norm_gradients(grad, x, weight, ctx.eps), None
+
+
+class RmsNormHadamard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, block: int, signs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, signs)
+        ctx.eps, ctx.block = eps, block
+        return below_autograd(_rms_norm_hadamard, x, weight, eps, block, signs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, signs = ctx.saved_tensors
+        return *_norm_gradients(hadamard(grad, ctx.block, signs, inverse=True), x, weight, ctx.eps), None, None, None
+
+
+class AddRmsNormHadamard(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, eps: float, block: int, signs: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        out, total = below_autograd(_add_rms_norm_hadamard, x, residual, weight, eps, block, signs)
+        ctx.save_for_backward(total, weight, signs)
+        ctx.eps, ctx.block = eps, block
+        return out, total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        total, weight, signs = ctx.saved_tensors
+        through_norm, grad_weight = _norm_gradients(hadamard(grad, ctx.block, signs, inverse=True), total, weight, ctx.eps)
+        grad_x = through_norm.to(total.dtype) + grad_total
+        return grad_x, grad_x, grad_weight, None, None, None
+
+
+class Swiglu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return below_autograd(_swiglu, gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return _swiglu_gradients(grad, *ctx.saved_tensors)
+
+
+class SwigluHadamard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, block: int, signs: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, signs)
+        ctx.block = block
+        return below_autograd(_swiglu_hadamard, gate, up, block, signs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, signs = ctx.saved_tensors
+        return *_swiglu_gradients(hadamard(grad, ctx.block, signs, inverse=True), gate, up), None, None
+
+
+for _op, _function in [
+    (_hadamard, Hadamard),
+    (_rms_norm, RmsNorm),
+    (_rms_norm_hadamard, RmsNormHadamard),
+    (_swiglu, Swiglu),
+    (_swiglu_hadamard, SwigluHadamard),
+]:
+    torch.library.register_fake(_op, _like_first)
+    register_function(_op, _function)
+torch.library.register_fake(_add_rms_norm_hadamard, lambda x, *args, **kwargs: (_like_first(x), _like_first(x)))
+register_function(_add_rms_norm_hadamard, AddRmsNormHadamard)
