@@ -5,7 +5,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "device/shared_memory.cuh"
+#include "device/barrier_sm80.cuh"
 
 namespace tilewright {
 
@@ -14,9 +14,6 @@ inline constexpr int kWarpgroupThreads = 128;
 // Counts arrivals and, for the copy engine, bytes.
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// Known to the compiler to be the same across a warp, so what depends on it stays in uniform registers.
-TW_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
-
 // A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
 TW_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -24,20 +21,6 @@ TW_DEVICE void sync_threads(int id, int threads) {
 
 // Orders this thread's stores to shared memory before later reads by wgmma or the copy engine.
 TW_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// A position in a ring. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
-// on the first lap; consumers wait on its `full` barrier with `phase`.
-struct RingPosition {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  TW_DEVICE void advance(int stages) {
-    if (++stage == stages) {
-      stage = 0;
-      phase ^= 1;
-    }
-  }
-};
 
 template <int kMaxStages>
 struct RingBarriers {

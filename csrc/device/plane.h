@@ -36,6 +36,14 @@ TW_HOST_DEVICE char* as_base_address(char* address) {
   return address;
 }
 
+// The same, and the compiler may not put off working it out past a wait.
+TW_HOST_DEVICE char* computed_here(char* address) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("" : "+l"(address));
+#endif
+  return as_base_address(address);
+}
+
 // The part of one matrix that starts at `corner`. Either size may be zero or less.
 struct Window {
   char* corner;

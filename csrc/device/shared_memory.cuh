@@ -60,6 +60,11 @@ TW_DEVICE void load_matrices(uint32_t (&words)[2], uint32_t address) {
                : "r"(address));
 }
 
+// The first alone, from lanes 0 to 7.
+TW_DEVICE void load_matrix(uint32_t& word, uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.x1.m8n8.shared.b16 {%0}, [%1];" : "=r"(word) : "r"(address));
+}
+
 // Fills kBytes (4, 8 or 16) at `address` with `valid_bytes` of `source` and then zeros.
 template <int kBytes>
 TW_DEVICE void copy_async(uint32_t address, const void* source, int valid_bytes = kBytes) {
@@ -76,15 +81,6 @@ TW_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 template <int kPending>
 TW_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
-
-// The same for a count that is known only at run time, up to kMost.
-template <int kMost>
-TW_DEVICE void wait_for_copies(int pending) {
-  if constexpr (kMost > 0) {
-    if (pending < kMost) return wait_for_copies<kMost - 1>(pending);
-  }
-  wait_for_copies<kMost>();
 }
 
 }  // namespace tilewright

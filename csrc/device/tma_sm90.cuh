@@ -12,7 +12,6 @@
 #include "device/plane.h"
 #include "runtime/launch.cuh"
 #include "runtime/matrix.h"
-#include "runtime/tune.h"
 
 namespace tilewright {
 
@@ -52,10 +51,10 @@ class TensorMap {
   }
 
   // Of 4-byte words, in boxes of any shape that land as they are. Each array lists columns, rows and layers.
-  static TensorMap of_words(const Plane& plane, const cuuint64_t (&sizes)[3], const cuuint32_t (&box)[3]) {
-    return TensorMap(plane.data, 4, {sizes[0], sizes[1], sizes[2], 1},
-                     {cuuint64_t(plane.row_stride), cuuint64_t(plane.layer_stride), 0}, {box[0], box[1], box[2], 1},
-                     CU_TENSOR_MAP_SWIZZLE_NONE);
+  static TensorMap of_words(const Plane& plane, const int64_t (&sizes)[3], const int (&box)[3]) {
+    return TensorMap(plane.data, 4, {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2]), 1},
+                     {cuuint64_t(plane.row_stride), cuuint64_t(plane.layer_stride), 0},
+                     {cuuint32_t(box[0]), cuuint32_t(box[1]), cuuint32_t(box[2]), 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
   }
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
@@ -68,10 +67,6 @@ class TensorMap {
   TW_DEVICE void load_once(void* box, BoxCorner at, Barrier& barrier, int once) const {
     cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), once ? static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST) : kOrdinaryEviction, box, at.col, at.row,
                                  at.layer, at.wrap);
-  }
-
-  TW_DEVICE void prefetch_to_l2(BoxCorner at) const {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, at.col, at.row, at.layer, at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
@@ -104,7 +99,7 @@ class TensorMap {
     const CUresult status =
         encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, data,
                sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               swizzle ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CUtensorMapL2promotion(tune("T_PROMO", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
     }

@@ -80,7 +80,7 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
   check_cuda(cudaLaunchKernel(kernel, shape.blocks, dim3(shape.threads), arguments, shape.shared_bytes, stream),
              "launching a kernel");
 #else
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (shape.cluster > 0) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -89,6 +89,10 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
   if (shape.starts_early && gpu.info.dependent_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.beside_large_blocks && gpu.info.dependent_launch) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),

@@ -19,6 +19,9 @@ struct LaunchShape {
   int shared_bytes = 0;       // the same on every launch of a kernel
   int cluster = 0;            // blocks per cluster, for a kernel that uses cluster instructions
   bool starts_early = false;  // where the device has dependent launch: see device/dependent_launch.cuh
+  // A multiprocessor divides its memory between cache and shared memory only when it is empty. This asks for the
+  // division that kernels with much shared memory have, so as to start beside them.
+  bool beside_large_blocks = false;
 };
 
 // `arguments` points to each of the kernel's.
@@ -35,7 +38,7 @@ template <auto kKernel, class... Arguments>
 void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... arguments) {
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t device_bit = gpu.index < 64 ? uint64_t{1} << gpu.index : 0;
-  if (shape.shared_bytes > 0 /*TUNE*/) {
+  if (shape.shared_bytes > 0 && !(prepared_devices.load() & device_bit)) {
     check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     shape.shared_bytes),
                "reserving shared memory");

@@ -11,7 +11,7 @@ from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 from tests.ternary.reference import assert_is_linear, dequantize, either_group, random_packed
 
-ROW_TILES = [16, 32, 48, 64, 80, 96, 144]
+ROW_TILES = [16, 24, 32, 40, 48]
 
 
 def operands(tokens, rows, cols, dtype, device, group=128):

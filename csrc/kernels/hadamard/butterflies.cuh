@@ -12,6 +12,37 @@ TW_DEVICE void butterfly(float& low, float& high) {
   low = sum;
 }
 
+// The side of a butterfly that lies `upper` or not, from both its inputs.
+TW_DEVICE float one_side(float low, float high, bool upper) { return math::multiply_add(high, upper ? -1.f : 1.f, low); }
+
+TW_DEVICE void between_lanes(EightValues& chunk, int distance) {
+#pragma unroll
+  for (float& value : chunk.values) value = one_side(from_other_lane(value, distance), value, threadIdx.x & distance);
+}
+
+// Up to two distances at once, since each exchange costs barriers. Teams meet in the same lane.
+TW_DEVICE void between_teams(EightValues& chunk, int team, int distance, bool twice) {
+  __shared__ Words<16> shown[2][kMaxTeams * kTeamLanes];
+  const int lowest = threadIdx.x - (team & distance * (twice ? 3 : 1)) * kTeamLanes;
+#pragma unroll
+  for (int col = 0; col < kLaneCols; ++col) shown[col / 4][threadIdx.x].words[col % 4] = to_bits(chunk[col]);
+  __syncthreads();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Words<16> inputs[4];
+#pragma unroll
+    for (int index = 0; index < 4; ++index) inputs[index] = shown[half][lowest + (twice ? index : index % 2) * distance * kTeamLanes];
+#pragma unroll
+    for (int col = 0; col < 4; ++col) {
+      const auto pair = [&](int first) {
+        return one_side(from_bits(inputs[first].words[col]), from_bits(inputs[first + 1].words[col]), team & distance);
+      };
+      chunk[4 * half + col] = twice ? one_side(pair(0), pair(2), team & 2 * distance) : pair(0);
+    }
+  }
+  __syncthreads();
+}
+
 // `team` counts from the first of its row. The whole block calls this, with a `block` of at least kMinBlock.
 template <int kChunks>
 TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) {
@@ -24,15 +55,18 @@ TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) 
     }
   }
 
+  if (block < kChunkCols) {
+#pragma unroll 1
+    for (int distance = 1; distance * kLaneCols < block; distance *= 2) {
 #pragma unroll
-  for (int distance = 1; distance < kTeamLanes; distance *= 2) {
-    if (distance * kLaneCols >= larger(block, kMinBlock)) return;
-    const float sign = threadIdx.x & distance ? -1 : 1;
-#pragma unroll
-    for (int index = 0; index < kChunks * kLaneCols; ++index) {
-      float& value = chunks[index / kLaneCols][index % kLaneCols];
-      value = math::multiply_add(value, sign, from_other_lane(value, distance));
+      for (EightValues& chunk : chunks) between_lanes(chunk, distance);
     }
+    return;
+  }
+#pragma unroll
+  for (EightValues& chunk : chunks) {
+#pragma unroll
+    for (int distance = 1; distance < kTeamLanes; distance *= 2) between_lanes(chunk, distance);
   }
 
 #pragma unroll
@@ -45,19 +79,11 @@ TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) 
     }
   }
 
-  __shared__ float shown[kLaneCols][kMaxTeams * kTeamLanes];
-  for (int distance = 1; distance * kChunks * kChunkCols < block; distance *= 2) {
-    const float sign = team & distance ? -1 : 1;
-    const int partner = threadIdx.x + (team & distance ? -distance : distance) * kTeamLanes;
+  // Long rows have no registers to spare for two distances.
+#pragma unroll 1
+  for (int distance = 1; distance * kChunks * kChunkCols < block; distance *= kChunks == 1 ? 4 : 2) {
 #pragma unroll
-    for (EightValues& chunk : chunks) {
-#pragma unroll
-      for (int col = 0; col < kLaneCols; ++col) shown[col][threadIdx.x] = chunk[col];
-      __syncthreads();
-#pragma unroll
-      for (int col = 0; col < kLaneCols; ++col) chunk[col] = math::multiply_add(chunk[col], sign, shown[col][partner]);
-      __syncthreads();
-    }
+    for (EightValues& chunk : chunks) between_teams(chunk, team, distance, kChunks == 1 && 2 * distance * kChunkCols < block);
   }
 }
 

@@ -26,13 +26,12 @@ TW_HOST_DEVICE constexpr int chunks_of(Config config) { return config == Config:
 // A block takes one piece of `slots` rows at a time. Every piece of a norm reads the whole row, for its mean square.
 struct Plan {
   Config config;
+  bool few;   // rows, as in decoding
   int teams;  // for each row
   int slots;
   int64_t pieces;
   int64_t row_blocks;
   int threads;
-
-  int piece_cols() const { return teams * chunks_of(config) * kChunkCols; }
 };
 
 inline bool is_aligned(const Transform& problem) {
@@ -48,23 +47,28 @@ inline bool is_aligned(const Transform& problem) {
 
 // Takes a problem that is not empty.
 inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
-  const bool few = problem.rows * ceil_div(problem.cols, kRunCols) <= tune("H_FEW", 4) * device.multiprocessors;
-  const bool is_short = (few || problem.cols <= kRunCols / 2) && problem.block <= kMaxTeams * kChunkCols;
   Plan plan{};
+  const bool norm = is_norm(problem.source);
+  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= tune("H_FEW", 4) * device.multiprocessors;
+  const bool fits_short = problem.block <= kMaxTeams * kChunkCols && (!norm || problem.cols <= kMaxTeams * kRunCols);
+  const bool is_short = fits_short && (plan.few || problem.cols <= kRunCols / 2);
   plan.config = !is_aligned(problem) ? Config::kAnyLayout : is_short ? Config::kShort : Config::kLong;
 
   const int team_cols = chunks_of(plan.config) * kChunkCols, teams_per_run = ceil_div(problem.block, team_cols);
   const int64_t row_teams = ceil_div(problem.cols, team_cols);
-  const int most_teams = larger(teams_per_run, tune("H_TEAMS", is_norm(problem.source) ? kMaxTeams : kMaxTeams / 2));
+  const int most_teams = larger(teams_per_run, norm || !plan.few ? kMaxTeams : kMaxTeams / 2);
   plan.pieces = ceil_div(row_teams, most_teams);
   plan.teams = round_up(ceil_div(row_teams, plan.pieces), teams_per_run);
   plan.slots = at_most(problem.rows, larger(kMaxTeams / 2 / plan.teams, 1));
   plan.threads = round_up(plan.slots * plan.teams * kTeamLanes, device.amd ? 64 : 32);
+  plan.row_blocks = ceil_div(problem.rows, plan.slots);
+  if (plan.config == Config::kShort) return plan;
 
-  // Blocks stay for many rows, so that the weight and the signs are read once.
-  const int resident_threads = tune("H_RESIDENT", plan.config == Config::kShort ? 1280 : 640);
-  const int64_t resident = int64_t{device.multiprocessors} * (resident_threads / plan.threads);
-  plan.row_blocks = smaller(ceil_div(problem.rows, plan.slots), larger<int64_t>(resident / plan.pieces, 1));
+  // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused
+  // norm, which is short of issue slots; the others gain more from ending evenly. 512 threads fill a multiprocessor.
+  const int waves = tune("H_WAVES", norm && problem.block > 1 ? 2 : 8);
+  const int64_t blocks = int64_t{device.multiprocessors} * ((tune("H_REGS", 128) == 96 ? 640 : 512) / plan.threads) * waves;
+  plan.row_blocks = smaller(plan.row_blocks, ceil_div(blocks, plan.pieces));
   return plan;
 }
 

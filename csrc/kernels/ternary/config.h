@@ -23,62 +23,59 @@ inline constexpr int kPassTokens = 8;
 
 inline constexpr int kMatVecWarps = 8;
 inline constexpr int kMaxStages = 8;
-inline constexpr int kBoxAlignment = 128;
 inline constexpr int kMmaRows = 16;
-inline constexpr std::array kRowTiles = {16, 32, 48, 64, 80, 96, 144};
+// Unpacking bounds the kernel, so half an mma's rows cost little more than half. Larger tiles run out of registers.
+inline constexpr std::array kRowTiles = {16, 24, 32, 40, 48};
 
-// A stage holds a line of weights for each row, then a line of x for each warp and token. Both lengths are odd
-// multiples of 16 bytes, so that eight lines cover every bank.
-TW_HOST_DEVICE constexpr int weight_line_bytes(int group) { return kMatVecWarps * group_bytes(group); }
-TW_HOST_DEVICE constexpr int x_line_bytes(int group) { return group * 2 + 16; }
+// A stage holds a group of x for each warp and token, then a line of weights for each row. A line is an odd multiple
+// of 16 bytes, so that eight of them cover every bank.
+TW_HOST_DEVICE constexpr int line_bytes(int group) { return kMatVecWarps * group_bytes(group); }
+TW_HOST_DEVICE constexpr int stage_x_bytes(int group, int tokens) { return kMatVecWarps * tokens * group * 2; }
 
-// In floats, between the tokens of a warp's sums.
-TW_HOST_DEVICE constexpr int sums_pitch(int row_tile) { return row_tile + 4; }
+// In floats, between the tokens of a tile's sums. The padding spreads them over the banks.
+TW_HOST_DEVICE constexpr int sums_pitch(int row_tile) { return kMatVecWarps * row_tile + 4; }
 
-// A multiprocessor with dependent launch must hold a block of the next mat-vec too, and one of a norm between them.
-inline int ring_bytes(const DeviceInfo& device) { return tune("T_RING", device.shared_bytes >= 224 << 10 ? 106 : 96) << 10; }
+// A Hopper multiprocessor then holds one block of the next mat-vec too, and one of a norm between them.
+inline int mat_vec_shared_bytes(const DeviceInfo& device) { return smaller(104 << 10, device.shared_bytes - 2048); }
 
 struct MatVecPlan {
   int row_tile;
   int blocks;
-  int block_rows;  // a block's share, which it cuts into tiles of
-  int tile_rows;   // at most row_tile
-  int x_offset;    // within a stage
+  int tiles;      // of each block
+  int tile_rows;  // as even as can be, and at most row_tile
   int stage_bytes;
   int stages;
-  int steps_ahead;  // how far the prefetch to L2 runs ahead of the copies
+  int steps;          // of a tile
+  int overlap_steps;  // how long before its end a block lets the next kernel start
+
+  // In rows' worth of time. Each tile reads x again.
+  int64_t cost() const { return int64_t{tiles} * (row_tile + 8); }
 };
 
-// Rows are shared out evenly, even where that leaves tiles part empty: every multiprocessor then loads its share.
+// Every multiprocessor gets a block, even where that leaves tiles part empty. An idle one would take two blocks of the
+// next kernel, which would then last twice as long. So would one that fell idle before that kernel was launched, which
+// takes some microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
 inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, int row_tile) {
   const Packed& packed = problem.packed;
-  const int tokens = at_most(problem.tokens, kPassTokens), line_bytes = weight_line_bytes(packed.group);
+  const int tokens = at_most(problem.tokens, kPassTokens);
   MatVecPlan plan{};
   plan.row_tile = row_tile;
-  plan.block_rows = larger<int64_t>(ceil_div(packed.rows, tune("T_BLOCKS", device.multiprocessors)), kMmaRows / 2);
-  plan.blocks = ceil_div(packed.rows, plan.block_rows);
-  plan.tile_rows = ceil_div(plan.block_rows, ceil_div(plan.block_rows, row_tile));
-  plan.x_offset = round_up(plan.tile_rows * line_bytes, kBoxAlignment);
-  const int operand_bytes = plan.x_offset + kMatVecWarps * tokens * x_line_bytes(packed.group);
-  const int sums_bytes = kMatVecWarps * tokens * sums_pitch(row_tile) * 4;
-  plan.stage_bytes = round_up(larger(larger(operand_bytes, sums_bytes), row_tile * line_bytes), kBoxAlignment);
-  plan.stages = smaller(ring_bytes(device) / plan.stage_bytes, tune("T_STAGES", kMaxStages));
-  plan.steps_ahead = ceil_div(tune("T_AHEAD", 96) << 10, plan.tile_rows * line_bytes);
+  plan.blocks = at_most(packed.rows, device.multiprocessors);
+  plan.tiles = ceil_div(packed.rows, plan.blocks * row_tile);
+  plan.tile_rows = ceil_div(packed.rows, plan.blocks * plan.tiles);
+  plan.stage_bytes = round_up(stage_x_bytes(packed.group, tokens) + row_tile * line_bytes(packed.group), 256);
+  const int sums_bytes = tokens * sums_pitch(row_tile) * 4;
+  plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, tune("T_STAGES", 5));
+  plan.steps = ceil_div(packed.groups(), kMatVecWarps);
+  plan.overlap_steps = larger(tune("T_LEAD", 3), at_most(int64_t{plan.tiles} * plan.steps / 8, 1000));
   return plan;
-}
-
-// In rows' worth of time. Each tile reads x again, which costs more with more tokens.
-inline int64_t cost_of(const MatVecPlan& plan, int64_t tokens) {
-  return int64_t{ceil_div(plan.block_rows, plan.tile_rows)} * (plan.row_tile + 16 + 2 * at_most(tokens, kPassTokens));
 }
 
 inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) {
   MatVecPlan best = mat_vec_plan(problem, device, kRowTiles[0]);
   for (const int row_tile : kRowTiles) {
     const MatVecPlan plan = mat_vec_plan(problem, device, row_tile);
-    const bool better = problem.pinned_row_tile ? row_tile <= problem.pinned_row_tile
-                                                : cost_of(plan, problem.tokens) < cost_of(best, problem.tokens);
-    if (plan.stages >= 2 && better) best = plan;
+    if (problem.pinned_row_tile ? row_tile <= problem.pinned_row_tile : plan.cost() < best.cost()) best = plan;
   }
   return best;
 }
@@ -101,8 +98,11 @@ struct GemmPlan {
   int64_t tiles;
   int blocks;
 
-  // In cycles for 16 columns. Unpacking takes as long as 48 tokens do, and one warpgroup alone cannot hide it.
-  int64_t cost() const { return ceil_div(tiles, blocks) * larger(warpgroups * larger(tile_tokens, 64), 64 + tile_tokens) / 2; }
+  // In nanoseconds for 16 columns, as an H100 takes them. Unpacking overlaps the products only in part.
+  int64_t cost() const {
+    const int alone = 30 + tile_tokens * 3 / 10, shared = 14 + warpgroups * (17 + tile_tokens * 3 / 16);
+    return ceil_div(tiles, blocks) * larger(alone, shared);
+  }
 };
 
 inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {

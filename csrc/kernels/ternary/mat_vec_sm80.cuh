@@ -1,101 +1,248 @@
-// What the two mat-vec kernels on tensor cores share. A block takes its share of the rows in tiles, and a tile in steps
-// of eight groups that pass through a ring in shared memory. Warp w sums groups w, w + 8, ... of every row, and the
-// warps' sums are added in order, so a row's bits depend on nothing but its length.
+// The mat-vec on tensor cores. A block takes its share of the rows in tiles, and a tile in steps of eight groups.
+//
+//   loaders (up to two warps)   pass the steps through a ring in shared memory
+//   multipliers (eight warps)   warp w sums groups w, w + 8, ... of every row
+//   finishers (two warps)       send the first rows to L2 while the kernel in front still runs; then add each tile's
+//                               eight sums in order, so that a row's bits depend on nothing but its length
+//
+// Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
+//   kWarps, kArrivals                     its warps, and the arrivals that fill a stage
+//   bool takes_part()                     whether this thread of those warps loads
+//   void load(stage, place, barrier)      fills a stage, with zeros past the end of the rows
 #pragma once
 
+#include "device/barrier_sm80.cuh"
 #include "device/dependent_launch.cuh"
 #include "kernels/ternary/launchers.cuh"
 #include "kernels/ternary/mma_group_sm80.cuh"
 
 namespace tilewright::ternary {
 
-inline constexpr int kMatVecThreads = 32 * kMatVecWarps;
-// Two blocks leave registers for one of a norm.
-inline constexpr int kMatVecRegisters = 96;
+inline constexpr int kLoaderWarps = 2, kFinisherWarps = 2;
+inline constexpr int kMatVecThreads = 32 * (kMatVecWarps + kLoaderWarps + kFinisherWarps);
 
 struct MatVecJob {
   MatVecJob(const Linear& problem, const MatVecPlan& plan)
       : problem(problem),
         plan(plan),
-        groups(problem.packed.groups()),
-        steps(ceil_div(groups, kMatVecWarps)),
+        block_rows(problem.packed.rows / plan.blocks),
+        longer_blocks(problem.packed.rows % plan.blocks),
+        row_bytes(problem.packed.row_bytes()),
         tokens(at_most(problem.tokens, kPassTokens)) {}
+
+  TW_DEVICE int first_row_of(int block) const { return block * block_rows + smaller(block, longer_blocks); }
+  TW_DEVICE int first_row() const { return first_row_of(blockIdx.x); }
+  TW_DEVICE int end_row() const { return first_row_of(blockIdx.x + 1); }
+  TW_DEVICE int first_token() const { return blockIdx.y * kPassTokens; }
+  TW_DEVICE int tokens_here() const { return at_most(problem.tokens - first_token(), kPassTokens); }
 
   Linear problem;
   MatVecPlan plan;
-  int groups;
-  int steps;   // of a tile
+  int block_rows;
+  int longer_blocks;  // which have one row more
+  int row_bytes;
   int tokens;  // that a stage has room for
-  int mode = tune("T_MODE", 0), steady = tune("T_STEADY", 1), trigger = tune("T_TRIGGER", 1000000), once = tune("T_ONCE", 0), first = tune("T_FIRST", 0);
+  int mode = tune("T_MODE", 0), pace = tune("T_PACE", 0), early = tune("T_EARLY", 100), hold = tune("T_HOLD", 0), sleep = tune("T_SLEEP", 1), once = tune("T_ONCE", 1), ahead = tune("T_AHEAD", 64) << 10, delay = tune("T_DELAY", 0);
+  long long* tr = trace_slot();
 };
 
 // A step of the tile that starts at `row`.
-struct Cursor {
+struct Place {
   int row;
   int step;
 };
 
-// This block's part of the output.
-class Share {
+struct MatVecBarriers {
+  ArrivalBarrier full[kMaxStages];
+  ArrivalBarrier empty[kMaxStages];
+  ArrivalBarrier sums_full;
+  ArrivalBarrier sums_empty;
+};
+
+template <Element kElement, int kGroup, int kRowTile>
+class MatVecBlock {
  public:
-  TW_DEVICE explicit Share(const MatVecJob& job)
-      : job_(job), end_row_(at_most(job.problem.packed.rows, start().row + job.plan.block_rows)) {}
+  TW_DEVICE MatVecBlock(const MatVecJob& job, char* shared, MatVecBarriers& barriers)
+      : job_(job), plan_(job.plan), shared_(shared), barriers_(barriers) {}
 
-  TW_DEVICE Cursor start() const { return {static_cast<int>(blockIdx.x) * job_.plan.block_rows, 0}; }
-  TW_DEVICE bool holds(const Cursor& cursor) const { return cursor.row < end_row_; }
-  TW_DEVICE int rows_at(int row) const { return smaller(end_row_ - row, job_.plan.tile_rows); }
-  TW_DEVICE int first_token() const { return blockIdx.y * kPassTokens; }
-  TW_DEVICE int tokens() const { return at_most(job_.problem.tokens - first_token(), kPassTokens); }
-  TW_DEVICE int steps() const { return ceil_div(end_row_ - start().row, job_.plan.tile_rows) * job_.steps; }
-
-  TW_DEVICE void advance(Cursor& cursor) const {
-    if (++cursor.step == job_.steps) cursor = {cursor.row + job_.plan.tile_rows, 0};
+  template <class Loader>
+  TW_DEVICE void load(const Loader& loader) const {
+    RingPosition at;
+    Place place{job_.first_row(), 0};
+    if (plan_.tiles * plan_.steps * kRowTile <= job_.early) let_next_kernel_start();
+    wait_for_previous_kernel();
+    if (threadIdx.x % 32 == 0) trace(job_.tr, 1);
+#pragma unroll 1
+    for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
+      barriers_.empty[at.stage].wait(at.phase ^ 1);
+      loader.load(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
+      if (left <= plan_.overlap_steps) let_next_kernel_start();
+      if (job_.hold && left + job_.hold - 1 == plan_.tiles * plan_.steps) barriers_.full[0].wait(0);
+      if (++place.step == plan_.steps) place = {place.row + plan_.tile_rows, 0};
+    }
+    if (threadIdx.x % 32 == 0) trace(job_.tr, 3);
   }
 
-  // Adds up the warps' sums in `stage`, which they have just consumed. The whole block calls it.
-  template <Element kElement, int kTiles>
-  TW_DEVICE void finish_tile(const float (&sums)[kTiles][4], int first_row, char* stage) const {
-    constexpr int kRows = kTiles * kMmaRows, kPitch = sums_pitch(kRows);
-    float* const shown = reinterpret_cast<float*>(stage);
-    const int lane = threadIdx.x % 32, warp_pitch = tokens() * kPitch;
-    float* const own = shown + threadIdx.x / 32 * warp_pitch + lane % 4 * 2 * kPitch + lane / 4;
-    __syncthreads();
-#pragma unroll
-    for (int index = 0; index < kTiles * 4; ++index) {
-      if (lane % 4 * 2 + index % 2 < tokens()) own[index % 2 * kPitch + index / 2 * 8] = sums[index / 4][index % 4];
-    }
-    __syncthreads();
+  // Each lap finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
+  TW_DEVICE void multiply(int warp) const {
+    const Product product(warp, threadIdx.x % 32, job_.tokens);
+    typename Product::Sums sums = {}, group_sums = {};
+    typename Product::Scales scales;
+    typename Product::Part second;
+    RingPosition at;
+    uint32_t shown_tiles = 0;
+
+    const auto finish_step = [&] {
+      if constexpr (Product::kParts == 2) Product::multiply(group_sums, second);
+      Product::add_scaled(sums, group_sums, scales);
+    };
+    const auto begin_step = [&](auto meanwhile) {
+      const uint32_t stage = shared_address(shared_) + at.stage * plan_.stage_bytes;
+      barriers_.full[at.stage].wait(at.phase);
+      const typename Product::Part first = product.template load<0>(stage);
+      meanwhile();
+      if constexpr (Product::kParts == 2) second = product.template load<1>(stage);
+      product.load_scales(scales, stage);
+      barriers_.empty[at.stage].arrive_for_warp();
+      Product::multiply(group_sums, first);
+      at.advance(plan_.stages);
+    };
+
+    // Asleep, where polling a barrier would take issue slots from the kernel in front.
+    if (job_.sleep) wait_for_previous_kernel();
+    begin_step([&] { if (threadIdx.x == 0) trace(job_.tr, 2); });
+    for (int tiles_left = plan_.tiles; tiles_left > 0; --tiles_left) {
 #pragma unroll 1
-    for (uint32_t index = threadIdx.x; index < tokens() * kRows; index += kMatVecThreads) {
-      const int token = index / kRows, row = index % kRows;
-      if (row >= rows_at(first_row)) continue;
-      const float bias = job_.problem.bias_of<kElement>(first_row + row);
-      float total = 0;
-#pragma unroll
-      for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown[warp * warp_pitch + token * kPitch + row];
-      store_element<kElement>(job_.problem.out_at(first_token() + token, first_row + row, 2),
-                              math::multiply_add(total, 1 / LevelPairs<kElement>::kUnit, bias));
+      for (int left = plan_.steps - (tiles_left == 1); left > 0; --left) begin_step(finish_step);
+      if (tiles_left == 1) finish_step();
+      show(sums, warp, shown_tiles++);
     }
+    if (threadIdx.x == 0) trace(job_.tr, 4);
+  }
+
+  TW_DEVICE void prefetch(int thread) const {
+    const Packed& packed = job_.problem.packed;
+    const char* const first = packed.row(job_.first_row());
+    const int rows = job_.end_row() - job_.first_row();
+    if (job_.delay) __nanosleep(job_.delay);
+    if (job_.mode == 1) {
+      const int tile_rows = smaller(rows, plan_.tile_rows), each = job_.ahead / tile_rows;
+      if (each < job_.row_bytes) {
+        for (int at = 0; at < each; at += 128) { if (thread < tile_rows) prefetch_to_l2(first + thread * packed.row_stride + at); if (job_.pace) __nanosleep(job_.pace); }
+        return;
+      }
+    }
+    const int bytes = at_most((rows - 1) * packed.row_stride + job_.row_bytes, job_.ahead);
+    for (int at = thread * 128; at < bytes; at += 32 * kFinisherWarps * 128) {
+      prefetch_to_l2(first + at);
+      if (job_.pace) __nanosleep(job_.pace);
+    }
+  }
+
+  // A thread for each row.
+  TW_DEVICE void finish(int thread) const {
+    static_assert(kRowTile <= 32 * kFinisherWarps);
+    const Linear& problem = job_.problem;
+    const int tokens = job_.tokens_here();
+    int row = job_.first_row() + thread;
+    wait_for_previous_kernel();
+    for (int tile = 0; tile < plan_.tiles; ++tile, row += plan_.tile_rows) {
+      const bool present = thread < plan_.tile_rows && row < job_.end_row();
+      const float bias = present ? problem.bias_of<kElement>(row) : 0;
+      char* out = as_base_address(problem.out_at(job_.first_token(), row, 2));
+      barriers_.sums_full.wait(tile % 2);
+#pragma unroll 2
+      for (int token = 0; token < (present ? tokens : 0); ++token, out += 2 * problem.packed.rows) {
+        float total = 0;
+#pragma unroll
+        for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
+        store_element<kElement>(out, math::multiply_add(total, 1 / LevelPairs<kElement>::kUnit, bias));
+      }
+      barriers_.sums_empty.arrive_for_warp();
+    }
+    if (thread == 0) trace(job_.tr, 5);
   }
 
  private:
+  using Product = GroupProduct<kElement, kGroup, kRowTile>;
+
+  TW_DEVICE float* shown(int warp, int token) const {
+    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) +
+           token * sums_pitch(kRowTile) + warp * kRowTile;
+  }
+
+  // Hands the sums of a tile to the finishers, and leaves them zero.
+  TW_DEVICE void show(typename Product::Sums& sums, int warp, uint32_t tile) const {
+    const int lane = threadIdx.x % 32;
+    barriers_.sums_empty.wait(~tile % 2);
+#pragma unroll
+    for (int index = 0; index < 2 * Product::kEights; ++index) {
+      const int token = lane % 4 * 2 + index % 2;
+      if (token < job_.tokens) shown(warp, token)[index / 2 * 8 + lane / 4] = sums[index / 2][index % 2];
+      sums[index / 2][index % 2] = 0;
+    }
+    barriers_.sums_full.arrive_for_warp();
+  }
+
   const MatVecJob& job_;
-  int end_row_;
+  const MatVecPlan& plan_;
+  char* shared_;
+  MatVecBarriers& barriers_;
 };
 
-// Calls body.template operator()<kElement, kGroup, kRowTile>(shape).
-template <class Body>
-void with_mat_vec_instance(const Linear& problem, const MatVecPlan& plan, const Gpu& gpu, Body&& body) {
-  LaunchShape shape = early_launch(plan.blocks, kMatVecThreads);
-  shape.blocks.y = ceil_div(problem.tokens, kPassTokens);
-  shape.shared_bytes = ring_bytes(gpu.info);
-  with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
-    with_constant<64, 128>(problem.packed.group, [&]<int kGroup>() {
-      const auto with_row_tile = [&]<int kRowTile>() { body.template operator()<kElement, kGroup, kRowTile>(shape); };
-      [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-        with_constant<kRowTiles[kIndex]...>(plan.row_tile, with_row_tile);
-      }(std::make_index_sequence<kRowTiles.size()>{});
-    });
+// On Hopper the helpers pass registers to the multipliers. Two blocks then leave room for one of a norm.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define TW_REGISTERS_AT_LAUNCH 64
+#define TW_SET_REGISTERS(how) asm volatile("setmaxnreg." how ";")
+#else
+#define TW_REGISTERS_AT_LAUNCH 80
+#define TW_SET_REGISTERS(how)
+#endif
+
+template <Element kElement, int kGroup, int kRowTile, class Loader>
+__global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_constant__ Loader loader) {
+  alignas(256) extern __shared__ char shared[];
+  __shared__ MatVecBarriers barriers;
+  const int warp = warp_index();
+  if (threadIdx.x < kMaxStages) {
+    barriers.full[threadIdx.x].initialise(Loader::kArrivals);
+    barriers.empty[threadIdx.x].initialise(kMatVecWarps);
+    if (threadIdx.x == 0) barriers.sums_full.initialise(kMatVecWarps);
+    if (threadIdx.x == 0) barriers.sums_empty.initialise(kFinisherWarps);
+    if (threadIdx.x == 0) trace(loader.job.tr, 0);
+    loader.prepare();
+  }
+  __syncthreads();
+
+  const MatVecBlock<kElement, kGroup, kRowTile> block(loader.job, shared, barriers);
+  if (warp < kMatVecWarps) {
+    TW_SET_REGISTERS("inc.sync.aligned.u32 80");
+    block.multiply(warp);
+  } else {
+    TW_SET_REGISTERS("dec.sync.aligned.u32 32");
+    if (const int thread = threadIdx.x - 32 * (kMatVecWarps + kLoaderWarps); warp >= kMatVecWarps + kLoaderWarps) {
+      block.prefetch(thread);
+      block.finish(thread);
+    } else if (Loader::takes_part(warp - kMatVecWarps)) {
+      block.load(loader);
+    }
+  }
+}
+
+#undef TW_REGISTERS_AT_LAUNCH
+#undef TW_SET_REGISTERS
+
+template <int kGroup, class Loader>
+void launch_mat_vec(const Loader& loader, Gpu& gpu) {
+  const MatVecJob& job = loader.job;
+  LaunchShape shape = early_launch(job.plan.blocks, kMatVecThreads);
+  shape.blocks.y = ceil_div(job.problem.tokens, kPassTokens);
+  shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
+  with_constant<Element::kBFloat16, Element::kFloat16>(job.problem.element, [&]<Element kElement>() {
+    const auto launch_for = [&]<int kRowTile>() { launch<mat_vec_kernel<kElement, kGroup, kRowTile, Loader>>(gpu, shape, loader); };
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      with_constant<kRowTiles[kIndex]...>(job.plan.row_tile, launch_for);
+    }(std::make_index_sequence<kRowTiles.size()>{});
   });
 }
 

@@ -1,4 +1,4 @@
-// One warp's product of one group of 16 rows with up to 8 tokens, straight from the GGUF bytes in shared memory.
+// One warp's product of one group of a tile's rows with up to 8 tokens, straight from the GGUF bytes in shared memory.
 //
 // Eight groups make a whole number of 16-byte units, and the codes of the w'th start w + 1 halfwords into a unit. The
 // warp loads whole units, and fills the start of its first from the start of the one after its last. That rotates the
@@ -33,76 +33,107 @@ struct LevelPairs {
   }
 };
 
-template <Element kElement, int kGroup>
+// A group of 128 weights is multiplied in two parts, so that each can be loaded while the other is being multiplied.
+template <Element kElement, int kGroup, int kRows>
 class GroupProduct {
  public:
-  // `x_offset` is where x starts within a stage, after the weights.
-  TW_DEVICE GroupProduct(int warp, int lane, int tokens, int x_offset)
-      : codes_offset_(lane % 16 * kPitch + (warp + lane / 16) * kWords * 16),
-        scale_offset_(lane / 4 * kPitch + warp * group_bytes(kGroup)) {
+  static constexpr int kParts = kGroup / 64;
+  static constexpr int kEights = kRows / 8;
+
+  // Sum [i][j] belongs to row 8 * i + lane / 4 and token lane % 4 * 2 + j, in units of LevelPairs::kUnit.
+  using Sums = float[round_up(kEights, 2)][2];
+  using Scales = uint16_t[kEights];
+
+  struct Part {
+    uint32_t x[kHalfwordCodes];
+    uint32_t codes[kEights];
+  };
+
+  TW_DEVICE GroupProduct(int warp, int lane, int tokens)
+      : codes_offset_(stage_x_bytes(kGroup, tokens) + lane % 16 * kPitch + (warp + lane / 16) * kParts * 16),
+        scale_offset_(stage_x_bytes(kGroup, tokens) + lane / 4 * kPitch + warp * group_bytes(kGroup)) {
     const int halfword = lane % 4 * 2 - (warp + 1);
     from_after_ = (halfword < 0 ? 0xffff : 0) | (halfword + 1 < 0 ? 0xffff0000 : 0);
-    // Tokens that are not there repeat the last. Each has its own column of sums.
-    const int first = x_offset + (warp * tokens + smaller(lane / 4, tokens - 1)) * x_line_bytes(kGroup);
+    // Tokens that are not there repeat the last; each has its own column of sums. Odd ones load the two halfwords'
+    // columns in the other order, which puts them in other banks.
+    const int token = smaller(lane / 4, tokens - 1), odd = token % 2;
+    pairing_ = odd ? 0x1054 : 0x5410;
 #pragma unroll
-    for (int index = 0; index < 2 * kWords; ++index) {
-      x_offsets_[index] = first + ((halfword + index / 2 * 8 + index % 2) & (8 * kWords - 1)) * 16;
+    for (int index = 0; index < 2; ++index) {
+      x_offsets_[index] = (warp * tokens + token) * kGroup * 2 + ((halfword + (index ^ odd)) & (8 * kParts - 1)) * 16;
     }
   }
 
-  // Sum i of a tile belongs to row lane / 4 + i / 2 * 8 and token lane % 4 * 2 + i % 2, in units of LevelPairs::kUnit.
-  template <int kTiles>
-  TW_DEVICE void add(float (&sums)[kTiles][4], uint32_t stage) const {
-    uint32_t x[kWords][kHalfwordCodes];
+  // Stages start on multiples of 256 bytes.
+  template <int kPart>
+  TW_DEVICE Part load(uint32_t stage) const {
+    Part part;
+    uint32_t first[4], second[4];
+    load_shared((stage + x_offsets_[0]) ^ kPart * 128, first);
+    load_shared((stage + x_offsets_[1]) ^ kPart * 128, second);
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-      uint32_t low[4], high[4];
-      load_shared(stage + x_offsets_[2 * word], low);
-      load_shared(stage + x_offsets_[2 * word + 1], high);
+    for (int eight = 0; eight < kEights; eight += 2) {
+      const uint32_t address = stage + codes_offset_ + eight * 8 * kPitch + kPart * 16;
+      uint32_t units[4];
+      if (eight + 1 == kEights) {
+        load_matrix(units[0], address);
+        if (kPart == 0) load_matrix(units[2], address + kParts * 16);
+      } else if (kPart == 0) {
+        load_matrices<false>(units, address);
+      } else {
+        load_matrices(reinterpret_cast<uint32_t(&)[2]>(units), address);
+      }
 #pragma unroll
-      for (int index = 0; index < kHalfwordCodes; ++index) {
-        x[word][index] = __byte_perm(low[index / 2], high[index / 2], index % 2 ? 0x7632 : 0x5410);
+      for (int half = 0; half < smaller(kEights - eight, 2); ++half) {
+        part.codes[eight + half] = kPart ? units[half] : (units[half] & ~from_after_) | (units[2 + half] & from_after_);
       }
     }
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) add_tile(sums[tile], stage + tile * kMmaRows * kPitch, x);
+    for (int index = 0; index < kHalfwordCodes; ++index) {
+      part.x[index] = permute_bytes(first[index / 2], second[index / 2], pairing_ + index % 2 * 0x2222);
+    }
+    return part;
+  }
+
+  TW_DEVICE void load_scales(Scales& scales, uint32_t stage) const {
+#pragma unroll
+    for (int eight = 0; eight < kEights; ++eight) scales[eight] = load_shared_halfword(stage + scale_offset_ + eight * 8 * kPitch);
+  }
+
+  TW_DEVICE static void multiply(Sums& group_sums, const Part& part) {
+#pragma unroll
+    for (int index = 0; index < kHalfwordCodes; index += 2) {
+#pragma unroll
+      for (int eight = 0; eight < kEights; eight += 2) {
+        uint32_t levels[4];
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          levels[at] = eight + at % 2 < kEights ? LevelPairs<kElement>::at(part.codes[eight + at % 2], index + at / 2) : 0;
+        }
+        warp_mma<T>(reinterpret_cast<float(&)[4]>(group_sums[eight]), levels, part.x[index], part.x[index + 1]);
+      }
+    }
+  }
+
+  // Leaves `group_sums` zero.
+  TW_DEVICE static void add_scaled(Sums& sums, Sums& group_sums, const Scales& scales) {
+#pragma unroll
+    for (int index = 0; index < 2 * round_up(kEights, 2); ++index) {
+      float &sum = sums[index / 2][index % 2], &group_sum = group_sums[index / 2][index % 2];
+      if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<Element::kFloat16>(scales[index / 2]), sum);
+      group_sum = 0;
+    }
   }
 
  private:
-  static constexpr int kWords = kGroup / 64;  // of each row, for each thread
-  static constexpr int kPitch = weight_line_bytes(kGroup);
+  static constexpr int kPitch = line_bytes(kGroup);
   using T = std::conditional_t<kElement == Element::kFloat16, Float16, BFloat16>;
-
-  TW_DEVICE void add_tile(float (&sums)[4], uint32_t rows, const uint32_t (&x)[kWords][kHalfwordCodes]) const {
-    uint32_t ends[4], codes[kWords][2];
-    load_matrices<false>(ends, rows + codes_offset_);
-    if constexpr (kWords == 2) load_matrices(codes[1], rows + codes_offset_ + 16);
-    float scales[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      codes[0][half] = (ends[half] & ~from_after_) | (ends[2 + half] & from_after_);
-      scales[half] = widen<Element::kFloat16>(load_shared_halfword(rows + scale_offset_ + half * 8 * kPitch));
-    }
-
-    float group_sums[4] = {};
-#pragma unroll
-    for (int word = 0; word < kWords; ++word) {
-#pragma unroll
-      for (int index = 0; index < kHalfwordCodes; index += 2) {
-        uint32_t levels[4];
-#pragma unroll
-        for (int part = 0; part < 4; ++part) levels[part] = LevelPairs<kElement>::at(codes[word][part % 2], index + part / 2);
-        warp_mma<T>(group_sums, levels, x[word][index], x[word][index + 1]);
-      }
-    }
-#pragma unroll
-    for (int part = 0; part < 4; ++part) sums[part] = math::multiply_add(group_sums[part], scales[part / 2], sums[part]);
-  }
 
   int codes_offset_;
   int scale_offset_;
   uint32_t from_after_;
-  int x_offsets_[2 * kWords];
+  uint32_t pairing_;
+  int x_offsets_[2];
 };
 
 }  // namespace tilewright::ternary

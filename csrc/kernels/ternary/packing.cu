@@ -7,12 +7,12 @@ namespace {
 
 constexpr int kThreads = 256;
 
-struct Place {
+struct Halfword {
   int64_t row;
   int64_t col;
 };
 
-TW_DEVICE Place place_of_thread(int64_t cols) {
+TW_DEVICE Halfword place_of_thread(int64_t cols) {
   const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   const uint32_t halfwords = cols / kHalfwordCodes;
   const uint64_t row = index >> 32 ? index / halfwords : static_cast<uint32_t>(index) / halfwords;

@@ -8,6 +8,8 @@
 #include "device/dependent_launch.cuh"
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90.cuh"
+
+#include "device/mma_sm80.cuh"
 #include "kernels/ternary/launchers.cuh"
 
 namespace tilewright::ternary {
@@ -45,8 +47,8 @@ struct Levels {
   // The weights of the two lowest codes of each halfword.
   TW_DEVICE void look_up(uint32_t codes, uint32_t& first, uint32_t& second) const {
     const uint32_t selectors = (codes & 0x30003) * 0x22 + ((codes & 0xc000c) * 0x880 + 0x10101010);
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(first) : "r"(low), "r"(high), "r"(selectors));
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(second) : "r"(low), "r"(high), "r"(selectors >> 16));
+    first = permute_bytes(low, high, selectors);
+    second = permute_bytes(low, high, selectors >> 16);
   }
 };
 

@@ -1,0 +1,63 @@
+// What warps with different roles need from sm_80 on: barriers in shared memory, and a position in a ring of stages.
+#pragma once
+
+#include "device/shared_memory.cuh"
+
+namespace tilewright {
+
+// Known to the compiler to be the same across a warp, so what depends on it stays in uniform registers.
+TW_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+
+// A position in a ring. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
+// on the first lap; consumers wait on its `full` barrier with `phase`.
+struct RingPosition {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  TW_DEVICE void advance(int stages) {
+    if (++stage == stages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+// Counts arrivals. On Hopper it is also a Barrier, whose class cannot be compiled for older chips.
+struct ArrivalBarrier {
+  uint64_t state;
+
+  TW_DEVICE void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  TW_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // One arrival, once the whole warp has come here.
+  TW_DEVICE void arrive_for_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
+  // The arrival counts once this thread's copy_async calls have completed.
+  TW_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    arrive();
+  }
+
+  TW_DEVICE void wait(uint32_t phase) {
+#if __CUDA_ARCH__ >= 900
+#define TW_POLL "try_wait"
+#else
+#define TW_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: mbarrier." TW_POLL ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+                     shared_address(this)),
+                 "r"(phase)
+                 : "memory");
+#undef TW_POLL
+  }
+};
+
+}  // namespace tilewright

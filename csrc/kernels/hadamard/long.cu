@@ -1,0 +1,205 @@
+// The kernel for many rows, and for any layout. A block keeps a piece of a row in registers from its load to its store,
+// and the piece's weights and signs from one row to the next.
+#include "device/arguments.cuh"
+#include "kernels/hadamard/stages.cuh"
+
+namespace tilewright::hadamard {
+namespace {
+
+template <Element kElement, Source kSource, bool kAligned>
+class Piece {
+ public:
+  TW_DEVICE explicit Piece(const Job& job)
+      : job_(job),
+        problem_(job.problem),
+        slot_(threadIdx.x / kTeamLanes / job.teams),
+        team_(threadIdx.x / kTeamLanes % job.teams),
+        col_((int64_t{blockIdx.x % job.pieces} * job.teams + team_) * kRunCols + lane_col()),
+        cols_left_(slot_ < job.slots ? at_most(problem_.cols - col_, kRunCols) : 0) {}
+
+  TW_DEVICE void run() {
+    int64_t first_row = int64_t{blockIdx.x / job_.pieces} * job_.slots;
+    prefetch(problem_.weight.data, problem_.weight.col_stride);
+    prefetch(problem_.signs.data, problem_.signs.stride);
+    prefetch_row(first_row + slot_);
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+
+    read_factors();
+    for (int lap = 0; first_row < problem_.rows; first_row += job_.row_step, lap ^= 1) {
+      prefetch_row(first_row + job_.row_step + slot_);
+      transform_row(first_row + slot_, lap);
+    }
+  }
+
+ private:
+  static constexpr int kBytes = element_bytes(kElement);
+  using Run = EightElements<kElement>[kMaxChunks];
+
+  TW_DEVICE void prefetch(char* row, int64_t stride) const {
+#pragma unroll
+    for (int col = 0; col < kRunCols; col += kChunkCols) {
+      if (kAligned && row && col < cols_left_) prefetch_to_l2(row + (col_ + col) * stride);
+    }
+  }
+
+  TW_DEVICE void prefetch_row(int64_t row) const {
+    if (row >= problem_.rows || lane_col() * kBytes % (2 * kSectorBytes)) return;
+    prefetch(problem_.x.at(0, row, 0), kBytes);
+    if constexpr (has_other(kSource)) prefetch(problem_.other.at(0, row, 0), kBytes);
+  }
+
+  template <Element kStored>
+  TW_DEVICE static void load(EightElements<kStored> (&run)[kMaxChunks], const Plane& plane, int64_t row, int64_t col,
+                             int cols_left) {
+    const int64_t stride = kAligned ? element_bytes(kStored) : plane.col_stride;
+    char* const first = as_base_address(in_global_memory(plane.data) + row * plane.row_stride + col * stride);
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      run[chunk] = EightElements<kStored>::template load<kAligned>(first + chunk * kChunkCols * stride, stride,
+                                                                   cols_left - chunk * kChunkCols);
+    }
+  }
+
+  TW_DEVICE void store(const Run& run, char* matrix, int64_t row, int cols_left) const {
+    char* const first = as_base_address(in_global_memory(matrix) + (row * problem_.cols + col_) * kBytes);
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      run[chunk].template store<kAligned>(first + chunk * kChunkCols * kBytes, cols_left - chunk * kChunkCols);
+    }
+  }
+
+  template <Element kStored>
+  TW_DEVICE void read_weights() {
+    EightElements<kStored> stored[kMaxChunks];
+    load(stored, problem_.weight, 0, col_, cols_left_);
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) factors_[chunk] = stored[chunk].widened();
+  }
+
+  // A bit for each of the thread's values, the first on top. A kSignBytes of 0 suits any layout.
+  template <int kSignBytes>
+  TW_DEVICE uint32_t read_signs() const {
+    uint32_t bits = 0;
+#pragma unroll(kSignBytes ? kMaxChunks : 1)
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      const int64_t first = chunk * kChunkCols < cols_left_ ? col_ + chunk * kChunkCols : 0;
+      uint32_t words[2 * larger(kSignBytes, 1)];
+#pragma unroll
+      for (int word = 0; word < 2 * kSignBytes; word += 4) {
+        load_words<kSignBytes == 1 ? 8 : 16>(words + word, problem_.signs.data + first * kSignBytes + 4 * word);
+      }
+#pragma unroll
+      for (int col = 0; col < kLaneCols; ++col) {
+        const int byte = (col + 1) * larger(kSignBytes, 1) - 1;
+        bits = bits << 1 | (kSignBytes ? words[byte / 4] << (24 - byte % 4 * 8) : problem_.signs.bit(first + col)) >> 31;
+      }
+    }
+    return bits;
+  }
+
+  TW_DEVICE void read_factors() {
+    const int sign_bytes = problem_.signs.bytes;
+    const uint32_t signs = !problem_.signs.data           ? 0
+                           : !kAligned || sign_bytes == 8 ? read_signs<0>()
+                           : sign_bytes == 4              ? read_signs<4>()
+                           : sign_bytes == 2              ? read_signs<2>()
+                                                          : read_signs<1>();
+    if constexpr (is_norm(kSource)) {
+      if (problem_.weight_element == Element::kBFloat16) {
+        read_weights<Element::kBFloat16>();
+      } else if (problem_.weight_element == Element::kFloat16) {
+        read_weights<Element::kFloat16>();
+      } else {
+        read_weights<Element::kFloat32>();
+      }
+    }
+#pragma unroll
+    for (int index = 0; index < kMaxChunks * kLaneCols; ++index) {
+      float& factor = factors_[index / kLaneCols][index % kLaneCols];
+      if constexpr (!is_norm(kSource)) factor = factor_without_norm<kSource>(job_);
+      flip(factor, signs << index);
+    }
+  }
+
+  TW_DEVICE void read_source(Run& run, int64_t row, int64_t col, int cols_left) const {
+    load(run, problem_.x, row, col, cols_left);
+    if constexpr (has_other(kSource)) {
+      Run others;
+      load(others, problem_.other, row, col, cols_left);
+#pragma unroll
+      for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
+    }
+  }
+
+  // Laps take turns between two arrays, which saves a barrier.
+  TW_DEVICE float sum_of_row(const Run& own, int64_t row, bool active, int lap) const {
+    __shared__ float sums_by_lap[2][kMaxNormWidth / kRunCols];
+    const int cols = problem_.cols, runs = ceil_div(cols, kRunCols);
+    float* const run_sums = sums_by_lap[lap] + (active ? slot_ * runs : 0);
+    const auto keep = [&](int run, float sum) {
+      if (active && run < runs && lane_col() == 0) run_sums[run] = sum;
+    };
+    if (job_.pieces == 1) keep(team_, sum_of_squares(own));
+#pragma unroll 1
+    for (int first = 0; job_.pieces > 1 && first < runs; first += job_.teams) {
+      const int col = (first + team_) * kRunCols + lane_col();
+      Run run;
+      read_source(run, row, col, active ? cols - col : 0);
+      keep(first + team_, sum_of_squares(run));
+    }
+    __syncthreads();
+    float total = 0;
+#pragma unroll 4
+    for (int run = 0; run < runs; ++run) total += run_sums[run];
+    return total;
+  }
+
+  TW_DEVICE void transform_row(int64_t row, int lap) const {
+    const bool active = row < problem_.rows && slot_ < job_.slots;
+    const int cols_left = active ? cols_left_ : 0;
+    Run run;
+    read_source(run, row, col_, cols_left);
+    if constexpr (kSource == Source::kAddNorm) store(run, problem_.sum, row, cols_left);
+    float norm_factor = 1;
+    if constexpr (is_norm(kSource)) norm_factor = reciprocal_rms(job_, sum_of_row(run, row, active, lap));
+    transform<kSource>(run, factors_, norm_factor, job_, team_);
+    store(run, problem_.out, row, cols_left);
+  }
+
+  const Job& job_;
+  const Transform& problem_;
+  int slot_;
+  int team_;
+  int64_t col_;
+  int cols_left_;
+  EightValues factors_[kMaxChunks];
+};
+
+template <Element kElement, Source kSource, bool kAligned, int REGS = 128>
+__global__ void __maxnreg__(kAligned && kElement != Element::kFloat32 ? REGS : 255)
+    long_kernel(const __grid_constant__ Job job) {
+  Piece<kElement, kSource, kAligned>(held_in_memory(job)).run();
+}
+
+}  // namespace
+
+void run_on_gpu(const Transform& problem, Gpu& gpu) {
+  if (problem.rows == 0 || problem.cols == 0) return;
+  const Plan plan = plan_for(problem, gpu.info);
+  LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
+  shape.beside_large_blocks = plan.few && tune("H_CARVE", 1);
+  const Job job{problem,         plan.teams,         plan.slots, static_cast<uint32_t>(plan.pieces), plan.row_blocks * plan.slots,
+                problem.scale(), 1.f / problem.cols};
+  if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
+  with_float_element(problem.element, [&]<Element kElement>() {
+    with_source(problem.source, [&]<Source kSource>() {
+      with_constant<true, false>(plan.config == Config::kLong, [&]<bool kAligned>() {
+        if constexpr (kAligned && kElement == Element::kBFloat16) if (tune("H_REGS", 128) == 96) return launch<long_kernel<kElement, kSource, kAligned, 96>>(gpu, shape, job);
+        launch<long_kernel<kElement, kSource, kAligned>>(gpu, shape, job);
+      });
+    });
+  });
+}
+
+}  // namespace tilewright::hadamard

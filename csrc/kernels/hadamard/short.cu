@@ -1,0 +1,135 @@
+// The kernel for few or narrow rows, whose time is all latency. So it works out every address before it waits for the
+// kernel in front, and then issues every load before it uses the first.
+#include "kernels/hadamard/stages.cuh"
+
+namespace tilewright::hadamard {
+namespace {
+
+// A lane's weights and signs as they are stored. Absent ones are read from x, which saves a branch, and then ignored.
+template <Source kSource>
+class Factors {
+ public:
+  TW_DEVICE Factors(const Job& job, int64_t col) : job_(job) {
+    const Transform& problem = job.problem;
+    const Signs& signs = problem.signs;
+    weights_ = computed_here(problem.weight.at(0, 0, col));
+    more_weights_ = computed_here(weights_ + (problem.weight_element == Element::kFloat32 ? 16 : 0));
+    signs_ = computed_here(signs.data ? signs.data + (col + 1) * signs.bytes - 1 : problem.x.data);
+    if (is_norm(kSource)) prefetch_to_l2(weights_);
+    prefetch_to_l2(signs_);
+  }
+
+  TW_DEVICE void load() {
+    if constexpr (is_norm(kSource)) {
+      load_words<16>(weight_words_, weights_);
+      load_words<16>(weight_words_ + 4, more_weights_);
+    }
+#pragma unroll
+    for (int col = 0; col < kLaneCols; ++col) sign_bytes_[col] = bits_at<1>(signs_ + uint32_t(col * job_.problem.signs.bytes));
+  }
+
+  TW_DEVICE EightValues values() const {
+    const Element stored = job_.problem.weight_element;
+    EightValues factors;
+    if constexpr (!is_norm(kSource)) {
+      for (float& factor : factors.values) factor = factor_without_norm<kSource>(job_);
+    } else if (stored == Element::kFloat16) {
+      factors = widened<Element::kFloat16>();
+    } else {
+      factors = stored == Element::kFloat32 ? widened<Element::kFloat32>() : widened<Element::kBFloat16>();
+    }
+    const uint32_t to_top = job_.problem.signs.data ? 1 << 24 : 0;
+#pragma unroll
+    for (int col = 0; col < kLaneCols; ++col) flip(factors[col], sign_bytes_[col] * to_top);
+    return factors;
+  }
+
+ private:
+  template <Element kStored>
+  TW_DEVICE EightValues widened() const {
+    EightElements<kStored> stored;
+#pragma unroll
+    for (int word = 0; word < 2 * element_bytes(kStored); ++word) stored.words[word] = weight_words_[word];
+    return stored.widened();
+  }
+
+  const Job& job_;
+  char* weights_;
+  char* more_weights_;
+  char* signs_;
+  uint32_t weight_words_[kLaneCols];
+  uint32_t sign_bytes_[kLaneCols];
+};
+
+// Two blocks of a mat-vec leave a quarter of the registers.
+template <Element kElement, Source kSource>
+__global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFloat32 ? 2 : 4)
+    short_kernel(const __grid_constant__ Job job) {
+  using Elements = EightElements<kElement>;
+  constexpr int kBytes = element_bytes(kElement);
+  const Transform& problem = job.problem;
+  let_next_kernel_start();
+  if (threadIdx.x == 0) trace(job.tr, 0);
+
+  // Lanes past the end of the rows or of a row read its start.
+  const int slot = threadIdx.x / kTeamLanes / job.teams, team = threadIdx.x / kTeamLanes % job.teams;
+  const int64_t wanted_row = int64_t{blockIdx.x / job.pieces} * job.slots + slot;
+  const int64_t wanted_col = (int64_t{blockIdx.x % job.pieces} * job.teams + team) * kChunkCols + lane_col();
+  const bool present = slot < job.slots && wanted_row < problem.rows && wanted_col < problem.cols;
+  const int64_t row = wanted_row < problem.rows ? wanted_row : 0, col = present ? wanted_col : 0;
+  const int64_t out_offset = (row * problem.cols + col) * kBytes;
+  char *const x = computed_here(problem.x.at(0, row, col)), *const other = computed_here(problem.other.at(0, row, col));
+  char* const out = computed_here(problem.out + out_offset);
+  // For the mean square, team t reads run t.
+  const int run_col = team * kRunCols + lane_col(), run_cols = static_cast<int>(problem.cols) - run_col;
+  char* const x_run = computed_here(problem.x.at(0, row, run_col));
+  char* const other_run = computed_here(problem.other.at(0, row, run_col));
+  Factors<kSource> stored(job, col);
+  prefetch_to_l2(x);
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) trace(job.tr, 1);
+
+  Elements run[kMaxChunks], others[kMaxChunks];
+  if constexpr (is_norm(kSource)) {
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      const int first = chunk * kChunkCols;
+      run[chunk] = Elements::template load<true>(x_run + first * kBytes, kBytes, run_cols - first);
+      if (has_other(kSource)) others[chunk] = Elements::template load<true>(other_run + first * kBytes, kBytes, run_cols - first);
+    }
+  }
+  Elements own[] = {Elements::template load<true>(x, kBytes, kLaneCols)};
+  const Elements own_other = Elements::template load<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
+  stored.load();
+
+  float norm_factor = 1;
+  if constexpr (is_norm(kSource)) {
+    __shared__ Words<4 * kMaxTeams> run_sums[kMaxTeams];
+#pragma unroll
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
+    const float sum = sum_of_squares(run);
+    // Lane r of team r keeps its sum. The first team's lanes fill in zeros where there are no more teams.
+    const int lane = threadIdx.x % kTeamLanes;
+    if (lane == team || (team == 0 && lane >= job.teams && lane < kMaxTeams)) run_sums[slot].words[lane] = lane == team ? to_bits(sum) : 0;
+    __syncthreads();
+    float total = 0;
+    for (const uint32_t word : Words<4 * kMaxTeams>(run_sums[slot]).words) total += from_bits(word);
+    norm_factor = reciprocal_rms(job, total);
+  }
+  own[0] = combined<kSource>(own[0], own_other);
+  if constexpr (kSource == Source::kAddNorm) own[0].template store<true>(problem.sum + out_offset, present);
+  const EightValues factors[] = {stored.values()};
+  transform<kSource>(own, factors, norm_factor, job, team);
+  own[0].template store<true>(out, present);
+  if (threadIdx.x == 0) trace(job.tr, 5);
+}
+
+}  // namespace
+
+void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu) {
+  with_float_element(job.problem.element, [&]<Element kElement>() {
+    with_source(job.problem.source, [&]<Source kSource>() { launch<short_kernel<kElement, kSource>>(gpu, shape, job); });
+  });
+}
+
+}  // namespace tilewright::hadamard

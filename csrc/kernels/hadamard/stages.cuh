@@ -1,0 +1,103 @@
+// The arithmetic that both kernels share, and with it their bits.
+#pragma once
+
+#include "kernels/common/launchers.cuh"
+#include "kernels/hadamard/butterflies.cuh"
+
+namespace tilewright::hadamard {
+
+struct Job {
+  Transform problem;
+  int teams;
+  int slots;
+  uint32_t pieces;
+  int64_t row_step;
+  float scale;
+  float reciprocal_cols;
+  long long* tr = trace_slot();
+  int dry = tune("H_DRY", 0);
+};
+
+void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);
+
+TW_DEVICE int lane_col() { return threadIdx.x % kTeamLanes * kLaneCols; }
+
+// Flips by the top bit of `sign`.
+TW_DEVICE void flip(float& value, uint32_t sign) { value = from_bits(to_bits(value) ^ (sign & ~kMagnitudeBits)); }
+
+// What the norm or the transform starts from.
+template <Source kSource, Element kElement>
+TW_DEVICE EightElements<kElement> combined(const EightElements<kElement>& x, const EightElements<kElement>& other) {
+  if constexpr (!has_other(kSource)) return x;
+  EightValues values = x.widened();
+  const EightValues others = other.widened();
+#pragma unroll
+  for (int col = 0; col < kLaneCols; ++col) {
+    values[col] = kSource == Source::kSwiglu ? swiglu(values[col], others[col]) : values[col] + others[col];
+  }
+  return EightElements<kElement>::nearest(values);
+}
+
+// Squares are summed by runs of four chunks, and the runs in order, so the bits depend on the width alone.
+template <Element kElement>
+TW_DEVICE float sum_of_squares(const EightElements<kElement> (&run)[kMaxChunks]) {
+  float sums[kMaxChunks] = {};
+#pragma unroll
+  for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+    for (const float value : run[chunk].widened().values) sums[chunk] = math::multiply_add(value, value, sums[chunk]);
+  }
+  return sum_over_lanes<kTeamLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+TW_DEVICE float reciprocal_rms(const Job& job, float total) {
+  return math::reciprocal_root(math::multiply_add(total, job.reciprocal_cols, job.problem.eps));
+}
+
+// Rounding is symmetric, so the signs go into `factors`: the norm's weights, or else this.
+template <Source kSource>
+TW_DEVICE float factor_without_norm(const Job& job) {
+  return kSource == Source::kPlain && job.problem.inverse ? 1 : job.scale;
+}
+
+// From the source to the result. The whole block calls it.
+template <Source kSource, Element kElement, int kChunks>
+TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const EightValues (&factors)[kChunks],
+                         float norm_factor, const Job& job, int team) {
+  EightValues chunks[kChunks];
+  const auto scale = [&](auto factor) {
+#pragma unroll
+    for (int index = 0; index < kChunks * kLaneCols; ++index) {
+      float& value = chunks[index / kLaneCols][index % kLaneCols];
+      value = math::multiply(value, factor(index));
+    }
+  };
+  const auto by_column = [&](int index) { return factors[index / kLaneCols][index % kLaneCols]; };
+  const auto widen_all = [&] {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) chunks[chunk] = elements[chunk].widened();
+  };
+  const auto round_all = [&] {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) elements[chunk] = EightElements<kElement>::nearest(chunks[chunk]);
+  };
+
+  if constexpr (is_norm(kSource)) {
+    widen_all();
+    scale([=](int) { return norm_factor; });
+    scale(by_column);
+    round_all();
+  }
+  if (job.problem.block == 1) return;
+  const bool inverse = kSource == Source::kPlain && job.problem.inverse;
+  widen_all();
+  if (is_norm(kSource) || inverse) {
+    scale([&](int) { return job.scale; });
+  } else {
+    scale(by_column);
+  }
+  butterflies(chunks, job.problem.block, team);
+  if (inverse) scale(by_column);
+  round_all();
+}
+
+}  // namespace tilewright::hadamard
