@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import fp8, gemm, graphs, harness, mxfp8
+from . import fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
@@ -18,6 +18,8 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "gemm": (gemm.cases, harness.measure),
     "fp8": (fp8.cases, graphs.measure),
     "mxfp8": (mxfp8.cases, graphs.measure),
+    "hadamard": (hadamard.cases, graphs.measure),
+    "ternary": (ternary.cases, graphs.measure),
 }
 
 

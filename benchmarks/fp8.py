@@ -1,11 +1,9 @@
 """The FP8 casts on the shapes of training, and a sweep over square sizes that times every candidate kernel."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ import tilewright as tw
 from tilewright import _plain
 from tilewright._explain.fp8 import CastCall, pinned
 
-from .graphs import Function, GraphCase, Setting, compiled
+from .graphs import Function, GraphCase, Setting, compiled, environment
 
 E4M3 = torch.float8_e4m3fn
 
@@ -126,9 +124,9 @@ def multi_case(device: torch.device) -> GraphCase:
 def sweep_case(name: str, size: int, device: torch.device) -> GraphCase:
     x = torch.empty(size, size, device=device, dtype=E4M3 if name == "transpose" else torch.bfloat16)
     call = CastCall(name, x) if name == "transpose" else CastCall(f"fp8_{name}", x, x.new_empty(1))
-    variants: dict[str, Setting] = {"built-in": partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="never")}
+    variants: dict[str, Setting] = {"built-in": environment(TILEWRIGHT_NVRTC="never")}
     if torch.version.hip is None:
-        variants["nvrtc"] = partial(patch.dict, os.environ, TILEWRIGHT_NVRTC="always")
+        variants["nvrtc"] = environment(TILEWRIGHT_NVRTC="always")
     for index, (choice, _) in enumerate(call.candidates()):
         variants[f"candidate {index}, {choice.name} {choice.tile}{' halo' * choice.halo}"] = partial(pinned, index)
     return replace(plain_case(name, (size, size), device), variants=variants)

@@ -1,10 +1,12 @@
 """Times memory-bound operators as calls in a CUDA graph, on more data than L2 holds."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -28,6 +30,15 @@ class GraphCase:
     shape: str
     differing_codes: float = 0  # the share of FP8 codes that may differ from the reference's
     variants: dict[str, Setting] = field(default_factory=dict)  # other settings to time ours under
+    alternatives: dict[str, Function] = field(default_factory=dict)  # other ways to call ours
+    roundings: int = 1  # of its largest value, by which a result may differ from the reference's
+    rotates: bool = True  # else every call has the same inputs
+    most_calls: int = 256  # in one graph
+    limit_us: Callable[[], float] | None = None  # in place of a timed copy
+
+
+def environment(**variables: str) -> Setting:
+    return partial(patch.dict, os.environ, variables)
 
 
 def compiled(function: Function) -> Function:
@@ -37,9 +48,9 @@ def compiled(function: Function) -> Function:
 class GraphTimer:
     """Graphs in one memory pool, so that each contender writes to the same addresses."""
 
-    def __init__(self, bytes_moved: int) -> None:
-        self.slots = max(2, -(-ROTATION_BYTES // bytes_moved))
-        self.laps = max(1, min(GRAPH_BYTES // bytes_moved, 256) // self.slots)
+    def __init__(self, bytes_moved: int, rotates: bool = True, most_calls: int = 256) -> None:
+        self.slots = max(2, -(-ROTATION_BYTES // bytes_moved)) if rotates else 1
+        self.laps = max(1, min(GRAPH_BYTES // bytes_moved, most_calls) // self.slots)
         self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self.graphs: dict[str, torch.cuda.CUDAGraph] = {}
         self.inputs: list[object] = []  # a graph does not keep its inputs alive
@@ -84,7 +95,9 @@ def check(name: str, case: GraphCase, arguments: Sequence[Any]) -> None:
             wrong = torch.count_nonzero(actual.view(torch.uint8) != expected.view(torch.uint8))
             good = wrong <= case.differing_codes * actual.numel()
         else:
-            good = (actual - expected).abs().max() <= torch.finfo(actual.dtype).eps * expected.abs().max()
+            good = (actual - expected).abs().max() <= case.roundings * torch.finfo(
+                actual.dtype
+            ).eps * expected.abs().max()
         if not good:
             raise AssertionError(f"{name}: a result of {actual.dtype} differs from PyTorch's")
 
@@ -105,17 +118,19 @@ def measure(name: str, case: GraphCase, device: torch.device, rounds: int, rest:
         return row | {"us": round(times["ours"], 2), "peers": rounded(times, case.peers)}
 
     torch.cuda.empty_cache()  # a capture cannot take memory back from the cache
-    timer = GraphTimer(case.bytes_moved)
+    timer = GraphTimer(case.bytes_moved, case.rotates, case.most_calls)
     inputs = case.inputs(timer.slots)
     check(name, case, inputs[0])
     peak_bytes = peak_extra_bytes(lambda: list(case.ours(*inputs[0])))
-    for who, function in contenders.items():
+    for who, function in (contenders | case.alternatives).items():
         timer.add(who, function, inputs)
     for variant, setting in case.variants.items():
         with setting():
             timer.add(variant, case.ours, inputs)
-    copies = add_copies(timer, case.bytes_moved, device)
+    copies = [] if case.limit_us else add_copies(timer, case.bytes_moved, device)
     times = timer.median_microseconds(rounds)
-    row |= {"us": round(times["ours"], 2), "limit_us": round(min(times[copy] for copy in copies), 2)}
+    limit_us = case.limit_us() if case.limit_us else min(times[copy] for copy in copies)
+    row |= {"us": round(times["ours"], 2), "limit_us": round(limit_us, 2)}
     row |= {"peak_bytes": peak_bytes, "peers": rounded(times, case.peers)}
-    return row | {"variants": rounded(times, case.variants)} if case.variants else row
+    variants = rounded(times, {**case.variants, **case.alternatives})
+    return row | {"variants": variants} if variants else row

@@ -23,6 +23,8 @@ def test_self_check(tmp_path):
     assert re.search(r"grouped_matmul float32 forward +ok", printed)
     assert re.search(r"fp8_cast_transpose +ok", printed)
     assert re.search(r"mxfp8_quantize_both +ok", printed)
+    assert re.search(r"rms_norm_hadamard float32 +ok", printed)
+    assert re.search(r"pq2_linear bfloat16, one token +ok", printed)
     assert printed.isascii()
 
 
@@ -40,7 +42,17 @@ def test_version_matches_the_metadata():
 
 @pytest.mark.parametrize(
     "module",
-    [ops.gemm, ops.fp8_casts, ops.fp8_blockwise, ops.fp8_scales, ops.mxfp8, ops.mxfp8_fused, tilewright._explain],
+    [
+        ops.gemm,
+        ops.fp8_casts,
+        ops.fp8_blockwise,
+        ops.fp8_scales,
+        ops.mxfp8,
+        ops.mxfp8_fused,
+        ops.hadamard,
+        ops.ternary,
+        tilewright._explain,
+    ],
 )
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
@@ -61,6 +73,13 @@ def test_examples_in_the_docs(pytestconfig):
         ("gemm", "aifb/fp32", ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"], "torch.mm loop"),
         ("fp8", "fp8/cast_transpose/2048", ["fp8/cast_transpose/2048x2048"], "PyTorch"),
         ("mxfp8", "rows/2048", [f"mxfp8/{'sweep-' * torch.cuda.is_available()}rows/2048x2048"], "PyTorch"),
+        (
+            "hadamard",
+            "[/-]rms_norm/128x",
+            [f"hadamard/{'sweep-' * torch.cuda.is_available()}rms_norm/128x5120"],
+            "PyTorch",
+        ),
+        ("ternary", "17408x5120/1$", ["ternary/linear/17408x5120/1"], "torch bf16"),
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):

@@ -52,8 +52,8 @@ struct ArrivalBarrier {
 #else
 #define TW_POLL "test_wait"
 #endif
-    asm volatile("{ .reg .pred done; again: mbarrier." TW_POLL ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-                     shared_address(this)),
+    asm volatile("{ .reg .pred done; again: mbarrier." TW_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
                  "r"(phase)
                  : "memory");
 #undef TW_POLL

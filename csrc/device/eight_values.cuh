@@ -69,7 +69,8 @@ struct EightElements {
   TW_DEVICE EightValues widened() const {
     EightValues values;
 #pragma unroll
-    for (int index = 0; index < 8; ++index) values[index] = widen<kElement>(words[index / kPerWord] >> index % kPerWord * 16);
+    for (int index = 0; index < 8; ++index)
+      values[index] = widen<kElement>(words[index / kPerWord] >> index % kPerWord * 16);
     return values;
   }
 };

@@ -15,10 +15,4 @@ TW_DEVICE void warp_mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, ui
   Atom::fma(sum[0], sum[1], sum[2], sum[3], a[0], a[1], a[2], a[3], b0, b1, sum[0], sum[1], sum[2], sum[3]);
 }
 
-// __byte_perm for a selector that is known to need no masking. Only its low 16 bits count.
-TW_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
-}
-
 }  // namespace tilewright

@@ -1,5 +1,5 @@
-// The copy engine (TMA). A box is some rows of 128 bytes, swizzled in shared memory. What lies outside the
-// matrix reads as zero and is not written.
+// The copy engine (TMA). A box is, unless said otherwise, some rows of 128 bytes, swizzled in shared memory. What lies
+// outside the matrix reads as zero and is not written.
 #pragma once
 
 #include <cuda.h>
@@ -59,14 +59,10 @@ class TensorMap {
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
 
-  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), kOrdinaryEviction, box, at.col, at.row,
-                                 at.layer, at.wrap);
-  }
-
-  TW_DEVICE void load_once(void* box, BoxCorner at, Barrier& barrier, int once) const {
-    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), once ? static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST) : kOrdinaryEviction, box, at.col, at.row,
-                                 at.layer, at.wrap);
+  // What is read only once is the first to leave L2.
+  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier, bool once = false) const {
+    cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier),
+                                 once ? kEarlyEviction : kOrdinaryEviction, box, at.col, at.row, at.layer, at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
@@ -82,6 +78,7 @@ class TensorMap {
 
  private:
   static constexpr auto kOrdinaryEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  static constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
   TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int box_rows)
       : TensorMap(matrix.data, element_bytes(matrix.dtype), sizes, strides,
@@ -96,10 +93,9 @@ class TensorMap {
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
     const cuuint32_t steps[] = {1, 1, 1, 1};
-    const CUresult status =
-        encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, data,
-               sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult status = encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                                   4, data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
     }

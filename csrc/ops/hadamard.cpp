@@ -5,6 +5,7 @@
 
 #include <bit>
 
+#include "kernels/hadamard/gradients.h"
 #include "ops/call.h"
 
 namespace tilewright::ops {
@@ -24,10 +25,8 @@ class TransformCall : Call {
   }
 
   TransformCall& with_other(Source source, const Argument& other) {
-    same_dtype_and_device(other, x_);
-    shape(other, x_.tensor.sizes(), (std::string(x_.name) + ".shape").c_str());
     problem_.source = source;
-    problem_.other = input(other).plane;
+    problem_.other = like_x(other);
     return *this;
   }
 
@@ -69,7 +68,34 @@ class TransformCall : Call {
     return {run(), sum};
   }
 
+  // The gradients of x and of the second argument, in place of the result.
+  std::tuple<Tensor, Tensor> run_swiglu_backward(const Tensor& grad) {
+    hadamard::SwigluBackward backward{backward_of(grad), problem_.other, nullptr};
+    const std::tuple gradients{new_output(backward.grad_x), new_output(backward.grad_up)};
+    Call::run(backward);
+    return gradients;
+  }
+
+  std::tuple<Tensor, Tensor> run_norm_backward(const Tensor& grad, bool of_weight) {
+    Tensor grad_weight = allocator(ScalarType::Float).empty(of_weight ? problem_.cols : 0);
+    hadamard::NormBackward backward{backward_of(grad), problem_.weight, problem_.eps,
+                                    of_weight ? grad_weight.mutable_data_ptr<float>() : nullptr};
+    Tensor grad_x = new_output(backward.grad_x);
+    Call::run(backward);
+    return {grad_x, grad_weight};
+  }
+
  private:
+  Plane like_x(const Argument& argument) {
+    same_dtype_and_device(argument, x_);
+    shape(argument, x_.tensor.sizes(), (std::string(x_.name) + ".shape").c_str());
+    return input(argument).plane;
+  }
+
+  hadamard::Backward backward_of(const Tensor& grad) {
+    return {problem_.element, problem_.rows, problem_.cols, like_x({"grad", grad}), problem_.x, nullptr};
+  }
+
   Plane per_column(const Argument& argument) {
     shape(argument, {problem_.cols}, "[width]");
     return input(argument).plane;
@@ -106,7 +132,8 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   return TransformCall("rms_norm", {"x", x}).with_norm(weight, eps).run();
 }
 
-Tensor rms_norm_hadamard(const Tensor& x, const Tensor& weight, double eps, int64_t block, const OptionalTensor& signs) {
+Tensor rms_norm_hadamard(const Tensor& x, const Tensor& weight, double eps, int64_t block,
+                         const OptionalTensor& signs) {
   return TransformCall("rms_norm_hadamard", {"x", x}).with_norm(weight, eps).with_hadamard(block, signs).run();
 }
 
@@ -130,6 +157,19 @@ Tensor swiglu_hadamard(const Tensor& gate, const Tensor& up, int64_t block, cons
       .run();
 }
 
+std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& weight, double eps,
+                                             bool of_weight) {
+  const Checks check{"rms_norm's backward pass"};
+  check.dtype({"weight", weight}, ScalarType::Float);
+  return TransformCall(check.op, {"x", x}).with_norm(weight, eps).run_norm_backward(grad, of_weight);
+}
+
+std::tuple<Tensor, Tensor> swiglu_backward(const Tensor& grad, const Tensor& gate, const Tensor& up) {
+  return TransformCall("swiglu's backward pass", {"gate", gate})
+      .with_other(Source::kSwiglu, {"up", up})
+      .run_swiglu_backward(grad);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
@@ -142,6 +182,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
       "Tensor? signs=None) -> (Tensor, Tensor)");
   library.def("swiglu(Tensor gate, Tensor up) -> Tensor");
   library.def("swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor");
+  // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
+  library.def(
+      "_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)");
+  library.def("_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
@@ -151,6 +195,8 @@ STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
   library.impl("add_rms_norm_hadamard", TORCH_BOX(&add_rms_norm_hadamard));
   library.impl("swiglu", TORCH_BOX(&swiglu));
   library.impl("swiglu_hadamard", TORCH_BOX(&swiglu_hadamard));
+  library.impl("_rms_norm_backward", TORCH_BOX(&rms_norm_backward));
+  library.impl("_swiglu_backward", TORCH_BOX(&swiglu_backward));
 }
 
 }  // namespace tilewright::ops

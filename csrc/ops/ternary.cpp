@@ -71,10 +71,12 @@ Tensor pq2_quantize(const Tensor& weight, int64_t group) {
   call.rank(argument, 2, "[N, K]");
   const Element element = call.element(argument);
   const Flat flat = call.input(argument);
-  if (flat.cols % group) call.fail("weight must have a width that ", group, " divides, got shape ", shape_text(weight.sizes()));
+  if (flat.cols % group)
+    call.fail("weight must have a width that ", group, " divides, got shape ", shape_text(weight.sizes()));
   call.check_size(argument, flat.rows, flat.cols);
   Tensor out = call.allocator(ScalarType::Byte).empty(flat.rows, flat.cols / group * group_bytes(group));
-  call.run(ternary::Quantize{element, flat.plane, {data_of(out), out.size(1), flat.rows, flat.cols, static_cast<int>(group)}});
+  call.run(ternary::Quantize{
+      element, flat.plane, {data_of(out), out.size(1), flat.rows, flat.cols, static_cast<int>(group)}});
   return out;
 }
 
@@ -134,12 +136,16 @@ void multiply_in_slabs(Executor& executor, const ternary::Linear& problem, const
   for (int64_t first = 0; first < width; first += lines) {
     const int64_t count = std::min(lines, width - first);
     const ternary::Dequantize part =
-        backward ? ternary::Dequantize{packed, {}, depth, first, count, problem.element, data_of(slab)}
-                 : ternary::Dequantize{packed.slice_rows(first, count), {}, count, 0, depth, problem.element, data_of(slab)};
+        backward
+            ? ternary::Dequantize{packed, {}, depth, first, count, problem.element, data_of(slab)}
+            : ternary::Dequantize{packed.slice_rows(first, count), {}, count, 0, depth, problem.element, data_of(slab)};
     executor.run(part);
     const Matrix weights = Matrix::dense(part.out, dtype, part.rows, part.cols);
-    executor.run(gemm::SegmentProduct{ptr, x, {backward ? weights : weights.transposed(), 0},
-                                      bias.slice_cols(first, count), all_out.slice_cols(first, count)});
+    executor.run(gemm::SegmentProduct{ptr,
+                                      x,
+                                      {backward ? weights : weights.transposed(), 0},
+                                      bias.slice_cols(first, count),
+                                      all_out.slice_cols(first, count)});
   }
 }
 
@@ -159,7 +165,8 @@ Tensor linear_with_row_tile(const Tensor& x, const Tensor& packed, const Optiona
   Executor executor(call.op, x);
   Tensor out = new_with_width(x, weights.rows);
   if (out.numel() == 0) return out;
-  const ternary::Linear problem{element, flat.rows, flat.plane, weights, biases, data_of(out), at_most(row_tile, INT32_MAX)};
+  const ternary::Linear problem{
+      element, flat.rows, flat.plane, weights, biases, data_of(out), at_most(row_tile, INT32_MAX)};
   if (executor.on_gpu() ? kernel_for(problem, executor.info) == ternary::Kernel::kSlabs : takes_slabs_on_cpu(problem)) {
     multiply_in_slabs(executor, problem, out, /*backward=*/false);
   } else {

@@ -7,6 +7,8 @@ namespace tilewright {
 
 void bind_fp8(pybind11::module_ module);
 void bind_gemm(pybind11::module_ module);
+void bind_hadamard(pybind11::module_ module);
 void bind_mxfp8(pybind11::module_ module);
+void bind_ternary(pybind11::module_ module);
 
 }  // namespace tilewright

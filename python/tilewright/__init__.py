@@ -1,5 +1,6 @@
 """Fast, bit-reproducible PyTorch kernels."""
 
+from . import nn
 from ._explain import explain
 from ._explain.plans import H100, Explanation, Gpu, KernelChoice
 from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
@@ -58,6 +59,7 @@ __all__ = [
     "mxfp8_quantize_dbias",
     "mxfp8_quantize_gated",
     "mxfp8_quantize_gated_backward",
+    "nn",
     "pq2_dequantize",
     "pq2_embedding",
     "pq2_linear",

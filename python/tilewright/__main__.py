@@ -17,6 +17,10 @@ from . import (
     fp8_quantize_blockwise,
     grouped_matmul,
     mxfp8_quantize_both,
+    pq2_dequantize,
+    pq2_linear,
+    pq2_quantize,
+    rms_norm_hadamard,
     segment_matmul,
 )
 from ._explain.plans import host_module
@@ -83,6 +87,20 @@ def fp8_trials(device: torch.device) -> Iterator[Trial]:
     )
 
 
+def decode_trials(device: torch.device) -> Iterator[Trial]:
+    rows, tokens = (34816, 8192) if device.type == "cuda" else (4096, 128)
+    x, weight = torch.randn(tokens, 5120, device=device), torch.randn(5120, device=device)
+    signs, matrix = torch.ones_like(weight).copysign(weight.flip(0)), _plain.hadamard_matrix(1024, x.dtype, device)
+    yield Trial(
+        "rms_norm_hadamard float32",
+        lambda: [rms_norm_hadamard(x, weight, signs=signs)],
+        lambda: [_plain.rms_norm_hadamard(x, weight, signs, matrix)],
+    )
+    packed = pq2_quantize(torch.randn(rows, 5120, device=device, dtype=torch.bfloat16))
+    token, dense = x[:1].bfloat16(), pq2_dequantize(packed, torch.bfloat16)
+    yield Trial("pq2_linear bfloat16, one token", lambda: [pq2_linear(token, packed)], lambda: [token @ dense.T])
+
+
 def close(ours: Tensor, theirs: Tensor) -> bool:
     if ours.itemsize == 1:
         return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
@@ -106,7 +124,7 @@ def main() -> int:
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
     passed = []
-    for trial in chain(gemm_trials(device), fp8_trials(device)):
+    for trial in chain(gemm_trials(device), fp8_trials(device), decode_trials(device)):
         passed.append(agrees(trial))
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
         verdict = "ok" if passed[-1] else "WRONG"

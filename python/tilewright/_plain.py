@@ -1,4 +1,6 @@
-"""The E4M3 casts of finite matrices in plain PyTorch, for `python -m tilewright` and the benchmarks to time."""
+"""Operators in plain PyTorch, on finite values and to E4M3, for `python -m tilewright` and the benchmarks to time."""
+
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -43,3 +45,17 @@ def mxfp8(x: Tensor) -> list[Tensor]:
 def mxfp8_dequantize(data: Tensor, scales: Tensor) -> list[Tensor]:
     factors = (scales.view(torch.uint8).int() << 23).view(torch.float32).repeat_interleave(32, dim=-1)
     return [(data.float() * factors[..., : data.shape[-1]]).bfloat16()]
+
+
+@cache
+def hadamard_matrix(block: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=device)
+    return (reduce(torch.kron, [pair] * (block.bit_length() - 1)) / block**0.5).to(dtype)
+
+
+def hadamard(x: Tensor, signs: Tensor, matrix: Tensor) -> Tensor:
+    return ((x * signs).unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+
+
+def rms_norm_hadamard(x: Tensor, weight: Tensor, signs: Tensor, matrix: Tensor) -> Tensor:
+    return hadamard(torch.rms_norm(x, weight.shape, weight, 1e-6), signs, matrix)

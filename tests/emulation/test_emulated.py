@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.emulation.build import CHIPS, build
+from tests.emulation.build import CHIPS
 from tests.fp8.reference import (
     E4M3,
     E5M2,
@@ -16,24 +16,10 @@ from tests.fp8.reference import (
 )
 from tests.gemm.cases import Segments, every_precision
 from tests.helpers.accuracy import assert_error_rule
-from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
+from tests.helpers.promises import assert_same_bits, layouts
 from tests.mxfp8.reference import either_layout
 
 CPU = torch.ops.tilewright
-
-
-@pytest.fixture(scope="session")
-def libraries():
-    for path in build():
-        torch.ops.load_library(path)
-
-
-@pytest.fixture(params=CHIPS)
-def emulated(request, libraries, monkeypatch):
-    """The operators of one chip."""
-    monkeypatch.delenv("TILEWRIGHT_NVRTC", raising=False)
-    with poisoned_allocations():
-        yield getattr(torch.ops, request.param)
 
 
 def assert_equals_cpu(emulated, run):

@@ -124,6 +124,28 @@ def test_gradients(device, dtype):
             assert_error_rule(*tensors, name=f"operator {index}")
 
 
+@every_dtype
+@pytest.mark.parametrize("shape", [(1,), (0, 8), (4, 0), (3, 1001), (5000, 8), (70, 2056)], ids=str)
+def test_gradients_of_any_shape_and_layout(device, dtype, shape):
+    *leaves, _ = operands(shape, dtype, device)
+    grads = list(torch.randn(2, *shape, device=device).to(dtype))
+
+    def evaluate(ops, convert=lambda tensor: tensor):
+        def both(x, up, weight):
+            return [ops.rms_norm(x, weight, 0.5), ops.swiglu(up, up.flip(-1))]
+
+        return outputs_and_gradients(both, map(convert, leaves), [*map(convert, grads)])
+
+    with poisoned_allocations():
+        ours = evaluate(tw)
+    exact = evaluate(reference, torch.Tensor.double)
+    for tensors in zip(ours, exact, evaluate(reference), exact, strict=True):
+        assert_error_rule(*tensors)
+    assert_same_bits(evaluate(tw, lambda tensor: layouts(tensor)["every other"]), ours)
+    x, _, weight = leaves
+    assert_same_bits(torch.autograd.grad(tw.rms_norm(x.requires_grad_(), weight, 0.5), x, grads[0]), ours[2:3])
+
+
 def test_second_gradients(device):
     *leaves, signs = operands([4, 128], torch.float32, device)
 

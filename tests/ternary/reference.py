@@ -24,7 +24,10 @@ def dequantize(packed, group=128):
     """In float64."""
     groups = packed.unflatten(1, (-1, 2 + group // 4))
     codes = groups[..., 2:, None] >> torch.tensor([0, 2, 4, 6], device=packed.device, dtype=torch.uint8) & 3
-    return ((codes.flatten(2).double() - 1) * groups[..., :2].flatten().clone().view(torch.float16).view(*groups.shape[:2], 1)).flatten(1)
+    return (
+        (codes.flatten(2).double() - 1)
+        * groups[..., :2].flatten().clone().view(torch.float16).view(*groups.shape[:2], 1)
+    ).flatten(1)
 
 
 def random_packed(rows, cols, device, group=128):

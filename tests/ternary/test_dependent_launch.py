@@ -71,13 +71,19 @@ def test_packing(gpu):
 @pytest.mark.parametrize(("rows", "step"), [(1, 1), (200, 1), (1, 2)], ids=["short", "long", "any layout"])
 def test_norms_and_transforms(gpu, rows, step):
     x, other, weight, signs = operands([rows, 5120 * step], torch.bfloat16, gpu)
-    for function, args in [
+    for function, given in [
         (lambda x, signs: tw.hadamard(x, signs=signs), [x, signs]),
         (lambda x, weight, signs: tw.rms_norm_hadamard(x, weight, signs=signs), [x, weight, signs]),
         (lambda *args: tw.add_rms_norm_hadamard(*args)[0], [x, other, weight]),
         (lambda x, up, signs: tw.swiglu_hadamard(x, up, signs=signs), [x, other, signs]),
     ]:
-        assert_waits(lambda *args, function=function: function(*(arg[..., ::step] for arg in args)), args)
+        assert_waits(lambda *args, function=function: function(*(arg[..., ::step] for arg in args)), given)
+
+
+def test_gradients(gpu):
+    args = operands([20, 256], torch.float32, gpu)[:3]
+    assert_waits(lambda *args: torch.vstack(torch.ops.tilewright._rms_norm_backward(*args, 0.1, True)), args)
+    assert_waits(lambda grad, x: torch.vstack(torch.ops.tilewright._swiglu_backward(grad, x, x)), args[:2])
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 50])

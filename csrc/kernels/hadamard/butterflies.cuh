@@ -13,7 +13,9 @@ TW_DEVICE void butterfly(float& low, float& high) {
 }
 
 // The side of a butterfly that lies `upper` or not, from both its inputs.
-TW_DEVICE float one_side(float low, float high, bool upper) { return math::multiply_add(high, upper ? -1.f : 1.f, low); }
+TW_DEVICE float one_side(float low, float high, bool upper) {
+  return math::multiply_add(high, upper ? -1.f : 1.f, low);
+}
 
 TW_DEVICE void between_lanes(EightValues& chunk, int distance) {
 #pragma unroll
@@ -31,7 +33,8 @@ TW_DEVICE void between_teams(EightValues& chunk, int team, int distance, bool tw
   for (int half = 0; half < 2; ++half) {
     Words<16> inputs[4];
 #pragma unroll
-    for (int index = 0; index < 4; ++index) inputs[index] = shown[half][lowest + (twice ? index : index % 2) * distance * kTeamLanes];
+    for (int index = 0; index < 4; ++index)
+      inputs[index] = shown[half][lowest + (twice ? index : index % 2) * distance * kTeamLanes];
 #pragma unroll
     for (int col = 0; col < 4; ++col) {
       const auto pair = [&](int first) {
@@ -83,7 +86,8 @@ TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) 
 #pragma unroll 1
   for (int distance = 1; distance * kChunks * kChunkCols < block; distance *= kChunks == 1 ? 4 : 2) {
 #pragma unroll
-    for (EightValues& chunk : chunks) between_teams(chunk, team, distance, kChunks == 1 && 2 * distance * kChunkCols < block);
+    for (EightValues& chunk : chunks)
+      between_teams(chunk, team, distance, kChunks == 1 && 2 * distance * kChunkCols < block);
   }
 }
 

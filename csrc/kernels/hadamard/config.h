@@ -3,7 +3,6 @@
 
 #include "kernels/common/casts.h"
 #include "kernels/hadamard/hadamard.h"
-#include "runtime/tune.h"
 
 namespace tilewright::hadamard {
 
@@ -49,7 +48,7 @@ inline bool is_aligned(const Transform& problem) {
 inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   Plan plan{};
   const bool norm = is_norm(problem.source);
-  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= tune("H_FEW", 4) * device.multiprocessors;
+  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= 5 * device.multiprocessors;
   const bool fits_short = problem.block <= kMaxTeams * kChunkCols && (!norm || problem.cols <= kMaxTeams * kRunCols);
   const bool is_short = fits_short && (plan.few || problem.cols <= kRunCols / 2);
   plan.config = !is_aligned(problem) ? Config::kAnyLayout : is_short ? Config::kShort : Config::kLong;
@@ -65,9 +64,9 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused
-  // norm, which is short of issue slots; the others gain more from ending evenly. 512 threads fill a multiprocessor.
-  const int waves = tune("H_WAVES", norm && problem.block > 1 ? 2 : 8);
-  const int64_t blocks = int64_t{device.multiprocessors} * ((tune("H_REGS", 128) == 96 ? 640 : 512) / plan.threads) * waves;
+  // forms that are short of issue slots; the others gain more from ending evenly. 512 threads fill a multiprocessor.
+  const int waves = problem.block > 1 && (problem.source == Source::kNorm || problem.source == Source::kSwiglu) ? 3 : 8;
+  const int64_t blocks = int64_t{device.multiprocessors} * (512 / plan.threads) * waves;
   plan.row_blocks = smaller(plan.row_blocks, ceil_div(blocks, plan.pieces));
   return plan;
 }

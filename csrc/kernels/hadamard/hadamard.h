@@ -21,7 +21,9 @@ enum class Source {
 };
 
 TW_HOST_DEVICE constexpr bool is_norm(Source source) { return source == Source::kNorm || source == Source::kAddNorm; }
-TW_HOST_DEVICE constexpr bool has_other(Source source) { return source == Source::kAddNorm || source == Source::kSwiglu; }
+TW_HOST_DEVICE constexpr bool has_other(Source source) {
+  return source == Source::kAddNorm || source == Source::kSwiglu;
+}
 
 template <class Body>
 void with_source(Source source, Body&& body) {
@@ -57,7 +59,9 @@ struct Transform {
   float scale() const { return static_cast<float>(1 / std::sqrt(static_cast<double>(block))); }
 };
 
-TW_HOST_DEVICE float swiglu(float gate, float up) { return math::multiply(activate<Activation::kSilu>(gate).value, up); }
+TW_HOST_DEVICE float swiglu(float gate, float up) {
+  return math::multiply(activate<Activation::kSilu>(gate).value, up);
+}
 
 void run_on_cpu(const Transform& problem);
 void run_on_gpu(const Transform& problem, Gpu& gpu);

@@ -92,7 +92,8 @@ class Piece {
 #pragma unroll
       for (int col = 0; col < kLaneCols; ++col) {
         const int byte = (col + 1) * larger(kSignBytes, 1) - 1;
-        bits = bits << 1 | (kSignBytes ? words[byte / 4] << (24 - byte % 4 * 8) : problem_.signs.bit(first + col)) >> 31;
+        bits =
+            bits << 1 | (kSignBytes ? words[byte / 4] << (24 - byte % 4 * 8) : problem_.signs.bit(first + col)) >> 31;
       }
     }
     return bits;
@@ -176,8 +177,9 @@ class Piece {
   EightValues factors_[kMaxChunks];
 };
 
-template <Element kElement, Source kSource, bool kAligned, int REGS = 128>
-__global__ void __maxnreg__(kAligned && kElement != Element::kFloat32 ? REGS : 255)
+template <Element kElement, Source kSource, bool kAligned>
+__global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes,
+                                 kAligned && (kElement != Element::kFloat32 || !has_other(kSource)) ? 2 : 1)
     long_kernel(const __grid_constant__ Job job) {
   Piece<kElement, kSource, kAligned>(held_in_memory(job)).run();
 }
@@ -188,14 +190,14 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
   if (problem.rows == 0 || problem.cols == 0) return;
   const Plan plan = plan_for(problem, gpu.info);
   LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
-  shape.beside_large_blocks = plan.few && tune("H_CARVE", 1);
-  const Job job{problem,         plan.teams,         plan.slots, static_cast<uint32_t>(plan.pieces), plan.row_blocks * plan.slots,
-                problem.scale(), 1.f / problem.cols};
+  shape.beside_large_blocks = plan.few;
+  const Job job{
+      problem,         plan.teams,        plan.slots, static_cast<uint32_t>(plan.pieces), plan.row_blocks * plan.slots,
+      problem.scale(), 1.f / problem.cols};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   with_float_element(problem.element, [&]<Element kElement>() {
     with_source(problem.source, [&]<Source kSource>() {
       with_constant<true, false>(plan.config == Config::kLong, [&]<bool kAligned>() {
-        if constexpr (kAligned && kElement == Element::kBFloat16) if (tune("H_REGS", 128) == 96) return launch<long_kernel<kElement, kSource, kAligned, 96>>(gpu, shape, job);
         launch<long_kernel<kElement, kSource, kAligned>>(gpu, shape, job);
       });
     });

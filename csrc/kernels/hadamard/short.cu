@@ -25,7 +25,8 @@ class Factors {
       load_words<16>(weight_words_ + 4, more_weights_);
     }
 #pragma unroll
-    for (int col = 0; col < kLaneCols; ++col) sign_bytes_[col] = bits_at<1>(signs_ + uint32_t(col * job_.problem.signs.bytes));
+    for (int col = 0; col < kLaneCols; ++col)
+      sign_bytes_[col] = bits_at<1>(signs_ + uint32_t(col * job_.problem.signs.bytes));
   }
 
   TW_DEVICE EightValues values() const {
@@ -69,7 +70,6 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   constexpr int kBytes = element_bytes(kElement);
   const Transform& problem = job.problem;
   let_next_kernel_start();
-  if (threadIdx.x == 0) trace(job.tr, 0);
 
   // Lanes past the end of the rows or of a row read its start.
   const int slot = threadIdx.x / kTeamLanes / job.teams, team = threadIdx.x / kTeamLanes % job.teams;
@@ -87,7 +87,6 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   Factors<kSource> stored(job, col);
   prefetch_to_l2(x);
   wait_for_previous_kernel();
-  if (threadIdx.x == 0) trace(job.tr, 1);
 
   Elements run[kMaxChunks], others[kMaxChunks];
   if constexpr (is_norm(kSource)) {
@@ -95,7 +94,8 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
       const int first = chunk * kChunkCols;
       run[chunk] = Elements::template load<true>(x_run + first * kBytes, kBytes, run_cols - first);
-      if (has_other(kSource)) others[chunk] = Elements::template load<true>(other_run + first * kBytes, kBytes, run_cols - first);
+      if (has_other(kSource))
+        others[chunk] = Elements::template load<true>(other_run + first * kBytes, kBytes, run_cols - first);
     }
   }
   Elements own[] = {Elements::template load<true>(x, kBytes, kLaneCols)};
@@ -110,7 +110,8 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
     const float sum = sum_of_squares(run);
     // Lane r of team r keeps its sum. The first team's lanes fill in zeros where there are no more teams.
     const int lane = threadIdx.x % kTeamLanes;
-    if (lane == team || (team == 0 && lane >= job.teams && lane < kMaxTeams)) run_sums[slot].words[lane] = lane == team ? to_bits(sum) : 0;
+    if (lane == team || (team == 0 && lane >= job.teams && lane < kMaxTeams))
+      run_sums[slot].words[lane] = lane == team ? to_bits(sum) : 0;
     __syncthreads();
     float total = 0;
     for (const uint32_t word : Words<4 * kMaxTeams>(run_sums[slot]).words) total += from_bits(word);
@@ -121,14 +122,14 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   const EightValues factors[] = {stored.values()};
   transform<kSource>(own, factors, norm_factor, job, team);
   own[0].template store<true>(out, present);
-  if (threadIdx.x == 0) trace(job.tr, 5);
 }
 
 }  // namespace
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu) {
   with_float_element(job.problem.element, [&]<Element kElement>() {
-    with_source(job.problem.source, [&]<Source kSource>() { launch<short_kernel<kElement, kSource>>(gpu, shape, job); });
+    with_source(job.problem.source,
+                [&]<Source kSource>() { launch<short_kernel<kElement, kSource>>(gpu, shape, job); });
   });
 }
 

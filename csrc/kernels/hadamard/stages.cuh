@@ -14,8 +14,6 @@ struct Job {
   int64_t row_step;
   float scale;
   float reciprocal_cols;
-  long long* tr = trace_slot();
-  int dry = tune("H_DRY", 0);
 };
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);

@@ -1,10 +1,10 @@
 // Which kernel and tile a product gets, and why.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/ternary/ternary.h"
-#include "runtime/tune.h"
 
 namespace tilewright::ternary {
 
@@ -22,7 +22,9 @@ inline constexpr int kPassTokens = 8;
 // ---- The mat-vec on tensor cores. Each step of a tile gives one group to each warp.
 
 inline constexpr int kMatVecWarps = 8;
-inline constexpr int kMaxStages = 8;
+inline constexpr int kMaxStages = 5;
+// For each block. This covers the time in which no block loads; more would delay the loads of the kernel in front.
+inline constexpr int kPrefetchBytes = 48 << 10;
 inline constexpr int kMmaRows = 16;
 // Unpacking bounds the kernel, so half an mma's rows cost little more than half. Larger tiles run out of registers.
 inline constexpr std::array kRowTiles = {16, 24, 32, 40, 48};
@@ -45,11 +47,12 @@ struct MatVecPlan {
   int tile_rows;  // as even as can be, and at most row_tile
   int stage_bytes;
   int stages;
-  int steps;          // of a tile
-  int overlap_steps;  // how long before its end a block lets the next kernel start
+  int steps;           // of a tile
+  int overlap_steps;   // a block lets the next kernel start when it has so many steps left to load
+  bool overlaps_wait;  // or even before the kernel in front has ended, if it is over sooner than a launch
 
-  // In rows' worth of time. Each tile reads x again.
-  int64_t cost() const { return int64_t{tiles} * (row_tile + 8); }
+  // For one pass, as an H100 takes it. Each tile reads x again, which costs as much as 8 rows.
+  int64_t nanoseconds() const { return int64_t{tiles} * steps * (row_tile + 8) * 10; }
 };
 
 // Every multiprocessor gets a block, even where that leaves tiles part empty. An idle one would take two blocks of the
@@ -65,9 +68,10 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   plan.tile_rows = ceil_div(packed.rows, plan.blocks * plan.tiles);
   plan.stage_bytes = round_up(stage_x_bytes(packed.group, tokens) + row_tile * line_bytes(packed.group), 256);
   const int sums_bytes = tokens * sums_pitch(row_tile) * 4;
-  plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, tune("T_STAGES", 5));
+  plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, kMaxStages);
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
-  plan.overlap_steps = larger(tune("T_LEAD", 3), at_most(int64_t{plan.tiles} * plan.steps / 8, 1000));
+  plan.overlap_steps = larger(kMaxStages + 1, plan.tiles * plan.steps / 8);
+  plan.overlaps_wait = plan.nanoseconds() < 1500;
   return plan;
 }
 
@@ -75,7 +79,8 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) 
   MatVecPlan best = mat_vec_plan(problem, device, kRowTiles[0]);
   for (const int row_tile : kRowTiles) {
     const MatVecPlan plan = mat_vec_plan(problem, device, row_tile);
-    if (problem.pinned_row_tile ? row_tile <= problem.pinned_row_tile : plan.cost() < best.cost()) best = plan;
+    if (problem.pinned_row_tile ? row_tile <= problem.pinned_row_tile : plan.nanoseconds() < best.nanoseconds())
+      best = plan;
   }
   return best;
 }
@@ -84,12 +89,15 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) 
 
 inline constexpr int kFmaTeams = 4;
 inline constexpr int kFmaTeamRows = 4;
+inline constexpr int kFmaRows = kFmaTeams * kFmaTeamRows;
 
 // ---- The GEMM. A warpgroup takes 64 rows, in chunks of four groups: the fewest whose bytes are a multiple of 8.
 
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kMaxWarpgroups = 4;
 inline constexpr int kChunkCols = 512;
+
+// As many as the registers allow, beside the producer's.
+TW_HOST_DEVICE constexpr int most_warpgroups(int tile_tokens) { return tile_tokens > 128 ? 2 : 4; }
 
 struct GemmPlan {
   int warpgroups;
@@ -97,23 +105,21 @@ struct GemmPlan {
   int64_t row_tiles;
   int64_t tiles;
   int blocks;
-
-  // In nanoseconds for 16 columns, as an H100 takes them. Unpacking overlaps the products only in part.
-  int64_t cost() const {
-    const int alone = 30 + tile_tokens * 3 / 10, shared = 14 + warpgroups * (17 + tile_tokens * 3 / 16);
-    return ceil_div(tiles, blocks) * larger(alone, shared);
-  }
+  int64_t nanoseconds;
 };
 
 inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
   GemmPlan best{};
-  for (int tile_tokens = 32; tile_tokens <= 128; tile_tokens *= 2) {
-    for (int warpgroups = kMaxWarpgroups; warpgroups > 0; --warpgroups) {
-      if (tune("G_WG", warpgroups) != warpgroups || tune("G_N", tile_tokens) != tile_tokens) continue;
-      const int64_t row_tiles = ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows);
-      const int64_t tiles = row_tiles * ceil_div(problem.tokens, tile_tokens);
-      const GemmPlan plan{warpgroups, tile_tokens, row_tiles, tiles, at_most(tiles, device.multiprocessors)};
-      if (!best.blocks || plan.cost() < best.cost()) best = plan;
+  for (int tile_tokens = 32; tile_tokens <= 256; tile_tokens *= 2) {
+    for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
+      GemmPlan plan{warpgroups, tile_tokens, ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows), 0, 0, 0};
+      plan.tiles = plan.row_tiles * ceil_div(problem.tokens, tile_tokens);
+      plan.blocks = at_most(plan.tiles, device.multiprocessors);
+      // For 16 columns, as an H100 takes them: bound by latency, by unpacking, or by the tensor cores.
+      const int step = std::max({30 + tile_tokens * 3 / 10, 14 + warpgroups * (17 + tile_tokens * 3 / 16),
+                                 warpgroups * tile_tokens * 5 / 16});
+      plan.nanoseconds = ceil_div(plan.tiles, plan.blocks) * (problem.packed.cols / 16 * step + 2000);
+      if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
     }
   }
   return best;
@@ -140,9 +146,14 @@ inline Kernel kernel_for(const Linear& problem, const DeviceInfo& device) {
   const int64_t passes = ceil_div(problem.tokens, kPassTokens);
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as so many passes.
   if (device.amd || problem.element == Element::kFloat32) return passes <= 4 ? Kernel::kFma : Kernel::kSlabs;
-  const bool has_gemm = device.hopper_kernels && packed.group == 128 && packed.cols % kChunkCols == 0 && packed.alignment() >= 8;
-  if (passes > (has_gemm ? tune("T_PASSES", 2) : 16)) return has_gemm ? Kernel::kWgmmaSm90 : Kernel::kSlabs;
-  return device.hopper_kernels && packed.alignment() == 16 && tune("T_TMA", 1) ? Kernel::kMmaSm90 : Kernel::kMmaSm80;
+  const bool has_gemm =
+      device.hopper_kernels && packed.group == 128 && packed.cols % kChunkCols == 0 && packed.alignment() >= 8;
+  if (!has_gemm && passes > 16) return Kernel::kSlabs;
+  if (has_gemm && passes > 1 &&
+      gemm_plan(problem, device).nanoseconds / passes < mat_vec_plan(problem, device).nanoseconds()) {
+    return Kernel::kWgmmaSm90;
+  }
+  return device.hopper_kernels && packed.alignment() == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80;
 }
 
 }  // namespace tilewright::ternary

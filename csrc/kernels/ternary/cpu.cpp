@@ -142,7 +142,8 @@ void run_on_cpu(const Linear& problem) {
     for_each_row(packed.rows, packed.cols * problem.tokens, [&](int64_t row) {
       for (int64_t token = 0; token < problem.tokens; ++token) {
         const float sum = dot_of_group(packed.row(row), x.data() + token * packed.cols, packed.groups());
-        store_element<kElement>(problem.out_at(token, row, element_bytes(kElement)), sum + problem.bias_of<kElement>(row));
+        store_element<kElement>(problem.out_at(token, row, element_bytes(kElement)),
+                                sum + problem.bias_of<kElement>(row));
       }
     });
   });

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
       for (int row = 0; row < kFmaTeamRows; ++row) {
         float sum = 0;
 #pragma unroll
-        for (int index = 0; index < kHalfwordCodes; ++index) sum = math::multiply_add(levels[row][index], x[index], sum);
+        for (int index = 0; index < kHalfwordCodes; ++index)
+          sum = math::multiply_add(levels[row][index], x[index], sum);
         sums[token][row] = math::multiply_add(sum, scales[row], sums[token][row]);
       }
     }
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 }  // namespace
 
 void launch_fma(const Linear& problem, Gpu& gpu) {
-  LaunchShape shape = early_launch(ceil_div(problem.packed.rows, kFmaTeams * kFmaTeamRows), kThreads);
+  LaunchShape shape = early_launch(ceil_div(problem.packed.rows, kFmaRows), kThreads);
   shape.blocks.y = ceil_div(problem.tokens, kPassTokens);
   const auto launch_for = [&]<Element kElement>() {
     with_constant<1, kPassTokens>(problem.tokens == 1 ? 1 : kPassTokens,

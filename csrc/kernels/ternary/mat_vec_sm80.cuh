@@ -6,8 +6,9 @@
 //                               eight sums in order, so that a row's bits depend on nothing but its length
 //
 // Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
-//   kWarps, kArrivals                     its warps, and the arrivals that fill a stage
-//   bool takes_part()                     whether this thread of those warps loads
+//   job, kArrivals                        the MatVecJob, and the arrivals that fill a stage
+//   void prepare()                        follows the barriers' initialisation
+//   bool takes_part(warp)                 whether this thread of the loaders' warps loads
 //   void load(stage, place, barrier)      fills a stage, with zeros past the end of the rows
 #pragma once
 
@@ -42,8 +43,6 @@ struct MatVecJob {
   int longer_blocks;  // which have one row more
   int row_bytes;
   int tokens;  // that a stage has room for
-  int mode = tune("T_MODE", 0), pace = tune("T_PACE", 0), early = tune("T_EARLY", 100), hold = tune("T_HOLD", 0), sleep = tune("T_SLEEP", 1), once = tune("T_ONCE", 1), ahead = tune("T_AHEAD", 64) << 10, delay = tune("T_DELAY", 0);
-  long long* tr = trace_slot();
 };
 
 // A step of the tile that starts at `row`.
@@ -69,18 +68,15 @@ class MatVecBlock {
   TW_DEVICE void load(const Loader& loader) const {
     RingPosition at;
     Place place{job_.first_row(), 0};
-    if (plan_.tiles * plan_.steps * kRowTile <= job_.early) let_next_kernel_start();
+    if (plan_.overlaps_wait) let_next_kernel_start();
     wait_for_previous_kernel();
-    if (threadIdx.x % 32 == 0) trace(job_.tr, 1);
 #pragma unroll 1
     for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
       barriers_.empty[at.stage].wait(at.phase ^ 1);
       loader.load(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
       if (left <= plan_.overlap_steps) let_next_kernel_start();
-      if (job_.hold && left + job_.hold - 1 == plan_.tiles * plan_.steps) barriers_.full[0].wait(0);
       if (++place.step == plan_.steps) place = {place.row + plan_.tile_rows, 0};
     }
-    if (threadIdx.x % 32 == 0) trace(job_.tr, 3);
   }
 
   // Each lap finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
@@ -109,34 +105,22 @@ class MatVecBlock {
     };
 
     // Asleep, where polling a barrier would take issue slots from the kernel in front.
-    if (job_.sleep) wait_for_previous_kernel();
-    begin_step([&] { if (threadIdx.x == 0) trace(job_.tr, 2); });
+    wait_for_previous_kernel();
+    begin_step([] {});
     for (int tiles_left = plan_.tiles; tiles_left > 0; --tiles_left) {
 #pragma unroll 1
       for (int left = plan_.steps - (tiles_left == 1); left > 0; --left) begin_step(finish_step);
       if (tiles_left == 1) finish_step();
       show(sums, warp, shown_tiles++);
     }
-    if (threadIdx.x == 0) trace(job_.tr, 4);
   }
 
   TW_DEVICE void prefetch(int thread) const {
     const Packed& packed = job_.problem.packed;
     const char* const first = packed.row(job_.first_row());
-    const int rows = job_.end_row() - job_.first_row();
-    if (job_.delay) __nanosleep(job_.delay);
-    if (job_.mode == 1) {
-      const int tile_rows = smaller(rows, plan_.tile_rows), each = job_.ahead / tile_rows;
-      if (each < job_.row_bytes) {
-        for (int at = 0; at < each; at += 128) { if (thread < tile_rows) prefetch_to_l2(first + thread * packed.row_stride + at); if (job_.pace) __nanosleep(job_.pace); }
-        return;
-      }
-    }
-    const int bytes = at_most((rows - 1) * packed.row_stride + job_.row_bytes, job_.ahead);
-    for (int at = thread * 128; at < bytes; at += 32 * kFinisherWarps * 128) {
-      prefetch_to_l2(first + at);
-      if (job_.pace) __nanosleep(job_.pace);
-    }
+    const int bytes =
+        at_most((job_.end_row() - job_.first_row() - 1) * packed.row_stride + job_.row_bytes, kPrefetchBytes);
+    for (int at = thread * 128; at < bytes; at += 32 * kFinisherWarps * 128) prefetch_to_l2(first + at);
   }
 
   // A thread for each row.
@@ -160,15 +144,14 @@ class MatVecBlock {
       }
       barriers_.sums_empty.arrive_for_warp();
     }
-    if (thread == 0) trace(job_.tr, 5);
   }
 
  private:
   using Product = GroupProduct<kElement, kGroup, kRowTile>;
 
   TW_DEVICE float* shown(int warp, int token) const {
-    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) +
-           token * sums_pitch(kRowTile) + warp * kRowTile;
+    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * sums_pitch(kRowTile) +
+           warp * kRowTile;
   }
 
   // Hands the sums of a tile to the finishers, and leaves them zero.
@@ -209,7 +192,6 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
     barriers.empty[threadIdx.x].initialise(kMatVecWarps);
     if (threadIdx.x == 0) barriers.sums_full.initialise(kMatVecWarps);
     if (threadIdx.x == 0) barriers.sums_empty.initialise(kFinisherWarps);
-    if (threadIdx.x == 0) trace(loader.job.tr, 0);
     loader.prepare();
   }
   __syncthreads();
@@ -239,7 +221,9 @@ void launch_mat_vec(const Loader& loader, Gpu& gpu) {
   shape.blocks.y = ceil_div(job.problem.tokens, kPassTokens);
   shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
   with_constant<Element::kBFloat16, Element::kFloat16>(job.problem.element, [&]<Element kElement>() {
-    const auto launch_for = [&]<int kRowTile>() { launch<mat_vec_kernel<kElement, kGroup, kRowTile, Loader>>(gpu, shape, loader); };
+    const auto launch_for = [&]<int kRowTile>() {
+      launch<mat_vec_kernel<kElement, kGroup, kRowTile, Loader>>(gpu, shape, loader);
+    };
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       with_constant<kRowTiles[kIndex]...>(job.plan.row_tile, launch_for);
     }(std::make_index_sequence<kRowTiles.size()>{});

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "device/mma_sm80.cuh"
+#include "device/permute_sm80.cuh"
 #include "device/shared_memory.cuh"
 #include "kernels/ternary/config.h"
 
@@ -81,7 +82,7 @@ class GroupProduct {
       } else if (kPart == 0) {
         load_matrices<false>(units, address);
       } else {
-        load_matrices(reinterpret_cast<uint32_t(&)[2]>(units), address);
+        load_matrices(reinterpret_cast<uint32_t (&)[2]>(units), address);
       }
 #pragma unroll
       for (int half = 0; half < smaller(kEights - eight, 2); ++half) {
@@ -97,7 +98,8 @@ class GroupProduct {
 
   TW_DEVICE void load_scales(Scales& scales, uint32_t stage) const {
 #pragma unroll
-    for (int eight = 0; eight < kEights; ++eight) scales[eight] = load_shared_halfword(stage + scale_offset_ + eight * 8 * kPitch);
+    for (int eight = 0; eight < kEights; ++eight)
+      scales[eight] = load_shared_halfword(stage + scale_offset_ + eight * 8 * kPitch);
   }
 
   TW_DEVICE static void multiply(Sums& group_sums, const Part& part) {
@@ -108,9 +110,10 @@ class GroupProduct {
         uint32_t levels[4];
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
-          levels[at] = eight + at % 2 < kEights ? LevelPairs<kElement>::at(part.codes[eight + at % 2], index + at / 2) : 0;
+          levels[at] =
+              eight + at % 2 < kEights ? LevelPairs<kElement>::at(part.codes[eight + at % 2], index + at / 2) : 0;
         }
-        warp_mma<T>(reinterpret_cast<float(&)[4]>(group_sums[eight]), levels, part.x[index], part.x[index + 1]);
+        warp_mma<T>(reinterpret_cast<float (&)[4]>(group_sums[eight]), levels, part.x[index], part.x[index + 1]);
       }
     }
   }

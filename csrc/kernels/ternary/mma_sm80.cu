@@ -41,7 +41,8 @@ struct CopyLoader {
     for (int left = job.tokens_here(); left > 0; --left, source += x.row_stride, target += kUnits * 16) {
 #pragma unroll
       for (int later = 0; later < kMatVecWarps; later += kGroupsAtOnce) {
-        copy_async<16>(target + later * job.tokens * kUnits * 16, source + later * kUnits * 16, kWhole || later < groups_left ? 16 : 0);
+        copy_async<16>(target + later * job.tokens * kUnits * 16, source + later * kUnits * 16,
+                       kWhole || later < groups_left ? 16 : 0);
       }
     }
   }
@@ -57,7 +58,8 @@ struct CopyLoader {
     int rows_left = first < kDown ? smaller(job.end_row() - place.row, job.plan.tile_rows) - first : 0;
     char* source = packed.row(place.row + first) + place.step * kLineBytes + offset;
 #pragma unroll 1
-    for (stage += first * kLineBytes + offset; rows_left > 0; rows_left -= kAtOnce * kDown, stage += kAtOnce * kDown * kLineBytes) {
+    for (stage += first * kLineBytes + offset; rows_left > 0;
+         rows_left -= kAtOnce * kDown, stage += kAtOnce * kDown * kLineBytes) {
 #pragma unroll
       for (int below = 0; below < kAtOnce * kDown; below += kDown, source += stride) {
         source = as_base_address(source);
@@ -66,7 +68,8 @@ struct CopyLoader {
           if constexpr (kBytes == 2) {
             bits_at<2>(stage + at) = at < bytes_left ? bits_at<2>(source + at) : 0;
           } else if (below < rows_left) {
-            copy_async<kBytes>(shared_address(stage) + below * kLineBytes + at, source + at, kWhole || at < bytes_left ? kBytes : 0);
+            copy_async<kBytes>(shared_address(stage) + below * kLineBytes + at, source + at,
+                               kWhole || at < bytes_left ? kBytes : 0);
           }
         }
       }

@@ -18,7 +18,7 @@ struct BoxLoader {
 
   TW_DEVICE void load(char* stage, const Place& place, ArrivalBarrier& arrivals) const {
     Barrier& full = reinterpret_cast<Barrier&>(arrivals);
-    weights.load_once(stage + x_bytes, {place.step * line_words, place.row, 0}, full, job.once);
+    weights.load(stage + x_bytes, {place.step * line_words, place.row, 0}, full, /*once=*/true);
     x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
     full.arrive_and_expect_tx(x_bytes + weight_bytes);
   }
@@ -42,9 +42,10 @@ void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
       line_words,
       stage_x_bytes(packed.group, job.tokens),
       plan.tile_rows * line_bytes(packed.group),
-      TensorMap::of_words({packed.data, packed.row_stride, 4, 0}, {job.row_bytes / 4, packed.rows, 1}, {line_words, plan.tile_rows, 1}),
-      TensorMap::of_words({problem.x.data, problem.x.row_stride, 4, 4 * group_words}, {group_words, problem.tokens, packed.groups()},
-                          {group_words, job.tokens, kMatVecWarps})};
+      TensorMap::of_words({packed.data, packed.row_stride, 4, 0}, {job.row_bytes / 4, packed.rows, 1},
+                          {line_words, plan.tile_rows, 1}),
+      TensorMap::of_words({problem.x.data, problem.x.row_stride, 4, 4 * group_words},
+                          {group_words, problem.tokens, packed.groups()}, {group_words, job.tokens, kMatVecWarps})};
   with_constant<64, 128>(packed.group, [&]<int kGroup>() { launch_mat_vec<kGroup>(loader, gpu); });
 }
 

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize probl
 #pragma unroll
   for (int index = 0; index < kHalfwordCodes; ++index) codes |= code_of(weights[index], reciprocal) << 2 * index;
   bits_at<2>(out.row(row) + out.codes_offset(col)) = codes;
-  if ((col & (out.group - 1)) == 0) store_element<Element::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
+  if ((col & (out.group - 1)) == 0)
+    store_element<Element::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
 }
 
 template <Element kElement>

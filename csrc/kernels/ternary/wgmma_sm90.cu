@@ -1,15 +1,14 @@
 // The GEMM for many tokens, as the transposed product: the weights are wgmma's A, unpacked in registers, and x its B.
 //
-//   producer (one thread)             fills a ring with boxes of x, 64 columns each; one lap is one chunk
+//   producer (one thread)             fills a ring with boxes of x, 64 columns each
 //   consumers (up to 4 warpgroups)    each warp copies the bytes of its own 16 rows, a chunk ahead, and unpacks one
 //                                     fragment while the tensor cores multiply the one before it
 //
 // A thread's two rows are neighbours, so that it stores them together.
 #include "device/dependent_launch.cuh"
+#include "device/permute_sm80.cuh"
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90.cuh"
-
-#include "device/mma_sm80.cuh"
 #include "kernels/ternary/launchers.cuh"
 
 namespace tilewright::ternary {
@@ -17,13 +16,15 @@ namespace {
 
 constexpr int kBoxCols = 64, kBoxes = kChunkCols / kBoxCols;
 constexpr int kGroup = 128, kChunkBytes = kChunkCols / kGroup * group_bytes(kGroup);
-constexpr int kMaxWarps = 4 * kMaxWarpgroups;
 
 template <int kTokens>
 struct Storage {
-  char boxes[kBoxes][kTokens * kBoxCols * 2];
-  uint32_t weights[kMaxWarps][2][kMmaRows][kChunkBytes / 4];
-  RingBarriers<kBoxes> ring;
+  // A chunk is one lap of the ring or two, so each of its boxes always has the same stage.
+  static constexpr int kStages = kTokens > 128 ? kBoxes / 2 : kBoxes;
+
+  char boxes[kStages][kTokens * kBoxCols * 2];
+  uint32_t weights[4 * most_warpgroups(kTokens)][2][kMmaRows][kChunkBytes / 4];
+  RingBarriers<kStages> ring;
 };
 
 struct Job {
@@ -55,13 +56,14 @@ struct Levels {
 template <Element kElement, int kTokens>
 class GemmBlock {
  public:
-  TW_DEVICE GemmBlock(const Job& job, Storage<kTokens>& storage, int warp) : job_(job), storage_(storage), warp_(warp) {}
+  TW_DEVICE GemmBlock(const Job& job, Storage<kTokens>& storage, int warp)
+      : job_(job), storage_(storage), warp_(warp) {}
 
   TW_DEVICE void produce() {
     RingPosition position;
     for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
       const int token = first_token(tile);
-      for (int col = 0; col < job_.chunks * kChunkCols; col += kBoxCols, position.advance(kBoxes)) {
+      for (int col = 0; col < job_.chunks * kChunkCols; col += kBoxCols, position.advance(kStages)) {
         Barrier& full = storage_.ring.begin_loads(position, sizeof storage_.boxes[0]);
         job_.x.load(storage_.boxes[position.stage], {col, token, 0}, full);
       }
@@ -69,24 +71,24 @@ class GemmBlock {
   }
 
   TW_DEVICE void consume() {
-    uint32_t lap = 0;
+    uint32_t parity = 0;
     int row = first_row(blockIdx.x);
-    copy_weights(row, 0, lap);
+    copy_weights(row, 0, parity);
     for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
       const int next_row = tile + gridDim.x < job_.plan.tiles ? first_row(tile + gridDim.x) : INT32_MAX;
       float sums[kTokens / 2] = {};
       pin_registers<kTokens / 2>(sums);
 #pragma unroll 1
-      for (int chunk = 0; chunk < job_.chunks; ++chunk, lap ^= 1) {
+      for (int chunk = 0; chunk < job_.chunks; ++chunk, parity ^= 1) {
         wait_for_copies<0>();
         __syncwarp();
         const bool last = chunk + 1 == job_.chunks;
-        copy_weights(last ? next_row : row, last ? 0 : chunk + 1, lap ^ 1);
-        multiply_chunk(sums, lap, chunk > 0);
+        copy_weights(last ? next_row : row, last ? 0 : chunk + 1, parity ^ 1);
+        multiply_chunk(sums, parity, chunk > 0);
       }
       wgmma_wait<0>();
       pin_registers<kTokens / 2>(sums);
-      storage_.ring.arrive_empty({kBoxes - 1});
+      storage_.ring.arrive_empty({kStages - 1});
       store(sums, row + lane() / 4 * 2, first_token(tile) + lane() % 4 * 2);
       row = next_row;
     }
@@ -112,7 +114,8 @@ class GemmBlock {
     const char* const corner = packed.row(row) + chunk * kChunkBytes;
     const uint32_t target = shared_address(storage_.weights[warp_][buffer]);
     const auto copy = [&](int line, int piece) {
-      if (line < rows) copy_async<8>(target + line * kChunkBytes + piece * 8, corner + line * packed.row_stride + piece * 8);
+      if (line < rows)
+        copy_async<8>(target + line * kChunkBytes + piece * 8, corner + line * packed.row_stride + piece * 8);
     };
 #pragma unroll
     for (int line = 0; line < kMmaRows; line += 2) copy(line + lane() / 16, lane() % 16);
@@ -120,8 +123,8 @@ class GemmBlock {
     commit_copies();
   }
 
-  TW_DEVICE void multiply_chunk(float (&sums)[kTokens / 2], uint32_t lap, bool follows_chunk) {
-    const auto* const rows = &storage_.weights[warp_][lap][lane() / 4 * 2];
+  TW_DEVICE void multiply_chunk(float (&sums)[kTokens / 2], uint32_t parity, bool follows_chunk) {
+    const auto* const rows = &storage_.weights[warp_][parity][lane() / 4 * 2];
     Levels<kElement> levels[2];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
@@ -130,7 +133,7 @@ class GemmBlock {
       for (int half = 0; half < 2 && box % 2 == 0; ++half) {
         levels[half] = Levels<kElement>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
       }
-      const SharedOperand<false> x(shared_address(storage_.boxes[box]));
+      const SharedOperand<false> x(shared_address(storage_.boxes[box % kStages]));
 #pragma unroll
       for (int first_step = 0; first_step < 4; first_step += kStepsAtOnce) {
         uint32_t weights[kStepsAtOnce][4];
@@ -141,14 +144,15 @@ class GemmBlock {
           const uint32_t codes = __funnelshift_r(words[0], byte % 4 ? words[1] : 0, lane() % 4 * 4 + byte % 4 * 8);
           levels[half].look_up(codes, weights[step][half], weights[step][2 + half]);
         }
-        if (first_step == 0) storage_.ring.wait_full({box, lap});
+        if (first_step == 0) storage_.ring.wait_full({box % kStages, kStages == kBoxes ? parity : box / kStages});
         pin_registers<4 * kStepsAtOnce>(weights[0]);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < kStepsAtOnce; ++step) wgmma<T, kTokens>(sums, weights[step], x, first_step + step, true);
+        for (int step = 0; step < kStepsAtOnce; ++step)
+          wgmma<T, kTokens>(sums, weights[step], x, first_step + step, true);
         wgmma_commit();
         wgmma_wait<1>();
-        if (first_step == 0 && (box > 0 || follows_chunk)) storage_.ring.arrive_empty({(box + kBoxes - 1) % kBoxes});
+        if (first_step == 0 && (box > 0 || follows_chunk)) storage_.ring.arrive_empty({(box + kStages - 1) % kStages});
       }
     }
   }
@@ -171,7 +175,8 @@ class GemmBlock {
     }
   }
 
-  static constexpr int kStepsAtOnce = kTokens == 128 ? 2 : 4;
+  static constexpr int kStages = Storage<kTokens>::kStages;
+  static constexpr int kStepsAtOnce = kTokens == 128 ? 2 : 4;  // as the registers allow
 
   const Job& job_;
   Storage<kTokens>& storage_;
@@ -179,7 +184,8 @@ class GemmBlock {
 };
 
 template <Element kElement, int kTokens>
-__global__ void __launch_bounds__((kMaxWarpgroups + 1) * kWarpgroupThreads, 1) gemm_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThreads, 1)
+    gemm_kernel(const __grid_constant__ Job job) {
   auto& storage = aligned_shared<Storage<kTokens>>();
   const int warp = warp_index(), consumer_warps = 4 * job.plan.warpgroups;
   if (threadIdx.x == 0) {
@@ -194,7 +200,7 @@ __global__ void __launch_bounds__((kMaxWarpgroups + 1) * kWarpgroupThreads, 1) g
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (warp == consumer_warps && cute::elect_one_sync()) block.produce();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<112>();
+    cutlass::arch::warpgroup_reg_alloc<(kTokens > 128 ? 232 : 112)>();
     block.consume();
   }
 }
@@ -208,7 +214,7 @@ void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   const Job job{TensorMap::of_stack({x, 0}, 1, plan.tile_tokens), problem, plan, static_cast<int>(cols / kChunkCols)};
   LaunchShape shape = early_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
   with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
-    with_constant<32, 64, 128>(plan.tile_tokens, [&]<int kTokens>() {
+    with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {
       shape.shared_bytes = kAlignedSharedBytes<Storage<kTokens>>;
       launch<gemm_kernel<kElement, kTokens>>(gpu, shape, job);
     });

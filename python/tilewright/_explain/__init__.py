@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import fp8, gemm, mxfp8
+from . import fp8, gemm, hadamard, mxfp8, ternary
 from .plans import Explanation, Gpu
 
-_EXPLAINERS = gemm.EXPLAINERS | fp8.EXPLAINERS | mxfp8.EXPLAINERS
+_EXPLAINERS = gemm.EXPLAINERS | fp8.EXPLAINERS | mxfp8.EXPLAINERS | hadamard.EXPLAINERS | ternary.EXPLAINERS
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **kwargs: Any) -> Explanation:

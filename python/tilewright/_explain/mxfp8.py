@@ -1,6 +1,5 @@
 """The kernels of the MXFP8 casts."""
 
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ..ops import mxfp8, mxfp8_fused
 from .planes import as_stack, choose, float_element, plane
-from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
+from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, named_arguments
 
 _MODES: dict[Callable[..., Any], str] = {
     mxfp8.mxfp8_quantize: "plain",
@@ -25,10 +24,13 @@ _MODES: dict[Callable[..., Any], str] = {
 
 
 def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given, name, mode, host = bound.arguments, function.__name__, _MODES[function], host_module()
-    source: Tensor = given.get("x", bound.args[0])
+    given, name, mode, host = (
+        named_arguments(function, args, kwargs),
+        function.__name__,
+        _MODES[function],
+        host_module(),
+    )
+    source: Tensor = given.get("x", next(iter(given.values())))
     along_cols = choose(name, "dim", given.get("dim", -1), {-1: False, -2: True})
     if source.numel() == 0:
         return Explanation(forward=KernelChoice("none"))

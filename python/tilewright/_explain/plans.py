@@ -1,6 +1,8 @@
 """What the planners are asked about, and what they answer."""
 
 import importlib
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +53,12 @@ class Explanation(dict[str, KernelChoice]):
 
     def __str__(self) -> str:
         return "\n".join(f"{name + ':':<17}{choice}" for name, choice in self.items())
+
+
+def named_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def host_module() -> Any:

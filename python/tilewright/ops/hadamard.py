@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .hadamard_gradients import norm_gradients, swiglu_gradients
 from .library import below_autograd, call, register_function
 
 _hadamard = torch.ops.tilewright.hadamard.default
@@ -106,22 +107,6 @@ def _like_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _norm_gradients(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """In float32. Autograd rounds each gradient to its input's dtype."""
-    grad, x = grad.float(), x.float()
-    factor = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-    unit, weighted = x * factor, grad * weight
-    grad_x = (weighted - unit * (weighted * unit).mean(-1, keepdim=True)) * factor
-    return grad_x, (grad * unit).sum_to_size(weight.shape)
-
-
-def _swiglu_gradients(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    gate = gate.float()
-    sigmoid = gate.sigmoid()
-    gated = grad * sigmoid
-    return gated * up * (1 + gate * (1 - sigmoid)), gated * gate
-
-
 class Hadamard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, block: int, signs: Tensor | None, inverse: bool) -> Tensor:
@@ -145,7 +130,7 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return *_norm_gradients(grad, x, weight, ctx.eps), None
+        return *norm_gradients(grad, x, weight, ctx.eps, ctx.needs_input_grad[1]), None
 
 
 class RmsNormHadamard(torch.autograd.Function):
@@ -158,7 +143,8 @@ class RmsNormHadamard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, signs = ctx.saved_tensors
-        return *_norm_gradients(hadamard(grad, ctx.block, signs, inverse=True), x, weight, ctx.eps), None, None, None
+        grad = hadamard(grad, ctx.block, signs, inverse=True)
+        return *norm_gradients(grad, x, weight, ctx.eps, ctx.needs_input_grad[1]), None, None, None
 
 
 class AddRmsNormHadamard(torch.autograd.Function):
@@ -174,8 +160,9 @@ class AddRmsNormHadamard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_total: Tensor) -> tuple[Tensor | None, ...]:
         total, weight, signs = ctx.saved_tensors
-        through_norm, grad_weight = _norm_gradients(hadamard(grad, ctx.block, signs, inverse=True), total, weight, ctx.eps)
-        grad_x = through_norm.to(total.dtype) + grad_total
+        grad = hadamard(grad, ctx.block, signs, inverse=True)
+        through_norm, grad_weight = norm_gradients(grad, total, weight, ctx.eps, ctx.needs_input_grad[2])
+        grad_x = through_norm + grad_total
         return grad_x, grad_x, grad_weight, None, None, None
 
 
@@ -187,7 +174,7 @@ class Swiglu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return _swiglu_gradients(grad, *ctx.saved_tensors)
+        return swiglu_gradients(grad, *ctx.saved_tensors)
 
 
 class SwigluHadamard(torch.autograd.Function):
@@ -200,7 +187,7 @@ class SwigluHadamard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, signs = ctx.saved_tensors
-        return *_swiglu_gradients(hadamard(grad, ctx.block, signs, inverse=True), gate, up), None, None
+        return *swiglu_gradients(hadamard(grad, ctx.block, signs, inverse=True), gate, up), None, None
 
 
 for _op, _function in [

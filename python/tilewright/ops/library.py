@@ -49,12 +49,12 @@ def call(op: OpOverload, *args: Any) -> Any:
     """
     if forward_ad._current_level >= 0:
         _refuse_tangents(op, args)
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return op(*args)
     if not _needs_gradient(args):
         return below_autograd(op, *args)
     record = _recorders.get(op)
-    if record is None or torch._C._is_any_autocast_enabled() or torch._C._is_tracing():
+    if record is None or torch._C._is_any_autocast_enabled():
         return op(*args)
     return record(*args)
 

@@ -14,6 +14,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   bool starts_early = false;
+  bool beside_large_blocks = false;
 };
 
 template <class... Parameters>

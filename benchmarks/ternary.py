@@ -1,0 +1,88 @@
+"""pq2_linear on the projections of the 27B and 4B models, and sweeps over the rows and tokens between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright._explain.plans import host_module
+
+from . import decode_chain, ternary_weights
+from .graphs import GraphCase, environment
+from .harness import copy_bytes_per_us, flops_per_us
+from .ternary_weights import Weights
+
+DECODED_TOKENS = 8
+SHAPES = [
+    (5120, 6144),
+    (10240, 5120),
+    (17408, 5120),
+    (5120, 17408),
+    (248320, 5120),
+    (1024, 5120),
+    (9728, 2560),
+    (2560, 9728),
+]
+SWEEP = [(rows, 5120, 1) for rows in (2048, 4096, 6144, 6400, 8192, 12288, 16384, 24576, 34816, 65536)]
+SWEEP += [(17408, 5120, tokens) for tokens in (2, 4, 9, 16, 24, 32, 64, 128, 256, 512, 1024)]
+SWEEP += [(5120, 17408, tokens) for tokens in (16, 64, 256, 2048)]
+Linear = Callable[[Tensor, Weights], Tensor]
+
+
+def listed(linear: Linear, x: Tensor, weights: Weights) -> list[Tensor]:
+    return [linear(x, weights)]
+
+
+def with_row_tile(row_tile: int, x: Tensor, weights: Weights) -> list[Tensor]:
+    return [torch.ops.tilewright._pq2_linear_with_row_tile(x, weights.packed, None, ternary_weights.GROUP, row_tile)]
+
+
+def make_case(rows: int, cols: int, tokens: int, device: torch.device, in_detail: bool) -> GraphCase:
+    template, x = Weights.random(rows, cols, device), torch.randn(tokens, cols, device=device, dtype=torch.bfloat16)
+    peers: dict[str, Linear] = {"torch bf16": ternary_weights.torch_bf16}
+    if device.type == "cuda" and tokens <= DECODED_TOKENS:
+        peers["torch int4"] = ternary_weights.torch_int4
+
+    def inputs(count: int) -> list[Sequence[Any]]:
+        arguments = [(x.clone(), template.copy()) for _ in range(count)]
+        for x_and_weights in arguments:
+            for peer in peers.values():
+                peer(*x_and_weights)  # so that no graph captures the making of its weights
+        return list(arguments)
+
+    bytes_moved, flops = template.packed.nbytes + 2 * tokens * (rows + cols), 2 * rows * cols * tokens
+    case = GraphCase(
+        inputs=inputs,
+        ours=partial(listed, ternary_weights.ours),
+        peers={name: partial(listed, peer) for name, peer in peers.items()},
+        bytes_moved=bytes_moved,
+        shape=f"bf16 tokens={tokens}",
+        roundings=2,
+        most_calls=10**12 // flops,  # a longer run would be at the power limit, and slow the contender after it
+        limit_us=lambda: max(bytes_moved / copy_bytes_per_us(device), flops / flops_per_us(device, "bf16")),
+    )
+    if in_detail:
+        choice = tw.explain(tw.pq2_linear, x, template.packed)["forward"]
+        case.shape += f", {choice.name} {choice.tile and choice.tile[0]}"
+        case.variants["portable"] = environment(TILEWRIGHT_KERNELS="portable")
+    if in_detail and tokens <= DECODED_TOKENS:
+        case.variants["no dependent launch"] = environment(TILEWRIGHT_PDL="0")
+        case.alternatives = {f"tile {tile}": partial(with_row_tile, tile) for tile in host_module().ternary.row_tiles}
+    return case
+
+
+def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], GraphCase]]]:
+    def named(kind: str, sizes: list[tuple[int, int, int]], in_detail: bool) -> Iterator[tuple[str, Any]]:
+        for rows, cols, tokens in sizes:
+            yield f"ternary/{kind}/{rows}x{cols}/{tokens}", partial(make_case, rows, cols, tokens, device, in_detail)
+
+    if device.type == "cpu":
+        yield from named("linear", [(17408, 5120, tokens) for tokens in (1, 8, 64)], False)
+        return
+    yield from named("linear", [(*shape, tokens) for shape in SHAPES for tokens in (1, DECODED_TOKENS)], True)
+    yield "ternary/decode_chain/27b", partial(decode_chain.make_case, device)
+    yield from named("linear", [(17408, 5120, 2048)], True)
+    yield from named("sweep-linear", SWEEP, False)

@@ -1,0 +1,46 @@
+#include "kernels/ternary/config.h"
+#include "python/bindings.h"
+
+namespace tilewright {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace ternary;
+
+py::dict describe(const char* name, int64_t rows, int64_t tokens, int64_t blocks, int64_t workspace_bytes = 0) {
+  return py::dict("name"_a = name, "tile"_a = py::make_tuple(rows, tokens), "blocks"_a = blocks,
+                  "workspace_bytes"_a = workspace_bytes);
+}
+
+// A slab's tile is its lines by all the tokens, and its blocks are the slabs.
+py::dict plan_slabs(Element element, int64_t tokens, int64_t width, int64_t depth) {
+  const int64_t line_bytes = depth * element_bytes(element), lines = slab_lines(width, line_bytes, kGpuSlabBytes);
+  return describe("slabs", lines, tokens, ceil_div(width, lines), lines * line_bytes);
+}
+
+py::dict plan_linear(Element element, int64_t tokens, Plane weights, int64_t rows, int64_t cols, int group,
+                     const DeviceInfo& device) {
+  const Linear problem{element, tokens, {}, {weights.data, weights.row_stride, rows, cols, group}, {}, nullptr, 0};
+  const int64_t passes = ceil_div(tokens, kPassTokens);
+  const Kernel kernel = kernel_for(problem, device);
+  if (kernel == Kernel::kSlabs) return plan_slabs(element, tokens, rows, cols);
+  if (kernel == Kernel::kFma) return describe("fma", kFmaRows, kPassTokens, ceil_div(rows, kFmaRows) * passes);
+  if (kernel == Kernel::kWgmmaSm90) {
+    const GemmPlan plan = gemm_plan(problem, device);
+    return describe("wgmma_sm90", plan.warpgroups * kWarpgroupRows, plan.tile_tokens, plan.blocks);
+  }
+  const MatVecPlan plan = mat_vec_plan(problem, device);
+  return describe(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80", plan.row_tile, kPassTokens,
+                  plan.blocks * passes);
+}
+
+}  // namespace
+
+void bind_ternary(py::module_ module) {
+  module.attr("row_tiles") = kRowTiles;
+  module.def("plan_linear", &plan_linear);
+  module.def("plan_slabs", &plan_slabs);
+}
+
+}  // namespace tilewright

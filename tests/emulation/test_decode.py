@@ -1,0 +1,60 @@
+"""The Hadamard and ternary kernels that AMD's GPUs get, run on the CPU with 64 and with 32 lanes."""
+
+import pytest
+import torch
+
+from tests.hadamard.reference import assert_meets_error_rule, every_dtype, every_operator, operands
+from tests.helpers.promises import assert_same_bits, layouts
+from tests.ternary.reference import assert_is_linear, dequantize, either_group, quantize, random_packed
+
+
+# Rows that share a block, an odd number of teams, several pieces, and butterflies between teams.
+@pytest.mark.parametrize(
+    ("rows", "width", "block", "dtype"),
+    [
+        (7, 96, 32, torch.float32),
+        (5, 768, 256, torch.float16),
+        (3, 5120, 1024, torch.bfloat16),
+        (2, 10240, 2048, torch.bfloat16),
+        (50, 1024, 512, torch.float16),
+    ],
+)
+def test_transforms_in_every_kernel(emulated, rows, width, block, dtype):
+    x, other, weight, signs = operands([rows, width], dtype, "cpu")
+    results = every_operator(emulated, x, other, weight, signs, block)
+    assert_meets_error_rule(results, x, other, weight, signs, block)
+    assert_same_bits(results[3:4], [emulated.hadamard(results[2], block, signs)])
+    for first in (x[:1], layouts(x[:1])["offset"]):
+        alone = every_operator(emulated, first, other[:1], weight.float(), signs.char(), block)
+        assert_same_bits(alone, [result[:1] for result in results])
+
+
+@pytest.mark.parametrize("shape", [(19, 520), (3, 77)], ids=str)
+def test_gradients(emulated, shape):
+    x, grad, weight, _ = operands(shape, torch.float32, "cpu")
+
+    def gradients(ops):
+        return [*ops._rms_norm_backward(grad, x, weight, 0.1, True), *ops._swiglu_backward(grad, x, x.flip(0))]
+
+    torch.testing.assert_close(gradients(emulated), gradients(torch.ops.tilewright))
+
+
+@every_dtype
+@either_group
+def test_packing(emulated, dtype, group):
+    weight, ids = torch.randn(5, 3 * group).to(dtype), torch.tensor([4, 0, 4])
+    for view in (weight, layouts(weight)["transposed"]):
+        assert torch.equal(emulated.pq2_quantize(view, group), quantize(weight, group))
+    packed = random_packed(5, 3 * group, "cpu", group)
+    assert torch.equal(emulated.pq2_embedding(ids, packed, dtype, group), dequantize(packed, group).to(dtype)[ids])
+
+
+@every_dtype
+@either_group
+def test_linear(emulated, dtype, group):
+    packed, bias = random_packed(19, 5 * group, "cpu", group), torch.randn(19).to(dtype)
+    x = torch.randn(33, 5 * group).to(dtype)
+    one, eleven, all_tokens = (emulated.pq2_linear(x[:tokens], packed, bias, group) for tokens in (1, 11, 33))
+    assert_same_bits([one], [eleven[:1]])
+    for out in (eleven, all_tokens):
+        assert_is_linear(out, x[: len(out)], packed, bias, group)
