@@ -42,8 +42,7 @@ struct ArrivalBarrier {
 
   // The arrival counts once this thread's copy_async calls have completed.
   TW_DEVICE void arrive_after_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    arrive();
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   TW_DEVICE void wait(uint32_t phase) {

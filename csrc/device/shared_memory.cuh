@@ -77,6 +77,21 @@ TW_DEVICE void copy_async(uint32_t address, const void* source, int valid_bytes 
   }
 }
 
+// Copies kBytes if `present`, and otherwise fills them with zeros. It takes fewer instructions than a count of bytes.
+template <int kBytes>
+TW_DEVICE void copy_async_if(uint32_t address, const void* source, bool present) {
+#define TW_COPY(hints)                                                           \
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %3, 0; cp.async." hints \
+               " [%0], [%1], %2, absent; }" ::"r"(address),                      \
+               "l"(source), "n"(kBytes), "r"(int{present}))
+  if constexpr (kBytes == 16) {
+    TW_COPY("cg.shared.global.L2::128B");
+  } else {
+    TW_COPY("ca.shared.global.L2::128B");
+  }
+#undef TW_COPY
+}
+
 TW_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int kPending>

@@ -31,6 +31,9 @@ struct Plan {
   int64_t pieces;
   int64_t row_blocks;
   int threads;
+  // Whether the next kernel may start even before the one in front has ended. A mat-vec then needs room on every
+  // multiprocessor, which one short block leaves.
+  bool overlaps_wait;
 };
 
 inline bool is_aligned(const Transform& problem) {
@@ -55,12 +58,14 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
 
   const int team_cols = chunks_of(plan.config) * kChunkCols, teams_per_run = ceil_div(problem.block, team_cols);
   const int64_t row_teams = ceil_div(problem.cols, team_cols);
-  const int most_teams = larger(teams_per_run, norm || !plan.few ? kMaxTeams : kMaxTeams / 2);
+  const bool spreads = problem.rows * ceil_div(row_teams, kMaxTeams / 2) <= device.multiprocessors;
+  const int most_teams = larger(teams_per_run, !norm && spreads ? kMaxTeams / 2 : kMaxTeams);
   plan.pieces = ceil_div(row_teams, most_teams);
   plan.teams = round_up(ceil_div(row_teams, plan.pieces), teams_per_run);
   plan.slots = at_most(problem.rows, larger(kMaxTeams / 2 / plan.teams, 1));
   plan.threads = round_up(plan.slots * plan.teams * kTeamLanes, device.amd ? 64 : 32);
   plan.row_blocks = ceil_div(problem.rows, plan.slots);
+  plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= device.multiprocessors;
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused

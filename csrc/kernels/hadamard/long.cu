@@ -22,8 +22,8 @@ class Piece {
     prefetch(problem_.weight.data, problem_.weight.col_stride);
     prefetch(problem_.signs.data, problem_.signs.stride);
     prefetch_row(first_row + slot_);
-    let_next_kernel_start();
     wait_for_previous_kernel();
+    let_next_kernel_start();
 
     read_factors();
     for (int lap = 0; first_row < problem_.rows; first_row += job_.row_step, lap ^= 1) {
@@ -80,8 +80,9 @@ class Piece {
   // A bit for each of the thread's values, the first on top. A kSignBytes of 0 suits any layout.
   template <int kSignBytes>
   TW_DEVICE uint32_t read_signs() const {
+    [[maybe_unused]] constexpr int kChunksAtOnce = kSignBytes ? kMaxChunks : 1;
     uint32_t bits = 0;
-#pragma unroll(kSignBytes ? kMaxChunks : 1)
+#pragma unroll kChunksAtOnce
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
       const int64_t first = chunk * kChunkCols < cols_left_ ? col_ + chunk * kChunkCols : 0;
       uint32_t words[2 * larger(kSignBytes, 1)];
@@ -191,9 +192,14 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
   const Plan plan = plan_for(problem, gpu.info);
   LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
   shape.beside_large_blocks = plan.few;
-  const Job job{
-      problem,         plan.teams,        plan.slots, static_cast<uint32_t>(plan.pieces), plan.row_blocks * plan.slots,
-      problem.scale(), 1.f / problem.cols};
+  const Job job{problem,
+                plan.teams,
+                plan.slots,
+                static_cast<uint32_t>(plan.pieces),
+                plan.row_blocks * plan.slots,
+                problem.scale(),
+                1.f / problem.cols,
+                plan.overlaps_wait};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   with_float_element(problem.element, [&]<Element kElement>() {
     with_source(problem.source, [&]<Source kSource>() {

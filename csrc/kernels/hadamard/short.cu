@@ -69,7 +69,7 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   using Elements = EightElements<kElement>;
   constexpr int kBytes = element_bytes(kElement);
   const Transform& problem = job.problem;
-  let_next_kernel_start();
+  if (job.overlaps_wait) let_next_kernel_start();
 
   // Lanes past the end of the rows or of a row read its start.
   const int slot = threadIdx.x / kTeamLanes / job.teams, team = threadIdx.x / kTeamLanes % job.teams;
@@ -87,6 +87,7 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   Factors<kSource> stored(job, col);
   prefetch_to_l2(x);
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   Elements run[kMaxChunks], others[kMaxChunks];
   if constexpr (is_norm(kSource)) {

@@ -14,6 +14,7 @@ struct Job {
   int64_t row_step;
   float scale;
   float reciprocal_cols;
+  bool overlaps_wait;
 };
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);

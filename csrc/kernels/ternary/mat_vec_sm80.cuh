@@ -8,8 +8,8 @@
 // Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
 //   job, kArrivals                        the MatVecJob, and the arrivals that fill a stage
 //   void prepare()                        follows the barriers' initialisation
-//   bool takes_part(warp)                 whether this thread of the loaders' warps loads
-//   void load(stage, place, barrier)      fills a stage, with zeros past the end of the rows
+//   void run(warp, for_each_step)         for each loader warp: passes fill(stage, place, barrier), which pads the rows
+//                                         with zeros, to for_each_step
 #pragma once
 
 #include "device/barrier_sm80.cuh"
@@ -64,8 +64,8 @@ class MatVecBlock {
   TW_DEVICE MatVecBlock(const MatVecJob& job, char* shared, MatVecBarriers& barriers)
       : job_(job), plan_(job.plan), shared_(shared), barriers_(barriers) {}
 
-  template <class Loader>
-  TW_DEVICE void load(const Loader& loader) const {
+  template <class Fill>
+  TW_DEVICE void load(Fill fill) const {
     RingPosition at;
     Place place{job_.first_row(), 0};
     if (plan_.overlaps_wait) let_next_kernel_start();
@@ -73,7 +73,7 @@ class MatVecBlock {
 #pragma unroll 1
     for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
       barriers_.empty[at.stage].wait(at.phase ^ 1);
-      loader.load(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
+      fill(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
       if (left <= plan_.overlap_steps) let_next_kernel_start();
       if (++place.step == plan_.steps) place = {place.row + plan_.tile_rows, 0};
     }
@@ -205,8 +205,8 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
     if (const int thread = threadIdx.x - 32 * (kMatVecWarps + kLoaderWarps); warp >= kMatVecWarps + kLoaderWarps) {
       block.prefetch(thread);
       block.finish(thread);
-    } else if (Loader::takes_part(warp - kMatVecWarps)) {
-      block.load(loader);
+    } else {
+      loader.run(warp - kMatVecWarps, [&](auto fill) { block.load(fill); });
     }
   }
 }

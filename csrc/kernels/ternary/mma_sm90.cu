@@ -14,13 +14,15 @@ struct BoxLoader {
     weights.prefetch();
   }
 
-  TW_DEVICE static bool takes_part(int warp) { return warp == 0 && cute::elect_one_sync(); }
-
-  TW_DEVICE void load(char* stage, const Place& place, ArrivalBarrier& arrivals) const {
-    Barrier& full = reinterpret_cast<Barrier&>(arrivals);
-    weights.load(stage + x_bytes, {place.step * line_words, place.row, 0}, full, /*once=*/true);
-    x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
-    full.arrive_and_expect_tx(x_bytes + weight_bytes);
+  template <class ForEachStep>
+  TW_DEVICE void run(int warp, ForEachStep for_each_step) const {
+    if (warp > 0 || !cute::elect_one_sync()) return;
+    for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
+      Barrier& full = reinterpret_cast<Barrier&>(arrivals);
+      weights.load(stage + x_bytes, {place.step * line_words, place.row, 0}, full, /*once=*/true);
+      x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
+      full.arrive_and_expect_tx(x_bytes + weight_bytes);
+    });
   }
 
   MatVecJob job;
