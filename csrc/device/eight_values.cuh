@@ -43,12 +43,27 @@ struct EightElements {
 
   template <bool kAligned>
   TW_DEVICE void store(char* address, int count) const {
+    constexpr int kWords = 8 / kPerWord;
+    if constexpr (kAligned) {
 #pragma unroll
-    for (int index = 0; index < 8; index += kAligned ? 4 * kPerWord : 1) {
-      if constexpr (kAligned) {
-        if (count > 0) store_words<16>(address + index * kBytes, words + index / kPerWord);
-      } else {
-        if (index < count) bits_at<kBytes>(address + index * kBytes) = words[index / kPerWord] >> index % kPerWord * 16;
+      for (int word = 0; word < kWords; word += 4) {
+        if (count > 0) store_words<16>(address + 4 * word, words + word);
+      }
+    } else if (count >= 8) {
+#pragma unroll
+      for (int index = 0; index < 8; ++index)
+        bits_at<kBytes>(address + index * kBytes) = words[index / kPerWord] >> index % kPerWord * 16;
+    } else {
+      // A condition for each element would take more scalar registers than AMD's chips have.
+      EightElements rest = *this;
+#pragma unroll 1
+      for (; count > 0; --count, address += kBytes) {
+        bits_at<kBytes>(address) = rest.words[0];
+#pragma unroll
+        for (int word = 0; word < kWords; ++word) {
+          const uint32_t next = rest.words[(word + 1) % kWords];
+          rest.words[word] = kBytes == 4 ? next : __funnelshift_r(rest.words[word], next, 16);
+        }
       }
     }
   }

@@ -58,14 +58,16 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
 
   const int team_cols = chunks_of(plan.config) * kChunkCols, teams_per_run = ceil_div(problem.block, team_cols);
   const int64_t row_teams = ceil_div(problem.cols, team_cols);
-  const bool spreads = problem.rows * ceil_div(row_teams, kMaxTeams / 2) <= device.multiprocessors;
+  // Beyond this, the blocks of kernels that wait for each other pile up on some multiprocessors.
+  const int sparse_blocks = device.multiprocessors / 4;
+  const bool spreads = problem.rows * ceil_div(row_teams, kMaxTeams / 2) <= sparse_blocks;
   const int most_teams = larger(teams_per_run, !norm && spreads ? kMaxTeams / 2 : kMaxTeams);
   plan.pieces = ceil_div(row_teams, most_teams);
   plan.teams = round_up(ceil_div(row_teams, plan.pieces), teams_per_run);
   plan.slots = at_most(problem.rows, larger(kMaxTeams / 2 / plan.teams, 1));
   plan.threads = round_up(plan.slots * plan.teams * kTeamLanes, device.amd ? 64 : 32);
   plan.row_blocks = ceil_div(problem.rows, plan.slots);
-  plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= device.multiprocessors;
+  plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= sparse_blocks;
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused

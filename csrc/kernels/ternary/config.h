@@ -22,7 +22,7 @@ inline constexpr int kPassTokens = 8;
 // ---- The mat-vec on tensor cores. Each step of a tile gives one group to each warp.
 
 inline constexpr int kMatVecWarps = 8;
-inline constexpr int kMaxStages = 5;
+inline constexpr int kMaxStages = 4;
 // For each block. This covers the time in which no block loads; more would delay the loads of the kernel in front.
 inline constexpr int kPrefetchBytes = 48 << 10;
 inline constexpr int kMmaRows = 16;
@@ -48,6 +48,7 @@ struct MatVecPlan {
   int stage_bytes;
   int stages;
   int steps;           // of a tile
+  int prefetch_bytes;  // of each row of the first tile
   int overlap_steps;   // a block lets the next kernel start when it has so many steps left to load
   bool overlaps_wait;  // or even before the kernel in front has ended, if it is over sooner than a launch
 
@@ -70,7 +71,9 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   const int sums_bytes = tokens * sums_pitch(row_tile) * 4;
   plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, kMaxStages);
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
-  plan.overlap_steps = larger(kMaxStages + 1, plan.tiles * plan.steps / 8);
+  plan.prefetch_bytes = at_most(packed.row_bytes(), kPrefetchBytes / plan.tile_rows);
+  const int steps = plan.tiles * plan.steps;
+  plan.overlap_steps = steps <= kMaxStages + 2 ? steps : larger(kMaxStages, steps / 8);
   plan.overlaps_wait = plan.nanoseconds() < 1500;
   return plan;
 }

@@ -2,7 +2,7 @@
 //
 //   loaders (up to two warps)   pass the steps through a ring in shared memory
 //   multipliers (eight warps)   warp w sums groups w, w + 8, ... of every row
-//   finishers (two warps)       send the first rows to L2 while the kernel in front still runs; then add each tile's
+//   finishers (two warps)       send the first steps to L2 while the kernel in front still runs; then add each tile's
 //                               eight sums in order, so that a row's bits depend on nothing but its length
 //
 // Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
@@ -115,20 +115,15 @@ class MatVecBlock {
     }
   }
 
-  TW_DEVICE void prefetch(int thread) const {
-    const Packed& packed = job_.problem.packed;
-    const char* const first = packed.row(job_.first_row());
-    const int bytes =
-        at_most((job_.end_row() - job_.first_row() - 1) * packed.row_stride + job_.row_bytes, kPrefetchBytes);
-    for (int at = thread * 128; at < bytes; at += 32 * kFinisherWarps * 128) prefetch_to_l2(first + at);
-  }
-
   // A thread for each row.
   TW_DEVICE void finish(int thread) const {
     static_assert(kRowTile <= 32 * kFinisherWarps);
     const Linear& problem = job_.problem;
     const int tokens = job_.tokens_here();
     int row = job_.first_row() + thread;
+    if (thread < plan_.tile_rows && row < job_.end_row()) {
+      for (int byte = 0; byte < plan_.prefetch_bytes; byte += 128) prefetch_to_l2(problem.packed.row(row) + byte);
+    }
     wait_for_previous_kernel();
     for (int tile = 0; tile < plan_.tiles; ++tile, row += plan_.tile_rows) {
       const bool present = thread < plan_.tile_rows && row < job_.end_row();
@@ -203,7 +198,6 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
   } else {
     TW_SET_REGISTERS("dec.sync.aligned.u32 32");
     if (const int thread = threadIdx.x - 32 * (kMatVecWarps + kLoaderWarps); warp >= kMatVecWarps + kLoaderWarps) {
-      block.prefetch(thread);
       block.finish(thread);
     } else {
       loader.run(warp - kMatVecWarps, [&](auto fill) { block.load(fill); });
