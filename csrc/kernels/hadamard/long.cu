@@ -162,9 +162,9 @@ class Piece {
     const int cols_left = active ? cols_left_ : 0;
     Run run;
     read_source(run, row, col_, cols_left);
-    if constexpr (kSource == Source::kAddNorm) store(run, problem_.sum, row, cols_left);
     float norm_factor = 1;
     if constexpr (is_norm(kSource)) norm_factor = reciprocal_rms(job_, sum_of_row(run, row, active, lap));
+    if constexpr (kSource == Source::kAddNorm) store(run, problem_.sum, row, cols_left);
     transform<kSource>(run, factors_, norm_factor, job_, team_);
     store(run, problem_.out, row, cols_left);
   }
