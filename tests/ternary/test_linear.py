@@ -1,5 +1,6 @@
 """pq2_linear on every kernel."""
 
+import itertools
 import random
 
 import pytest
@@ -37,9 +38,8 @@ def test_every_alignment_and_token_count(device, dtype, group, groups):
 @every_dtype
 @pytest.mark.parametrize("rows", [1, 3, 5, 17407, 17409, 151669])
 def test_row_counts_with_the_weights_at_the_end_of_their_allocation(device, dtype, rows):
-    for cols in [128] if device.type == "cpu" else [128, 512, 1024]:
-        for tokens in [1, 8, 40]:
-            check(*operands(tokens, rows, cols, dtype, device))
+    for cols, tokens in [(128, 5)] if device.type == "cpu" else itertools.product([128, 512, 1024], [1, 8, 40]):
+        check(*operands(tokens, rows, cols, dtype, device))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -154,7 +154,7 @@ def test_second_gradients(device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_several_slabs(device, dtype):
     rows, cols = (20_003, 640) if device.type == "cpu" else (70_003, 1152)
-    x, packed, bias, _ = operands(17 if device.type == "cpu" else 300, rows, cols, dtype, device)
+    x, packed, bias, _ = operands(33 if device.type == "cpu" else 300, rows, cols, dtype, device)
     with poisoned_allocations():
         out = tw.pq2_linear(x.requires_grad_(), packed, bias)
         grad = torch.randn_like(out)

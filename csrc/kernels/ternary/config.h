@@ -133,7 +133,7 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
 inline constexpr int64_t kGpuSlabBytes = 48 << 20;
 inline constexpr int64_t kCpuSlabBytes = 16 << 20;
 
-inline bool takes_slabs_on_cpu(const Linear& problem) { return problem.tokens > 16 || problem.packed.cols == 0; }
+inline bool takes_slabs_on_cpu(const Linear& problem) { return problem.tokens > 32 || problem.packed.cols == 0; }
 
 // How many of `count` lines of `line_bytes` a slab holds. Slabs are equal, and whole tiles where there is room.
 inline int64_t slab_lines(int64_t count, int64_t line_bytes, int64_t slab_bytes) {
