@@ -34,12 +34,6 @@ struct ArrivalBarrier {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // One arrival, once the whole warp has come here.
-  TW_DEVICE void arrive_for_warp() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
-  }
-
   // The arrival counts once this thread's copy_async calls have completed.
   TW_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");

@@ -128,7 +128,7 @@ void multiply_in_slabs(Executor& executor, const ternary::Linear& problem, const
   const Tensor slab = Allocator::like(out).empty(lines * depth);
 
   const DType dtype = *floating_dtype(out);
-  const Matrix x{problem.x.data, dtype, problem.tokens, depth, problem.x.row_stride / bytes, 1};
+  const Matrix x{problem.x.data, dtype, problem.tokens, depth, larger(problem.x.row_stride / bytes, depth), 1};
   const Matrix bias{problem.bias.data, dtype, 1, width, 0, problem.bias.col_stride / bytes};
   const Matrix all_out = Matrix::dense(problem.out, dtype, problem.tokens, width);
   const int64_t one_segment[] = {0, problem.tokens};

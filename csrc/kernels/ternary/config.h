@@ -50,7 +50,6 @@ struct MatVecPlan {
   int steps;           // of a tile
   int prefetch_bytes;  // of each row of the first tile
   int overlap_steps;   // a block lets the next kernel start when it has so many steps left to load
-  bool overlaps_wait;  // or even before the kernel in front has ended, if it is over sooner than a launch
 
   // For one pass, as an H100 takes it. Each tile reads x again, which costs as much as 8 rows.
   int64_t nanoseconds() const { return int64_t{tiles} * steps * (row_tile + 8) * 10; }
@@ -72,9 +71,7 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, kMaxStages);
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
   plan.prefetch_bytes = at_most(packed.row_bytes(), kPrefetchBytes / plan.tile_rows);
-  const int steps = plan.tiles * plan.steps;
-  plan.overlap_steps = steps <= kMaxStages + 2 ? steps : larger(kMaxStages, steps / 8);
-  plan.overlaps_wait = plan.nanoseconds() < 1500;
+  plan.overlap_steps = larger(kMaxStages + 1, plan.tiles * plan.steps / 8);
   return plan;
 }
 

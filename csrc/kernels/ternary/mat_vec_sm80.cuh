@@ -51,6 +51,7 @@ struct Place {
   int step;
 };
 
+// Every thread arrives for itself, since racecheck cannot follow one that arrives for its warp.
 struct MatVecBarriers {
   ArrivalBarrier full[kMaxStages];
   ArrivalBarrier empty[kMaxStages];
@@ -68,7 +69,6 @@ class MatVecBlock {
   TW_DEVICE void load(Fill fill) const {
     RingPosition at;
     Place place{job_.first_row(), 0};
-    if (plan_.overlaps_wait) let_next_kernel_start();
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
@@ -99,7 +99,7 @@ class MatVecBlock {
       meanwhile();
       if constexpr (Product::kParts == 2) second = product.template load<1>(stage);
       product.load_scales(scales, stage);
-      barriers_.empty[at.stage].arrive_for_warp();
+      barriers_.empty[at.stage].arrive();
       Product::multiply(group_sums, first);
       at.advance(plan_.stages);
     };
@@ -137,7 +137,7 @@ class MatVecBlock {
         for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
         store_element<kElement>(out, math::multiply_add(total, 1 / LevelPairs<kElement>::kUnit, bias));
       }
-      barriers_.sums_empty.arrive_for_warp();
+      barriers_.sums_empty.arrive();
     }
   }
 
@@ -159,7 +159,7 @@ class MatVecBlock {
       if (token < job_.tokens) shown(warp, token)[index / 2 * 8 + lane / 4] = sums[index / 2][index % 2];
       sums[index / 2][index % 2] = 0;
     }
-    barriers_.sums_full.arrive_for_warp();
+    barriers_.sums_full.arrive();
   }
 
   const MatVecJob& job_;
@@ -184,9 +184,9 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
   const int warp = warp_index();
   if (threadIdx.x < kMaxStages) {
     barriers.full[threadIdx.x].initialise(Loader::kArrivals);
-    barriers.empty[threadIdx.x].initialise(kMatVecWarps);
-    if (threadIdx.x == 0) barriers.sums_full.initialise(kMatVecWarps);
-    if (threadIdx.x == 0) barriers.sums_empty.initialise(kFinisherWarps);
+    barriers.empty[threadIdx.x].initialise(32 * kMatVecWarps);
+    if (threadIdx.x == 0) barriers.sums_full.initialise(32 * kMatVecWarps);
+    if (threadIdx.x == 0) barriers.sums_empty.initialise(32 * kFinisherWarps);
     loader.prepare();
   }
   __syncthreads();

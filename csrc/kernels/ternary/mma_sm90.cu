@@ -5,6 +5,9 @@
 namespace tilewright::ternary {
 namespace {
 
+// Between the loads that first fill the ring. All at once, they would delay the other blocks' first stage.
+constexpr int kPauseCycles = 400;
+
 struct BoxLoader {
   static constexpr int kArrivals = 1;
 
@@ -17,11 +20,15 @@ struct BoxLoader {
   template <class ForEachStep>
   TW_DEVICE void run(int warp, ForEachStep for_each_step) const {
     if (warp > 0 || !cute::elect_one_sync()) return;
+    int pauses = job.plan.stages - 1;
     for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
       Barrier& full = reinterpret_cast<Barrier&>(arrivals);
       weights.load(stage + x_bytes, {place.step * line_words, place.row, 0}, full, /*once=*/true);
       x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
       full.arrive_and_expect_tx(x_bytes + weight_bytes);
+      if (pauses == 0) return;
+      --pauses;
+      for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < kPauseCycles;) continue;
     });
   }
 
