@@ -7,6 +7,11 @@ import tilewright
 from tilewright._explain.plans import host_module
 
 
+def pytest_configure():
+    # For parallel workers, whose idle threads would otherwise spin on each other's cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on every path; one that takes `gpu`, on every GPU path."""
     gpu_paths = ["cuda", "cuda-portable"]

@@ -1,5 +1,6 @@
 """Compiles the operators and the portable kernels as plain C++, into a library for each emulated AMD chip."""
 
+import fcntl
 import os
 import shlex
 import subprocess
@@ -36,6 +37,8 @@ def build():
         edges.append(edge(f"{chip}.so", "link", [*operators, *kernels], linker=[*cxx, "-shared"], libraries=libraries))
 
     FOLDER.mkdir(parents=True, exist_ok=True)
-    (FOLDER / "build.ninja").write_text(RULES + "".join(edges))
-    subprocess.run([sys.executable, "-m", "ninja", "-C", FOLDER, f"-j{choose_jobs()}"], check=True)
+    with (FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel workers share the folder
+        (FOLDER / "build.ninja").write_text(RULES + "".join(edges))
+        subprocess.run([sys.executable, "-m", "ninja", "-C", FOLDER, f"-j{choose_jobs()}"], check=True)
     return [FOLDER / f"{chip}.so" for chip in CHIPS]
