@@ -95,9 +95,8 @@ def check(name: str, case: GraphCase, arguments: Sequence[Any]) -> None:
             wrong = torch.count_nonzero(actual.view(torch.uint8) != expected.view(torch.uint8))
             good = wrong <= case.differing_codes * actual.numel()
         else:
-            good = (actual - expected).abs().max() <= case.roundings * torch.finfo(
-                actual.dtype
-            ).eps * expected.abs().max()
+            tolerance = case.roundings * torch.finfo(actual.dtype).eps
+            good = (actual - expected).abs().max() <= tolerance * expected.abs().max()
         if not good:
             raise AssertionError(f"{name}: a result of {actual.dtype} differs from PyTorch's")
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
+from benchmarks.harness import peak_extra_bytes
 from tests.hadamard.reference import operands
 from tests.helpers import promises
 from tests.ternary.reference import random_packed
@@ -83,14 +84,6 @@ def test_streams_and_graphs(gpu, rows):
     promises.assert_never_waits(runner(x, other, *rest))
 
 
-def extra_bytes(run):
-    torch.cuda.reset_peak_memory_stats()
-    result = run()
-    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del result
-    return extra
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_launches_and_memory(gpu, dtype):
     x, other, weight, signs = operands([2048, 5120], dtype, gpu)
@@ -101,7 +94,7 @@ def test_launches_and_memory(gpu, dtype):
         lambda: tw.add_rms_norm_hadamard(x, other, weight, signs=signs),
         lambda: tw.swiglu_hadamard(*x.chunk(2, dim=-1), block=512),
     ]:
-        assert (promises.count_launches(run), extra_bytes(run)) == (1, 0)
+        assert (promises.count_launches(run), peak_extra_bytes(run)) == (1, 0)
     grad = tw.pq2_linear(x, packed)
-    assert extra_bytes(lambda: tw.pq2_linear(x, packed)) <= 64e6
-    assert extra_bytes(lambda: torch.ops.tilewright._pq2_linear_backward(grad, packed, 128)) <= 64e6
+    assert peak_extra_bytes(lambda: tw.pq2_linear(x, packed)) <= 64e6
+    assert peak_extra_bytes(lambda: torch.ops.tilewright._pq2_linear_backward(grad, packed, 128)) <= 64e6

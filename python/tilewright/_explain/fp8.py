@@ -1,6 +1,5 @@
 """The kernels of the casts and transposes."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ..ops import fp8_blockwise, fp8_casts, fp8_scales
 from .planes import as_stack, choose, float_element, plane
-from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module
+from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, named_arguments
 
 
 @dataclass(frozen=True)
@@ -46,11 +45,9 @@ class CastCall:
 
     def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
         self.form, host = _FORMS[name], host_module().fp8
-        bound = inspect.signature(self.form.function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        self.given = given = bound.arguments
+        self.given = given = named_arguments(self.form.function, args, kwargs)
         self.batched = "xs" in given
-        self.inputs: list[Tensor] = given["xs"] if self.batched else [bound.args[0]]
+        self.inputs: list[Tensor] = given["xs"] if self.batched else [next(iter(given.values()))]
         self.planner = None
         filled = [index for index, x in enumerate(self.inputs) if x.numel()][: host.batch_capacity]
         if not filled:

@@ -33,7 +33,7 @@ def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs
 
     _, rows, cols = as_stack(source, layered=False).shape
     weight, signs, block = given.get("weight"), given.get("signs"), given.get("block", 1)
-    if "block" in given and (block not in [32 << shift for shift in range(9)] or cols % block):
+    if "block" in given and (block not in hadamard.BLOCKS or cols % block):
         raise ValueError(f"{name}: block must be a power of two from 32 to 8192 that divides {cols}, got {block}")
     plan = host.hadamard.plan_transform(
         host.hadamard.Source.__members__[_SOURCES[function]],

@@ -24,12 +24,8 @@ _MODES: dict[Callable[..., Any], str] = {
 
 
 def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
-    given, name, mode, host = (
-        named_arguments(function, args, kwargs),
-        function.__name__,
-        _MODES[function],
-        host_module(),
-    )
+    given = named_arguments(function, args, kwargs)
+    name, mode, host = function.__name__, _MODES[function], host_module()
     source: Tensor = given.get("x", next(iter(given.values())))
     along_cols = choose(name, "dim", given.get("dim", -1), {-1: False, -2: True})
     if source.numel() == 0:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ..ops.ternary import GROUP_BYTES
 from .planes import as_stack, choose, float_element, plane
 from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, stand_in_address
 
@@ -11,7 +12,7 @@ from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host
 def _explain_linear(
     gpu: Gpu | None, x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128
 ) -> Explanation:
-    group_bytes = choose("pq2_linear", "group", group, {64: 18, 128: 34})
+    group_bytes = choose("pq2_linear", "group", group, GROUP_BYTES)
     if x.dim() == 0 or packed.dim() != 2 or packed.shape[1] * group != x.shape[-1] * group_bytes:
         raise ValueError(
             f"pq2_linear: x and packed must be [..., K] and [N, K / {group} * {group_bytes}], "

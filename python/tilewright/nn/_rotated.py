@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.hadamard import BLOCKS
+
 Device = torch.device | str | int | None
 
-BLOCKS = tuple(2**power for power in range(5, 14))
 MAX_WIDTH = 32768
 
 

@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from ..ops.hadamard import hadamard
-from ..ops.ternary import pq2_embedding, pq2_linear, pq2_quantize
+from ..ops.ternary import GROUP_BYTES, pq2_embedding, pq2_linear, pq2_quantize
 from ._rotated import Device, RotatedModule
 
-_GROUP_BYTES = {128: 34, 64: 18}
 _SLAB_WEIGHTS = 1 << 22
 
 
 def _group_bytes(group: int) -> int:
-    if group not in _GROUP_BYTES:
+    if group not in GROUP_BYTES:
         raise ValueError(f"group must be 128 or 64, got {group}")
-    return _GROUP_BYTES[group]
+    return GROUP_BYTES[group]
 
 
 def _zero_weights(rows: int, width: int, group: int, device: Device) -> Tensor:

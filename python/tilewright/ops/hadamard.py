@@ -8,6 +8,8 @@ from torch import Tensor
 from .hadamard_gradients import norm_gradients, swiglu_gradients
 from .library import below_autograd, call, register_function
 
+BLOCKS = tuple(2**power for power in range(5, 14))
+
 _hadamard = torch.ops.tilewright.hadamard.default
 _rms_norm = torch.ops.tilewright.rms_norm.default
 _rms_norm_hadamard = torch.ops.tilewright.rms_norm_hadamard.default

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .library import below_autograd, call, follow_autocast, register_function, register_without_gradient
 
+GROUP_BYTES = {64: 18, 128: 34}
+
 _linear = torch.ops.tilewright.pq2_linear.default
 _linear_backward = torch.ops.tilewright._pq2_linear_backward.default
 
@@ -73,11 +75,11 @@ def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int
 
 def _matrix_shape(op: str, name: str, matrix: Tensor, group: int) -> tuple[int, int, int]:
     """With the bytes of a group. The real kernel checks the rest, when the traced program runs."""
-    if group not in (64, 128):
+    if group not in GROUP_BYTES:
         raise RuntimeError(f"{op}: group must be 64 or 128, got {group}")
     if matrix.dim() != 2:
         raise RuntimeError(f"{op}: {name} must be 2-D, got shape {list(matrix.shape)}")
-    return matrix.shape[0], matrix.shape[1], 2 + group // 4
+    return matrix.shape[0], matrix.shape[1], GROUP_BYTES[group]
 
 
 def _unpacked_shape(op: str, packed: Tensor, group: int) -> tuple[int, int]:

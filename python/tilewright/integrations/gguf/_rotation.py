@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...nn._rotated import BLOCKS, MAX_WIDTH, check_block
+from ...nn._rotated import MAX_WIDTH, check_block
+from ...ops.hadamard import BLOCKS
 from ._metadata import Metadata
 from ._tensor_table import StoredTensor
 
