@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
+from . import attention, fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
@@ -20,6 +20,7 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "mxfp8": (mxfp8.cases, graphs.measure),
     "hadamard": (hadamard.cases, graphs.measure),
     "ternary": (ternary.cases, graphs.measure),
+    "attention": (attention.cases, harness.measure),
 }
 
 
@@ -39,7 +40,9 @@ def main() -> None:
     parser.add_argument("--match", default="", metavar="REGEX", help="run only the cases whose name matches")
     parser.add_argument("--rounds", type=int, default=7, help="batches to take the median of")
     parser.add_argument(
-        "--sustained", action="store_true", help="no rest between gemm batches: the GPU runs at its power limit"
+        "--sustained",
+        action="store_true",
+        help="no rest between gemm and attention batches: the GPU runs at its power limit",
     )
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright import grouped_matmul, segment_matmul
 
-from .harness import DTYPES, Case, Run
+from .harness import DTYPES, Case, Run, log_normal_sizes
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,7 @@ class Workload:
     n: int
 
     def sizes(self) -> Tensor:
-        generator = torch.Generator().manual_seed(0)
-        shares = (torch.randn(self.groups, generator=generator, dtype=torch.float64) * self.sigma).exp()
-        sizes = (shares / shares.sum() * self.rows).long()
-        sizes[sizes.argmax()] += self.rows - sizes.sum()
-        return sizes
+        return log_normal_sizes(self.groups, self.rows, self.sigma)
 
 
 # Group and row counts of public data sets. The segments' sizes are log-normal, not the data sets' own.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -24,6 +24,14 @@ class Case:
     bytes_moved: int
     flops: int
     shape: str
+    variants: dict[str, Run] = field(default_factory=dict)  # other ways to run ours
+
+
+def log_normal_sizes(count: int, total: int, sigma: float) -> Tensor:
+    shares = (torch.randn(count, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * sigma).exp()
+    sizes = (shares / shares.sum() * total).long()
+    sizes[sizes.argmax()] += total - sizes.sum()
+    return sizes
 
 
 @contextmanager
@@ -74,13 +82,14 @@ def peak_extra_bytes(run: Run) -> int:
 def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> Row:
     with matmul_precision(case.precision):
         check(name, case)
-        times = median_microseconds({"ours": case.ours, **case.peers}, device, rounds, rest)
+        times = median_microseconds({"ours": case.ours, **case.peers, **case.variants}, device, rounds, rest)
         row: Row = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
         if device.type == "cuda":
             rate = flops_per_us(device, case.precision)
             row["limit_us"] = round(max(case.bytes_moved / copy_bytes_per_us(device), case.flops / rate), 1)
             row["peak_bytes"] = peak_extra_bytes(case.ours)
-    return row | {"peers": {peer: round(us, 1) for peer, us in times.items()}}
+    row["peers"] = {peer: round(times[peer], 1) for peer in case.peers}
+    return row | {"variants": {name: round(times[name], 1) for name in case.variants}} if case.variants else row
 
 
 def fastest_peer(row: Row) -> tuple[str, float]:

@@ -25,6 +25,7 @@ def test_self_check(tmp_path):
     assert re.search(r"mxfp8_quantize_both +ok", printed)
     assert re.search(r"rms_norm_hadamard float32 +ok", printed)
     assert re.search(r"pq2_linear bfloat16, one token +ok", printed)
+    assert re.search(r"attention, causal, training +ok", printed) or torch.cuda.is_available()
     assert printed.isascii()
 
 
@@ -51,6 +52,7 @@ def test_version_matches_the_metadata():
         ops.mxfp8_fused,
         ops.hadamard,
         ops.ternary,
+        ops.attention,
         tilewright._explain,
     ],
 )
@@ -80,9 +82,12 @@ def test_examples_in_the_docs(pytestconfig):
             "PyTorch",
         ),
         ("ternary", "17408x5120/1$", ["ternary/linear/17408x5120/1"], "torch bf16"),
+        ("attention", "causal-2k/bwd", ["attention/causal-2k/bwd"], "torch flash"),
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):
+    if family == "attention" and torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("attention has Hopper kernels only")
     options = ["--match", match, "--rounds", 1, "--out", tmp_path]
     run_python("-m", "benchmarks", family, *options, cwd=pytestconfig.rootpath)
     rows = json.loads((tmp_path / f"{family}.json").read_text())["results"]

@@ -5,8 +5,11 @@
 
 namespace tilewright {
 
-// Known to the compiler to be the same across a warp, so what depends on it stays in uniform registers.
-TW_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
+// The first lane's value. The compiler knows it to be the same across the warp, so what depends on it stays in uniform
+// registers.
+TW_DEVICE int same_in_warp(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+
+TW_DEVICE int warp_index() { return same_in_warp(threadIdx.x / 32); }
 
 // A position in a ring. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
 // on the first lap; consumers wait on its `full` barrier with `phase`.

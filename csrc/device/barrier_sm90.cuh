@@ -19,6 +19,11 @@ TW_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Counts toward such a barrier without waiting for it.
+TW_DEVICE void arrive_at_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // Orders this thread's stores to shared memory before later reads by wgmma or the copy engine.
 TW_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -74,5 +79,13 @@ TW_DEVICE Storage& aligned_shared() {
 
 template <class Storage>
 inline constexpr int kAlignedSharedBytes = sizeof(Storage) + 1024;
+
+// The same without the slack, for a kernel that has no static shared memory.
+template <class Storage>
+TW_DEVICE Storage& whole_shared() {
+  extern __shared__ __align__(1024) char aligned_dynamic_shared[];
+  // The shuffle keeps the address in a register. The compiler would read a special register for it in every loop.
+  return *static_cast<Storage*>(__cvta_shared_to_generic(same_in_warp(shared_address(aligned_dynamic_shared))));
+}
 
 }  // namespace tilewright

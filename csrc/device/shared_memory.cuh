@@ -39,6 +39,10 @@ TW_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
                : "memory");
 }
 
+TW_DEVICE void store_shared(uint32_t address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+}
+
 // Four matrices of 8 lines by 16 bytes. Lane i gives the address of line i % 8 of matrix i / 8.
 template <bool kTransposed>
 TW_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {

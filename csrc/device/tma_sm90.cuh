@@ -34,6 +34,13 @@ TW_DEVICE BoxCorner ragged_corner(int col, int row, int rows_left) {
   return {col, kRaggedRows - rows, row + rows, kRaggedRows};
 }
 
+// A floating map is one box's rows, which can lie anywhere: its last two dimensions add any multiple of 16 bytes, in
+// steps of 16 and of 2^34, modulo 2^64. A box that starts `missing_rows` into them is cut short by as many.
+TW_DEVICE BoxCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int missing_rows) {
+  const uint64_t shift = offset_bytes - missing_rows * row_bytes;
+  return {0, missing_rows, static_cast<int>(shift >> 4 & (1 << 30) - 1), static_cast<int>(shift >> 34)};
+}
+
 class TensorMap {
  public:
   // Layer i is matrix i of a stack, whose rows are contiguous.
@@ -50,6 +57,12 @@ class TensorMap {
                      {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, box_rows);
   }
 
+  static TensorMap floating(const Matrix& box_rows) {
+    const uint64_t row_bytes = box_rows.row_stride * element_bytes(box_rows.dtype);
+    return TensorMap(box_rows, {uint64_t(box_rows.cols), uint64_t(box_rows.rows), 1 << 30, 1 << 30},
+                     {row_bytes, 16, uint64_t{1} << 34}, box_rows.rows);
+  }
+
   // Of 4-byte words, in boxes of any shape that land as they are. Each array lists columns, rows and layers.
   static TensorMap of_words(const Plane& plane, const int64_t (&sizes)[3], const int (&box)[3]) {
     return TensorMap(plane.data, 4, {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2]), 1},
@@ -58,6 +71,11 @@ class TensorMap {
   }
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
+
+  // Starts a box on its way to L2.
+  TW_DEVICE void prefetch(BoxCorner at) const {
+    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, at.col, at.row, at.layer, at.wrap);
+  }
 
   // What is read only once is the first to leave L2.
   TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier, bool once = false) const {
@@ -110,7 +128,25 @@ TW_DEVICE void wait_for_box_stores() {
   cute::tma_store_wait<kPending>();
 }
 
-// `data` and `bytes` are multiples of 16.
+// Until all of this thread's stores have reached global memory.
+TW_DEVICE void wait_for_stored_bytes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders the engine's accesses to global memory with this thread's own, such as those to a counter.
+TW_DEVICE void fence_for_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// From shared to global memory. Here and below, addresses and `bytes` are multiples of 16.
+TW_DEVICE void store_bytes(void* destination, const void* source, uint32_t bytes) {
+  cute::SM90_BULK_COPY_S2G::copy(source, destination, bytes);
+  cute::tma_store_arrive();
+}
+
+TW_DEVICE void add_floats(float* sums, const void* source, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+  cute::tma_store_arrive();
+}
+
 TW_DEVICE void prefetch_to_l2(const void* data, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
 }

@@ -26,6 +26,12 @@ struct SharedOperand {
   TW_DEVICE explicit SharedOperand(uint32_t address, uint32_t box_bytes = 8192)
       : low_word((address & 0x3ffff) / 16 | box_bytes / 16 << 16) {}
 
+  TW_DEVICE SharedOperand shifted(uint32_t bytes) const {
+    SharedOperand other = *this;
+    other.low_word += bytes / 16;
+    return other;
+  }
+
   // The descriptor for the `step`th 32 bytes of depth.
   TW_DEVICE uint64_t at(int step) const {
     constexpr uint64_t kEightLines = 1024 / 16, kSwizzle128 = 1;
@@ -63,10 +69,11 @@ TW_DEVICE void wgmma(float* sum, SharedOperand<kTransposedA> a, SharedOperand<kT
 }
 
 // The same with A in registers, laid out as for warp_mma.
-template <class T, int kCols>
-TW_DEVICE void wgmma(float* sum, const uint32_t (&a)[4], SharedOperand<false> b, int step, bool accumulate) {
+template <class T, int kCols, bool kTransposedB>
+TW_DEVICE void wgmma(float* sum, const uint32_t (&a)[4], SharedOperand<kTransposedB> b, int step, bool accumulate) {
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
-                                                         detail::WgmmaShape<T, kCols>>());
+                                                         detail::WgmmaShape<T, kCols>, detail::kMajor<false>,
+                                                         detail::kMajor<kTransposedB>>());
   detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a[0], a[1], a[2], a[3],
                       b.at(step));
 }
@@ -101,6 +108,13 @@ TW_DEVICE void store_sums(const float (&sums)[kCols / 2], const Matrix& out, int
         line[4 * j] = {static_cast<Out>(sums[4 * j + 2 * half]), static_cast<Out>(sums[4 * j + 2 * half + 1])};
     }
   }
+}
+
+// The counterpart of load_matrices<false>.
+TW_DEVICE void store_matrices(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // The counterpart of load_matrices<true>.

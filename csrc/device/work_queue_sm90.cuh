@@ -33,14 +33,32 @@ struct WorkQueue {
   // `receivers` counts, over the cluster, the warps and single threads that receive.
   TW_DEVICE void initialise(int receivers) { ring.initialise(receivers); }
 
-  template <bool kWholeWarp>
-  TW_DEVICE Work receive(RingPosition& position) {
+  // The next work, which stays in place until it is popped.
+  TW_DEVICE const Work& peek(const RingPosition& position) {
     ring.wait_full(position);
-    const Work work = slots[position.stage];
+    return slots[position.stage];
+  }
+
+  template <bool kWholeWarp = true>
+  TW_DEVICE void pop(RingPosition& position) {
     if constexpr (kWholeWarp) __syncwarp();
     ring.empty[position.stage].arrive(0, !kWholeWarp || threadIdx.x % 32 == 0);
     position.advance(kSlots);
+  }
+
+  template <bool kWholeWarp>
+  TW_DEVICE Work receive(RingPosition& position) {
+    const Work work = peek(position);
+    pop<kWholeWarp>(position);
     return work;
+  }
+
+  // For one thread, to its own block.
+  TW_DEVICE void send(const Work& work, RingPosition& position) {
+    ring.wait_empty(position);
+    slots[position.stage] = work;
+    ring.full[position.stage].arrive();
+    position.advance(kSlots);
   }
 };
 
@@ -67,23 +85,19 @@ class WorkSender {
   }
 
   TW_DEVICE void send(const Work& work) {
+    ++sent_;
+    if (cluster_ == 1) return queue_.send(work, position_);  // st.async is defined only for clusters of several blocks
     queue_.ring.wait_empty(position_);
     Barrier& full = queue_.ring.full[position_.stage];
-    if (cluster_ == 1) {  // st.async is defined only for clusters of several blocks
-      queue_.slots[position_.stage] = work;
-      full.arrive();
-    } else {
-      int4 parts[sizeof(Work) / sizeof(int4)];
-      memcpy(parts, &work, sizeof(Work));
-      for (int rank = 0; rank < cluster_; ++rank) {
-        full.arrive_and_expect_tx(sizeof(Work), rank, true);
+    int4 parts[sizeof(Work) / sizeof(int4)];
+    memcpy(parts, &work, sizeof(Work));
+    for (int rank = 0; rank < cluster_; ++rank) {
+      full.arrive_and_expect_tx(sizeof(Work), rank, true);
 #pragma unroll
-        for (int part = 0; part < sizeof(Work) / sizeof(int4); ++part) {
-          send_to_block(rank, reinterpret_cast<int4*>(&queue_.slots[position_.stage]) + part, parts[part], full);
-        }
+      for (int part = 0; part < sizeof(Work) / sizeof(int4); ++part) {
+        send_to_block(rank, reinterpret_cast<int4*>(&queue_.slots[position_.stage]) + part, parts[part], full);
       }
     }
-    ++sent_;
     position_.advance(kSlots);
   }
 

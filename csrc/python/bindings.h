@@ -5,6 +5,7 @@
 
 namespace tilewright {
 
+void bind_attention(pybind11::module_ module);
 void bind_fp8(pybind11::module_ module);
 void bind_gemm(pybind11::module_ module);
 void bind_hadamard(pybind11::module_ module);

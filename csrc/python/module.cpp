@@ -21,8 +21,9 @@ PYBIND11_MODULE(_host, module) {
       .value("float64", DType::kFloat64);
 
   py::class_<DeviceInfo>(module, "DeviceInfo")
-      .def(py::init<int, int, int, bool, bool>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
-           "hopper_kernels"_a, "amd"_a = false);
+      .def(py::init<int, int, int, bool, bool, int>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
+           "hopper_kernels"_a, "amd"_a = false, "l2_bytes"_a = 0)
+      .def_readonly("hopper_kernels", &DeviceInfo::hopper_kernels);
 
   // Planners look at an address for its alignment and never read through it.
   py::class_<Matrix>(module, "Matrix")
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_host, module) {
     return py::bytes(cubin);
   });
 
+  bind_attention(module.def_submodule("attention"));
   bind_fp8(module.def_submodule("fp8"));
   bind_gemm(module.def_submodule("gemm"));
   bind_hadamard(module.def_submodule("hadamard"));

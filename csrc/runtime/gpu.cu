@@ -47,7 +47,8 @@ static DeviceInfo describe_device(int index) {
   if (TILEWRIGHT_HIP) {
     return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlock),
-            .amd = true};
+            .amd = true,
+            .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
   }
   const int capability =
       10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor);
@@ -58,6 +59,7 @@ static DeviceInfo describe_device(int index) {
   return {.capability = capability,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize),
           .dependent_launch = loaded_code_waits()};
 }
 

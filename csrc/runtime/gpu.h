@@ -13,6 +13,7 @@ struct DeviceInfo {
   int shared_bytes = 0;  // per multiprocessor
   bool hopper_kernels = false;
   bool amd = false;
+  int l2_bytes = 0;
   bool dependent_launch = false;
 };
 

@@ -3,6 +3,7 @@
 from . import nn
 from ._explain import explain
 from ._explain.plans import H100, Explanation, Gpu, KernelChoice
+from .ops.attention import attention, attention_varlen, attention_varlen_with_lse, attention_with_lse
 from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
 from .ops.fp8_casts import (
     fp8_cast,
@@ -36,6 +37,10 @@ __all__ = [
     "Gpu",
     "KernelChoice",
     "add_rms_norm_hadamard",
+    "attention",
+    "attention_varlen",
+    "attention_varlen_with_lse",
+    "attention_with_lse",
     "explain",
     "fp8_amax",
     "fp8_cast",

@@ -9,10 +9,12 @@ from itertools import chain
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from . import (
     __version__,
     _plain,
+    attention,
     fp8_cast_transpose,
     fp8_quantize_blockwise,
     grouped_matmul,
@@ -23,7 +25,7 @@ from . import (
     rms_norm_hadamard,
     segment_matmul,
 )
-from ._explain.plans import host_module
+from ._explain.plans import device_info, host_module
 from ._timing import median_microseconds
 
 
@@ -101,6 +103,23 @@ def decode_trials(device: torch.device) -> Iterator[Trial]:
     yield Trial("pq2_linear bfloat16, one token", lambda: [pq2_linear(token, packed)], lambda: [token @ dense.T])
 
 
+def attention_trials(device: torch.device) -> Iterator[Trial]:
+    shape, dtype = ((2, 4096, 16, 128), torch.bfloat16) if device.type == "cuda" else ((1, 512, 4, 64), torch.float32)
+    q, k, v, grad = (torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in range(4))
+    if (gpu := device_info(q, None)) and not gpu.hopper_kernels:
+        return
+
+    def sdpa() -> Tensor:
+        out = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True)
+        return out.transpose(1, 2)
+
+    yield Trial(
+        "attention, causal, training",
+        lambda: list(torch.autograd.grad(attention(q, k, v, causal=True), (q, k, v), grad)),
+        lambda: list(torch.autograd.grad(sdpa(), (q, k, v), grad)),
+    )
+
+
 def close(ours: Tensor, theirs: Tensor) -> bool:
     if ours.itemsize == 1:
         return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
@@ -124,7 +143,7 @@ def main() -> int:
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
     passed = []
-    for trial in chain(gemm_trials(device), fp8_trials(device), decode_trials(device)):
+    for trial in chain(gemm_trials(device), fp8_trials(device), decode_trials(device), attention_trials(device)):
         passed.append(agrees(trial))
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
         verdict = "ok" if passed[-1] else "WRONG"

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import fp8, gemm, hadamard, mxfp8, ternary
+from . import attention, fp8, gemm, hadamard, mxfp8, ternary
 from .plans import Explanation, Gpu
 
-_EXPLAINERS = gemm.EXPLAINERS | fp8.EXPLAINERS | mxfp8.EXPLAINERS | hadamard.EXPLAINERS | ternary.EXPLAINERS
+_EXPLAINERS = {
+    name: explainer
+    for family in (gemm, fp8, mxfp8, hadamard, ternary, attention)
+    for name, explainer in family.EXPLAINERS.items()
+}
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **kwargs: Any) -> Explanation:

@@ -18,6 +18,7 @@ class Gpu:
     multiprocessors: int
     shared_bytes: int
     amd: bool = False
+    l2_bytes: int = 50 * 2**20
 
 
 H100 = Gpu(capability=90, multiprocessors=132, shared_bytes=228 * 1024)
@@ -34,6 +35,7 @@ class KernelChoice:
     threads: int | None = None
     halo: bool = False  # whether tiles overlap, so as to write whole sectors
     estimated_us: float | None = None
+    section_heads: int | None = None  # the query heads whose tiles run together, so as to share L2
 
     def __str__(self) -> str:
         if self.tile is None:
@@ -43,6 +45,8 @@ class KernelChoice:
         parts.append(f"{self.workspace_bytes / 2**20:.1f} MiB workspace")
         if self.access_bytes:
             parts.append("accesses " + "/".join("any" if width == 1 else str(width) for width in self.access_bytes))
+        if self.section_heads:
+            parts.append(f"heads in sections of {self.section_heads}")
         if self.estimated_us:
             parts.append(f"about {self.estimated_us:.1f} us")
         return ", ".join(parts)
@@ -73,11 +77,11 @@ def device_info(model: Tensor, gpu: Gpu | None) -> Any:
         amd = torch.version.hip is not None
         capability = 0 if amd else 10 * found.major + found.minor
         shared_bytes = 64 * 1024 if amd else found.shared_memory_per_multiprocessor
-        gpu = Gpu(capability, found.multi_processor_count, shared_bytes, amd)
+        gpu = Gpu(capability, found.multi_processor_count, shared_bytes, amd, found.L2_cache_size)
         hopper = host.use_hopper_kernels(capability)
     else:
         hopper = gpu is not None and gpu.capability == 90 and not gpu.amd
-    return gpu and host.DeviceInfo(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper, gpu.amd)
+    return gpu and host.DeviceInfo(gpu.capability, gpu.multiprocessors, gpu.shared_bytes, hopper, gpu.amd, gpu.l2_bytes)
 
 
 def stand_in_address(tensor: Tensor) -> int:

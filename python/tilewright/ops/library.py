@@ -76,6 +76,17 @@ def register_function(op: OpOverload, function: type[torch.autograd.Function]) -
     _registrations.impl(op, kernel, "Autograd")
 
 
+def register_as_first_result(op: OpOverload, full: OpOverload) -> None:
+    """Gives `op`, which returns the first result of `full`, that operator's gradient, autocast and fake kernel."""
+
+    def kernel(*args: Any) -> Any:
+        return full(*args)[0]
+
+    torch.library.register_fake(op, kernel)
+    _registrations.impl(op, kernel, "Autograd")
+    follow_autocast(op)
+
+
 def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
     """Registers the fake kernel of an operator whose results never require a gradient."""
     torch.library.register_fake(op, fake)

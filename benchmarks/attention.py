@@ -1,0 +1,182 @@
+"""Attention forward and backward beside torch's back ends, the scheduler's alternatives, and a sweep over lengths."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from tilewright import attention_varlen_with_lse, attention_with_lse
+
+from .harness import DTYPES, Case, Run, log_normal_sizes
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    length: int
+    heads: tuple[int, int] = (16, 16)
+    dim: int = 128
+    causal: bool = True
+    left: int = -1
+    packed: bool = False  # then the lengths are log-normal, with `length` as their mean
+    precision: str = "bf16"
+
+    def lengths(self) -> list[int]:
+        sigma = 1.0 if self.packed else 0.0
+        return log_normal_sizes(self.batch, self.batch * self.length, sigma).tolist()
+
+    def flops(self, backward: bool) -> int:
+        def pairs(length: int) -> int:
+            window = length if self.left < 0 else min(length, self.left + 1)
+            return window * length - window * (window - 1) // 2 if self.causal else length**2
+
+        return (10 if backward else 4) * self.dim * self.heads[0] * sum(map(pairs, self.lengths()))
+
+    def __str__(self) -> str:
+        length = f"S={min(self.lengths())}..{max(self.lengths())}" if self.packed else f"S={self.length}"
+        heads = f"Hq={self.heads[0]} Hkv={self.heads[1]} D={self.dim}"
+        return f"{self.precision} B={self.batch} {length} {heads} causal={self.causal:d} left={self.left}"
+
+
+WORKLOADS = {
+    "causal-2k": Workload(8, 2048),
+    "causal-8k": Workload(2, 8192),
+    "causal-16k": Workload(1, 16384),
+    "full-8k": Workload(2, 8192, causal=False),
+    "gqa-8k": Workload(2, 8192, (32, 8)),
+    "window1k-8k": Workload(2, 8192, (32, 8), left=1023),
+    "window4k-16k": Workload(1, 16384, left=4095),
+    "causal-8k-d64": Workload(2, 8192, (32, 32), 64),
+    "full-8k-d64": Workload(2, 8192, (32, 32), 64, causal=False),
+    "packed-32k": Workload(16, 2048, (32, 8), packed=True),
+}
+SWEEP = {
+    f"sweep-{length}": Workload(max(16384 // length, 1), length, (32, 8)) for length in (256, 1024, 3000, 12000, 32768)
+}
+ON_CPU = {
+    "causal-2k": Workload(1, 2048, (8, 8), 64, precision="fp32"),
+    "full-2k": Workload(1, 2048, (8, 8), 64, False, precision="fp32"),
+}
+# Overrides of the backward pass's scheduler.
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "planned": {},
+    "no tickets": {"deterministic": False},
+    "descending": {"descending": True},
+    "ascending": {"descending": False},
+    "no sections": {"section_heads": 2**20},
+}
+
+
+class Tensors:
+    def __init__(self, workload: Workload, device: torch.device, requires_grad: bool) -> None:
+        self.workload, self.longest = workload, max(workload.lengths())
+        rows = (workload.batch * workload.length,) if workload.packed else (workload.batch, workload.length)
+        randn = partial(torch.randn, device=device, dtype=DTYPES[workload.precision])
+        query_heads, key_heads = workload.heads
+        self.qkv = [
+            randn(*rows, heads, workload.dim, requires_grad=requires_grad)
+            for heads in (query_heads, key_heads, key_heads)
+        ]
+        self.grad_out = torch.randn_like(self.qkv[0])
+        self.cu_seqlens = (
+            torch.tensor([0, *workload.lengths()], device=device).cumsum(0).int() if workload.packed else None
+        )
+        self.sequences = (self.cu_seqlens, self.cu_seqlens, self.longest, self.longest)
+        self.options: dict[str, Any] = {"causal": workload.causal, "window_size": (workload.left, -1)}
+
+    def ours(self) -> tuple[Tensor, Tensor]:
+        q, k, v = self.qkv
+        if (cu_seqlens := self.cu_seqlens) is None:
+            return attention_with_lse(q, k, v, **self.options)
+        return attention_varlen_with_lse(q, k, v, cu_seqlens, cu_seqlens, self.longest, self.longest, **self.options)
+
+    def flash(self) -> Tensor:
+        """The operator behind SDPA's flash back end, which unlike SDPA takes windows and packed sequences."""
+        window = {"window_size_left": self.workload.left, "window_size_right": 0} if self.workload.left >= 0 else {}
+        return torch.ops.aten._flash_attention_forward(
+            *self.qkv, *self.sequences, 0.0, self.workload.causal, False, **window
+        )[0]
+
+    def sdpa(self, backend: SDPBackend) -> Callable[[], Tensor]:
+        """A window reaches SDPA as a dense mask."""
+        workload, mask = self.workload, None
+        if workload.left >= 0:
+            seen = (
+                self.grad_out.new_ones(workload.length, workload.length, dtype=torch.bool).tril().triu(-workload.left)
+            )
+            mask = seen.to(self.grad_out.dtype).log()
+
+        def run() -> Tensor:
+            q, k, v = (tensor.transpose(1, 2) for tensor in self.qkv)
+            with sdpa_kernel(backend):
+                out = scaled_dot_product_attention(
+                    q, k, v, mask, is_causal=workload.causal and mask is None, enable_gqa=True
+                )
+            return out.transpose(1, 2)
+
+        return run
+
+    def gradients_of(self, out: Tensor) -> Run:
+        return lambda: list(torch.autograd.grad(out, self.qkv, self.grad_out, retain_graph=True))
+
+    @torch.no_grad()
+    def scheduled_backward(self) -> dict[str, Run]:
+        tensors = (self.grad_out, None, *(tensor.detach() for tensor in self.qkv), *self.ours())
+        backward = partial(torch.ops.tilewright._attention_backward, *tensors, *self.sequences, **self.options)
+        return {name: partial(backward, **overrides) for name, overrides in SCHEDULES.items()}
+
+
+def deterministically(run: Run) -> Run:
+    """Without the filling of new tensors that torch's switch also brings."""
+
+    def switched() -> list[Tensor]:
+        torch._C._set_deterministic_fill_uninitialized_memory(False)
+        torch._C._set_deterministic_algorithms(True)
+        try:
+            return run()
+        finally:
+            torch._C._set_deterministic_algorithms(False)
+            torch._C._set_deterministic_fill_uninitialized_memory(True)
+
+    return switched
+
+
+def make_case(workload: Workload, backward: bool, device: torch.device, in_depth: bool) -> Case:
+    tensors = Tensors(workload, device, backward)
+
+    def timed(forward: Callable[[], Tensor]) -> Run:
+        return tensors.gradients_of(forward()) if backward else lambda: [forward()]
+
+    peers = {"torch flash": timed(tensors.flash if device.type == "cuda" else tensors.sdpa(SDPBackend.FLASH_ATTENTION))}
+    variants = {}
+    if in_depth and not workload.packed:
+        peers["cuDNN"] = timed(tensors.sdpa(SDPBackend.CUDNN_ATTENTION))
+    if in_depth and backward:
+        peers["torch flash, deterministic"] = deterministically(peers["torch flash"])
+        variants = tensors.scheduled_backward()
+    activations = tensors.grad_out.nbytes + sum(tensor.nbytes for tensor in tensors.qkv)
+    return Case(
+        ours=timed(lambda: tensors.ours()[0]),
+        peers=peers,
+        precision=workload.precision,
+        bytes_moved=2 * activations if backward else activations,
+        flops=workload.flops(backward),
+        shape=str(workload),
+        variants=variants,
+    )
+
+
+def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:
+    """Names, each with a function that makes its tensors."""
+    for table in (WORKLOADS, SWEEP) if device.type == "cuda" else (ON_CPU,):
+        for name, workload in table.items():
+            for mode in ("fwd", "bwd"):
+                yield (
+                    f"attention/{name}/{mode}",
+                    partial(make_case, workload, mode == "bwd", device, table is WORKLOADS),
+                )

@@ -1,0 +1,144 @@
+// Attention and its gradients. Packed sequences are a batch of one. Outputs are contiguous, and nothing is empty.
+#pragma once
+
+#include <optional>
+
+#include "kernels/attention/mask.h"
+#include "runtime/gpu.h"
+#include "runtime/matrix.h"
+
+namespace tilewright::attention {
+
+inline constexpr int kMaxDim = 256;
+
+// [B, S, H, D], with contiguous features. Strides are in bytes, and on a GPU multiples of 16, as the address is.
+struct Heads {
+  char* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t head_stride = 0;
+
+  TW_HOST_DEVICE int64_t offset(int batch, int row, int head) const {
+    return batch * batch_stride + row * row_stride + head * head_stride;
+  }
+  TW_HOST_DEVICE char* at(int batch, int row, int head) const { return data + offset(batch, row, head); }
+};
+
+// Where one sequence lies in the tensors.
+struct Sequence {
+  int batch;
+  int query_begin;
+  int queries;
+  int key_begin;
+  int keys;
+};
+
+// Some rows of one head of one sequence, up to its end.
+struct HeadRows {
+  int batch;
+  int head;
+  int first;
+  int count;
+};
+
+TW_HOST_DEVICE HeadRows query_rows(const Sequence& sequence, int head, int from) {
+  return {sequence.batch, head, sequence.query_begin + from, sequence.queries - from};
+}
+
+TW_HOST_DEVICE HeadRows key_rows(const Sequence& sequence, int head, int from) {
+  return {sequence.batch, head, sequence.key_begin + from, sequence.keys - from};
+}
+
+// The tensors' sizes, and the sequences in them.
+struct Layout {
+  DType dtype;
+  int batch;
+  int query_rows;
+  int key_rows;
+  int query_heads;
+  int key_heads;
+  int dim;
+  int sequences;
+  int max_queries;
+  int max_keys;
+  Reach reach;
+  // Each has an entry for each sequence, or is null. cu_seqlens gives both the starts and, one entry on, the ends.
+  const int32_t* query_starts = nullptr;
+  const int32_t* key_starts = nullptr;
+  const int32_t* key_ends = nullptr;
+
+  TW_HOST_DEVICE bool packed() const { return query_starts; }
+  TW_HOST_DEVICE bool has_bounds() const { return key_starts || key_ends; }
+  TW_HOST_DEVICE int group() const { return query_heads / key_heads; }
+  TW_HOST_DEVICE Mask mask(const Sequence& sequence) const { return {sequence.queries, sequence.keys, reach}; }
+
+  TW_HOST_DEVICE Span query_span(int index) const {
+    return packed() ? Span{query_starts[index], query_starts[index + 1]} : Span{0, query_rows};
+  }
+  TW_HOST_DEVICE Span key_span(int index) const {
+    return {key_starts ? key_starts[index] : 0, key_ends ? key_ends[index] : key_rows};
+  }
+
+  TW_HOST_DEVICE bool valid(int index) const {
+    const auto fits = [](Span span, int rows, int longest) {
+      return span.begin >= 0 && span.begin <= span.end && span.end <= rows && span.end - span.begin <= longest;
+    };
+    return fits(query_span(index), query_rows, max_queries) && fits(key_span(index), key_rows, max_keys);
+  }
+
+  TW_HOST_DEVICE Sequence sequence(int index) const {
+    const Span queries = query_span(index), keys = key_span(index);
+    return {packed() ? 0 : index, queries.begin, queries.size(), keys.begin, keys.size()};
+  }
+
+  // The rows of one batch entry that belong to a sequence.
+  TW_HOST_DEVICE Span used_rows(int entry, bool of_keys) const {
+    const int first = packed() ? 0 : entry, last = packed() ? sequences - 1 : entry;
+    return of_keys ? Span{key_span(first).begin, key_span(last).end}
+                   : Span{query_span(first).begin, query_span(last).end};
+  }
+
+  // In lse, which is [B, H, Sq].
+  TW_HOST_DEVICE int64_t statistic_index(int entry, int row, int head) const {
+    return (int64_t{entry} * query_heads + head) * query_rows + row;
+  }
+};
+
+struct Inputs {
+  Layout layout;
+  Heads q;
+  Heads k;
+  Heads v;
+  double scale;
+  double softcap;  // 0 for none
+};
+
+// lse and its gradient are float32, or float64 beside float64 inputs.
+struct Forward : Inputs {
+  Heads out;
+  void* lse;
+};
+
+struct BackwardOptions {
+  bool deterministic = true;
+  // These two are for measuring what the scheduler is worth.
+  std::optional<bool> descending;  // the order of every head's key blocks
+  int section_heads = 0;           // 0 for as many as L2 holds
+};
+
+struct Backward : Forward {
+  Heads grad_out;
+  const void* grad_lse;  // or null
+  Heads grad_q;
+  Heads grad_k;
+  Heads grad_v;
+  BackwardOptions options;
+};
+
+// The CPU's bounds have been checked. A GPU checks its own, and answers bad ones with NaN.
+void run_on_cpu(const Forward& problem);
+void run_on_cpu(const Backward& problem);
+void run_on_gpu(const Forward& problem, Gpu& gpu);
+void run_on_gpu(const Backward& problem, Gpu& gpu);
+
+}  // namespace tilewright::attention

@@ -1,0 +1,336 @@
+// Attention on the CPU, in float32 or float64 tiles whose products are ATen's. Threads take the GPU scheduler's items
+// and follow its tickets, so the order of every sum is the same for any number of them.
+#include "kernels/common/cpu.h"
+
+#include <atomic>
+#include <limits>
+#include <thread>
+
+#include "device/activation.h"
+#include "kernels/attention/schedule.h"
+
+namespace tilewright::attention {
+namespace {
+
+constexpr Tile kForwardTile{256, 512}, kBackwardTile{256, 256};
+
+template <class Real>
+constexpr DType kDType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
+template <class Real>
+constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+
+template <class Real>
+TW_VECTORISED void read_row(char* from, DType dtype, int count, Real* to) {
+  if (dtype == kDType<Real>) {
+    std::memcpy(to, from, count * sizeof(Real));
+  } else if (dtype == DType::kBFloat16) {
+    for (int col = 0; col < count; ++col) to[col] = load_element<Element::kBFloat16>(from + 2 * col);
+  } else {
+    for (int col = 0; col < count; ++col) to[col] = load_element<Element::kFloat16>(from + 2 * col);
+  }
+}
+
+template <class Real>
+TW_VECTORISED void write_row(const Real* from, Real factor, int count, DType dtype, char* to) {
+  if (dtype == kDType<Real>) {
+    for (int col = 0; col < count; ++col) reinterpret_cast<Real*>(to)[col] = from[col] * factor;
+  } else if (dtype == DType::kBFloat16) {
+    for (int col = 0; col < count; ++col) store_element<Element::kBFloat16>(to + 2 * col, from[col] * factor);
+  } else {
+    for (int col = 0; col < count; ++col) store_element<Element::kFloat16>(to + 2 * col, from[col] * factor);
+  }
+}
+
+// A dense matrix whose shape changes from tile to tile.
+template <class Real>
+class Buffer {
+ public:
+  Real* row(int index) { return values_.data() + int64_t{index} * matrix_.cols; }
+  const Matrix& matrix() const { return matrix_; }
+
+  const Matrix& reshape(int rows, int cols) {
+    values_.resize(larger<size_t>(values_.size(), rows * cols));
+    return matrix_ = Matrix::dense(values_.data(), kDType<Real>, rows, cols);
+  }
+
+  void zeros(int rows, int cols) {
+    reshape(rows, cols);
+    std::fill_n(row(0), rows * cols, 0);
+  }
+
+  void read(const Heads& tensor, const Layout& layout, const HeadRows& rows, int most) {
+    reshape(smaller(rows.count, most), layout.dim);
+    for (int index = 0; index < matrix_.rows; ++index) {
+      read_row(tensor.at(rows.batch, rows.first + index, rows.head), layout.dtype, layout.dim, row(index));
+    }
+  }
+
+  void write(const Heads& tensor, const Layout& layout, const HeadRows& rows, Real factor) {
+    for (int index = 0; index < matrix_.rows; ++index) {
+      write_row(row(index), factor, layout.dim, layout.dtype, tensor.at(rows.batch, rows.first + index, rows.head));
+    }
+  }
+
+  // this = a @ b.T
+  void multiply_rows(const Buffer& a, const Buffer& b) {
+    cpu::gemm(a.matrix_, b.matrix_.transposed(), {}, reshape(a.matrix_.rows, b.matrix_.rows));
+  }
+
+  void add_product(const Matrix& a, const Buffer& b) { cpu::gemm(a, b.matrix_, matrix_, matrix_); }
+
+ private:
+  std::vector<Real> values_;
+  Matrix matrix_;
+};
+
+// In independent lanes, so as to be vectorised.
+template <class Real, class Combine>
+Real fold(const Real* values, int count, Real initial, Combine combine) {
+  constexpr int kLanes = 16;
+  Real lanes[kLanes];
+  std::fill_n(lanes, kLanes, initial);
+  int col = 0;
+  for (; col + kLanes <= count; col += kLanes) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], values[col + lane]);
+  }
+  for (; col < count; ++col) initial = combine(initial, values[col]);
+  for (const Real lane : lanes) initial = combine(initial, lane);
+  return initial;
+}
+
+float exponential(float value) { return math::exp2(value * math::kLog2E); }
+double exponential(double value) { return std::exp(value); }
+
+// Zeroes the columns of a tile's row that its query does not see, and returns the others.
+template <class Real>
+Span keep_visible(Real* row, int cols, const Mask& mask, int query, int first_key) {
+  const Span keys = mask.keys_of({query, query + 1});
+  const int begin = std::clamp(keys.begin - first_key, 0, cols), end = std::clamp(keys.end - first_key, begin, cols);
+  std::fill(row, row + begin, 0);
+  std::fill(row + end, row + cols, 0);
+  return {begin, end};
+}
+
+template <class Real>
+void turn_into_scores(Real* products, int count, const Inputs& problem) {
+  const Real scale = problem.scale, cap = problem.softcap;
+  for (int col = 0; col < count; ++col) products[col] *= scale;
+  for (int col = 0; cap > 0 && col < count; ++col) products[col] = cap * std::tanh(products[col] / cap);
+}
+
+template <class Real>
+struct RunningRow {
+  Real peak = -kInfinity<Real>;
+  Real total = 0;
+};
+
+// Turns products into weights, and rescales the row's sums so far to go with them.
+template <class Real>
+TW_VECTORISED void absorb(Real* values, int count, const Inputs& problem, RunningRow<Real>& row, Real* sums) {
+  turn_into_scores(values, count, problem);
+  const Real peak = fold(values, count, row.peak, [](Real a, Real b) { return b > a ? b : a; });
+  const Real offset = peak == -kInfinity<Real> ? 0 : peak, rescale = exponential(row.peak - offset);
+  for (int col = 0; col < count; ++col) values[col] = exponential(values[col] - offset);
+  row = {peak, row.total * rescale + fold(values, count, Real{0}, std::plus<Real>())};
+  for (int col = 0, dim = problem.layout.dim; col < dim; ++col) sums[col] *= rescale;
+}
+
+// Turns products into weights, and the weights' gradients into those of the products, short of the scale.
+template <class Real>
+TW_VECTORISED void differentiate(Real* values, Real* grads, int count, const Inputs& problem, Real lse, Real delta) {
+  turn_into_scores(values, count, problem);
+  const Real cap = problem.softcap;
+  for (int col = 0; col < count; ++col) grads[col] -= delta;
+  for (int col = 0; cap > 0 && col < count; ++col) grads[col] *= 1 - (values[col] / cap) * (values[col] / cap);
+  for (int col = 0; col < count; ++col) values[col] = exponential(values[col] - lse);
+  for (int col = 0; col < count; ++col) grads[col] *= values[col];
+}
+
+// Each thread makes a Worker, and runs it on the items that it claims.
+template <class Worker, class... Arguments>
+void run_items(const Layout& layout, Schedule schedule, std::atomic<bool>& failed, Arguments&... arguments) {
+  const int64_t items = schedule.count_items(layout);
+  check_tile_count(items);
+  schedule.sections.width = cpu::thread_count();
+  std::atomic<int64_t> claimed = 0;
+  cpu::parallel_for(smaller<int64_t>(items, cpu::thread_count()), 1, [&](int64_t, int64_t) {
+    try {
+      Worker worker{arguments...};
+      Item item;
+      for (int64_t number; !failed && (number = claimed++) < items;) {
+        if (schedule.find(layout, number, item)) worker.run(item);
+      }
+    } catch (...) {
+      failed = true;
+      throw;
+    }
+  });
+}
+
+template <class Real>
+struct ForwardWorker {
+  const Forward& problem;
+  Buffer<Real> q{}, k{}, v{}, weights{}, sums{};
+
+  void run(const Item& item) {
+    const Layout& layout = problem.layout;
+    const Mask mask = layout.mask(item.sequence);
+    const int query = item.block * kForwardTile.queries;
+    const HeadRows rows = query_rows(item.sequence, item.head, query);
+    q.read(problem.q, layout, rows, kForwardTile.queries);
+    const int count = q.matrix().rows;
+    sums.zeros(count, layout.dim);
+    RunningRow<Real> running[kForwardTile.queries];
+
+    const Span seen = mask.keys_of({query, query + count});
+    for (int key = seen.begin; key < seen.end; key += kForwardTile.keys) {
+      const int keys = smaller(seen.end - key, kForwardTile.keys);
+      k.read(problem.k, layout, key_rows(item.sequence, item.key_head, key), keys);
+      v.read(problem.v, layout, key_rows(item.sequence, item.key_head, key), keys);
+      weights.multiply_rows(q, k);
+      for (int row = 0; row < count; ++row) {
+        const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
+        absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], sums.row(row));
+      }
+      sums.add_product(weights.matrix(), v);
+    }
+
+    Real* const lse = static_cast<Real*>(problem.lse) + layout.statistic_index(rows.batch, rows.first, rows.head);
+    for (int row = 0; row < count; ++row) {
+      const Real total = running[row].total;
+      lse[row] = running[row].peak + std::log(total);
+      write_row(sums.row(row), total == 0 ? 0 : 1 / total, layout.dim, layout.dtype,
+                problem.out.at(rows.batch, rows.first + row, rows.head));
+    }
+  }
+};
+
+// What the backward pass's threads share. `deltas` and `query_sums` are laid out as lse is.
+template <class Real>
+struct Totals {
+  std::vector<Real> deltas;
+  std::vector<Real> query_sums;
+  CounterIndex counters;
+  std::vector<std::atomic<int>> tickets;
+  std::atomic<bool> failed = false;
+};
+
+template <class Real>
+struct BackwardWorker {
+  const Backward& problem;
+  Totals<Real>& totals;
+  Buffer<Real> q{}, k{}, v{}, grad_out{}, weights{}, grads{}, grad_k{}, grad_v{};
+
+  void run(const Item& item) {
+    const Layout& layout = problem.layout;
+    const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kBackwardTile.keys);
+    k.read(problem.k, layout, rows, kBackwardTile.keys);
+    v.read(problem.v, layout, rows, kBackwardTile.keys);
+    grad_k.zeros(k.matrix().rows, layout.dim);
+    grad_v.zeros(k.matrix().rows, layout.dim);
+    for (int step = 0; step < item.partners; ++step) {
+      for (int head = item.head; head < item.head + layout.group(); ++head) add_tile(item, item.partner(step), head);
+    }
+    grad_k.write(problem.grad_k, layout, rows, problem.scale);
+    grad_v.write(problem.grad_v, layout, rows, 1);
+  }
+
+  void add_tile(const Item& item, int block, int head) {
+    const Layout& layout = problem.layout;
+    const Mask mask = layout.mask(item.sequence);
+    const int query = block * kBackwardTile.queries, key = item.block * kBackwardTile.keys;
+    const HeadRows rows = query_rows(item.sequence, head, query);
+    q.read(problem.q, layout, rows, kBackwardTile.queries);
+    grad_out.read(problem.grad_out, layout, rows, kBackwardTile.queries);
+    weights.multiply_rows(q, k);
+    grads.multiply_rows(grad_out, v);
+    const int count = q.matrix().rows, keys = k.matrix().rows;
+    const int64_t first = layout.statistic_index(rows.batch, rows.first, head);
+    for (int row = 0; row < count; ++row) {
+      const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
+      keep_visible(grads.row(row), keys, mask, query + row, key);
+      differentiate(weights.row(row) + cols.begin, grads.row(row) + cols.begin, cols.size(), problem,
+                    static_cast<const Real*>(problem.lse)[first + row], totals.deltas[first + row]);
+    }
+    grad_v.add_product(weights.matrix().transposed(), grad_out);
+    grad_k.add_product(grads.matrix().transposed(), q);
+
+    auto& counter =
+        totals.tickets[totals.counters.of(item, head, item.sequence.query_begin, kBackwardTile.queries, block)];
+    for (const int ticket = item.ticket(mask, kBackwardTile, block); counter < ticket; std::this_thread::yield()) {
+      if (totals.failed) return;
+    }
+    const Matrix sums = Matrix::dense(&totals.query_sums[first * layout.dim], kDType<Real>, count, layout.dim);
+    cpu::gemm(grads.matrix(), k.matrix(), sums, sums);
+    ++counter;
+  }
+};
+
+// Calls body(batch entry, row, head, index in lse).
+template <class Body>
+void for_each_query_row(const Layout& layout, Body&& body) {
+  const int64_t rows = int64_t{layout.batch} * layout.query_heads * layout.query_rows;
+  cpu::parallel_for(rows, kElementsPerTask / layout.dim, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t head = index / layout.query_rows;
+      body(head / layout.query_heads, index % layout.query_rows, head % layout.query_heads, index);
+    }
+  });
+}
+
+// For the rows that belong to no sequence.
+void clear_all(const Heads& tensor, const Layout& layout, int rows, int heads) {
+  std::memset(tensor.data, 0, int64_t{layout.batch} * rows * heads * layout.dim * element_bytes(layout.dtype));
+}
+
+template <class Real>
+void forward(const Forward& problem) {
+  const Layout& layout = problem.layout;
+  if (layout.packed()) {
+    clear_all(problem.out, layout, layout.query_rows, layout.query_heads);
+    std::fill_n(static_cast<Real*>(problem.lse), int64_t{layout.query_heads} * layout.query_rows, -kInfinity<Real>);
+  }
+  std::atomic<bool> failed = false;
+  run_items<ForwardWorker<Real>>(layout, {.tile = kForwardTile, .descending = true}, failed, problem);
+}
+
+template <class Real>
+void backward(const Backward& problem) {
+  const Layout& layout = problem.layout;
+  if (layout.has_bounds()) {
+    for (const Heads& grad : {problem.grad_k, problem.grad_v})
+      clear_all(grad, layout, layout.key_rows, layout.key_heads);
+  }
+  const int64_t heads = int64_t{layout.batch} * layout.query_heads, rows = heads * layout.query_rows;
+  const CounterIndex counters = CounterIndex::for_queries(layout, kBackwardTile);
+  Totals<Real> totals{std::vector<Real>(rows), std::vector<Real>(rows * layout.dim), counters,
+                      std::vector<std::atomic<int>>(heads * counters.slots)};
+
+  for_each_query_row(layout, [&](int entry, int row, int head, int64_t index) {
+    Real out[kMaxDim], grad[kMaxDim];
+    read_row(problem.out.at(entry, row, head), layout.dtype, layout.dim, out);
+    read_row(problem.grad_out.at(entry, row, head), layout.dtype, layout.dim, grad);
+    double delta = problem.grad_lse ? -static_cast<const Real*>(problem.grad_lse)[index] : 0;
+    for (int col = 0; col < layout.dim; ++col) delta += double{out[col]} * grad[col];
+    totals.deltas[index] = delta;
+  });
+  const Schedule schedule{.tile = kBackwardTile, .by_keys = true, .heads_per_item = layout.group(), .descending = true};
+  run_items<BackwardWorker<Real>>(layout, schedule, totals.failed, problem, totals);
+  for_each_query_row(layout, [&](int entry, int row, int head, int64_t index) {
+    write_row<Real>(&totals.query_sums[index * layout.dim], problem.scale, layout.dim, layout.dtype,
+                    problem.grad_q.at(entry, row, head));
+  });
+}
+
+}  // namespace
+
+void run_on_cpu(const Forward& problem) {
+  problem.layout.dtype == DType::kFloat64 ? forward<double>(problem) : forward<float>(problem);
+}
+
+void run_on_cpu(const Backward& problem) {
+  problem.layout.dtype == DType::kFloat64 ? backward<double>(problem) : backward<float>(problem);
+}
+
+}  // namespace tilewright::attention

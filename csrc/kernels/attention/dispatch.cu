@@ -1,0 +1,50 @@
+// Runs each pass as config.h plans it.
+#include "kernels/attention/launchers.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  float* const sums = static_cast<float*>(gpu.scratch(plan.workspace_bytes()));
+  const auto sums_at = [&](float* data, int heads, int rows) {
+    return Sums{data, heads, rows, int64_t{layout.batch} * heads * rows * kSlabCols};
+  };
+  Workspace workspace{};
+  workspace.key_sums = sums_at(sums, layout.key_heads, layout.key_rows);
+  workspace.query_sums = sums_at(sums + plan.key_sums, layout.query_heads, layout.query_rows);
+  workspace.claimed = reinterpret_cast<uint32_t*>(workspace.query_sums.data + plan.query_sums);
+  workspace.query_tickets = plan.query_tickets ? workspace.claimed + 1 : nullptr;
+  workspace.key_tickets = workspace.claimed + 1 + plan.query_tickets;
+  workspace.log2_totals = reinterpret_cast<float*>(workspace.key_tickets + plan.key_tickets);
+  workspace.deltas = workspace.log2_totals + plan.statistics;
+
+  // The holder of ticket 0 stores where the others add, so only sums without tickets need clearing.
+  float* const zeros = workspace.query_sums.data + (plan.query_tickets ? plan.query_sums : 0);
+  clear(gpu, zeros, (workspace.log2_totals - zeros) * sizeof(float));
+  workspace.bounds_valid = check_bounds(problem, gpu);
+  return workspace;
+}
+
+}  // namespace
+
+void run_on_gpu(const Forward& problem, Gpu& gpu) {
+  require_kernel(problem.layout, problem.softcap, gpu.info);
+#if TILEWRIGHT_HOPPER
+  const Plan plan = forward_plan(problem.layout, gpu.info);
+  launch_forward_sm90(problem, plan, check_bounds(problem, gpu), gpu);
+#endif
+}
+
+void run_on_gpu(const Backward& problem, Gpu& gpu) {
+  require_kernel(problem.layout, problem.softcap, gpu.info);
+  const BackwardPlan plan = backward_plan(problem.layout, problem.options, gpu.info);
+  const Workspace workspace = make_workspace(problem, plan, gpu);
+  prepare_statistics(problem, workspace, gpu);
+#if TILEWRIGHT_HOPPER
+  launch_backward_sm90(problem, plan, workspace, gpu);
+#endif
+  convert_sums(problem, plan, workspace, gpu);
+}
+
+}  // namespace tilewright::attention

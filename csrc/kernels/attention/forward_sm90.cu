@@ -1,0 +1,305 @@
+// The forward pass on Hopper. Four threads of one warpgroup claim items and load Q, K and V. Each other warpgroup takes
+// 64 queries.
+//
+// In a step a warpgroup starts the scores of one key block and the weighted sum of the block before, and then runs the
+// softmax beside those products. The block before may be the last item's, so the tensor cores run on between items.
+#include "device/work_queue_sm90.cuh"
+#include "kernels/attention/launchers.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/tiles_sm90.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+template <class T, int kDim>
+struct ForwardKernel {
+  static constexpr int kQueries = forward_tile(kDim).queries, kKeys = forward_tile(kDim).keys;
+  static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
+  static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
+  // Two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
+  static constexpr bool kQueriesInRegisters = kGroups == 2, kTurns = kGroups > 2;
+  static constexpr int kQueryStages = kQueriesInRegisters ? 1 : 2;
+  static constexpr int kKeyStages = kDim == 64 ? 4 : 3, kValueStages = kDim == 64 ? 4 : 2;
+
+  struct Parameters {
+    HeadsMap<kQueries> q;
+    HeadsMap<kKeys> k, v;
+    HeadsMap<kWarpRows> out;
+    Layout layout;
+    Schedule schedule;
+    float* lse;
+    // The running maximum needs a positive scale. Scores are multiplied by the true one's sign, unless that is 1.
+    float log2_scale;
+    int sign;
+    const uint32_t* bounds_valid;
+    uint32_t* claimed;
+  };
+
+  struct Shared {
+    SharedTile<kQueries, kDim> q[kQueryStages], out;
+    SharedTile<kKeys, kDim> k[kKeyStages], v[kValueStages];
+    RingBarriers<kQueryStages> q_ring;
+    RingBarriers<kKeyStages> k_ring;
+    RingBarriers<kValueStages> v_ring;
+    WorkQueue<Item> queue;
+  };
+
+  TW_DEVICE static void send_items(const Parameters& call, Shared& shared) {
+    WorkSender<Item> sender(shared.queue, 1, blockIdx.x, gridDim.x, call.claimed);
+    const uint32_t items = !call.bounds_valid || *call.bounds_valid ? call.schedule.items : 0;
+    for (uint32_t number; (number = sender.claim()) < items;) {
+      Item item;
+      if (!call.schedule.find(call.layout, number, item)) continue;
+      if (item.partners == 0) {  // one block of hidden zeros gives the right result
+        item.partners = 1;
+        item.sequence.keys = 0;
+      }
+      sender.send(item);
+    }
+    sender.send(Item::end());
+  }
+
+  TW_DEVICE static void load_queries(const Parameters& call, Shared& shared) {
+    RingPosition in_queue, at;
+    for (Item item; !(item = shared.queue.template receive<false>(in_queue)).is_end(); at.advance(kQueryStages)) {
+      Barrier& loaded = shared.q_ring.begin_loads(at, shared.q[0].kBytes);
+      call.q.load(shared.q[at.stage], query_rows(item.sequence, item.head, item.block * kQueries), loaded);
+    }
+  }
+
+  template <int kStages>
+  TW_DEVICE static void load_key_blocks(const HeadsMap<kKeys>& map, SharedTile<kKeys, kDim> (&tiles)[kStages],
+                                        RingBarriers<kStages>& ring, WorkQueue<Item>& queue) {
+    RingPosition in_queue, at;
+    for (Item item; !(item = queue.template receive<false>(in_queue)).is_end();) {
+#pragma unroll 1
+      for (int step = 0; step < item.partners; ++step, at.advance(kStages)) {
+        const HeadRows rows = key_rows(item.sequence, item.key_head, (item.first_partner + step) * kKeys);
+        map.load(tiles[at.stage], rows, ring.begin_loads(at, tiles[0].kBytes));
+      }
+    }
+  }
+
+  class Consumer {
+   public:
+    TW_DEVICE Consumer(const Parameters& call, Shared& shared, int warp)
+        : call_(call), shared_(shared), group_(warp / 4), warp_row_(warp * kWarpRows) {}
+
+    TW_DEVICE void run() {
+      if (!begin_item()) return;
+      if (group_ == kGroups - 1) pass_turn();
+      start_scores();
+      pass_turn();
+      wgmma_wait<0>();
+      float rescale[2];
+      weigh_scores(rescale, true);
+      round_to_fragments<T>(scores_, weights_);
+
+      while (true) {
+        bool accumulate = false;
+#pragma unroll 1
+        for (; key_ < key_end_; accumulate = true) {
+          start_scores();
+          start_sums(accumulate);
+          pass_turn();
+          wgmma_wait<1>();
+          weigh_scores(rescale);
+          // The wait stands in each branch, or the assembler would move it ahead of the softmax.
+          if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
+            wait_for_sums();
+            scale_rows(sums_, rescale);
+          }
+          finish_sums();
+          round_to_fragments<T>(scores_, weights_);
+        }
+
+        const HeadRows finished = rows_;
+        const RunningSoftmax finished_softmax = softmax_;
+        if (!begin_item()) {
+          start_sums(accumulate);
+          finish_sums();
+          if (finished.count > 0) store_output(finished, finished_softmax);
+          break;
+        }
+        start_scores();
+        start_sums(accumulate);
+        pass_turn();
+        wgmma_wait<1>();
+        weigh_scores(rescale, true);
+        if (finished.count > 0) {
+          finish_sums();
+          store_output(finished, finished_softmax);
+        }
+        wait_for_sums();
+        if (finished.count <= 0) release_values();
+        round_to_fragments<T>(scores_, weights_);
+      }
+      wait_for_box_stores<0>();
+    }
+
+   private:
+    TW_DEVICE bool begin_item() {
+      const Item item = shared_.queue.template receive<true>(in_queue_);
+      if (same_in_warp(item.head) < 0) return false;
+      query_ = same_in_warp(item.block) * kQueries + warp_row_;
+      queries_ = same_in_warp(item.sequence.queries);
+      rows_ = {same_in_warp(item.sequence.batch), same_in_warp(item.head),
+               same_in_warp(item.sequence.query_begin) + query_, queries_ - query_};
+      keys_ = same_in_warp(item.sequence.keys);
+      key_ = same_in_warp(item.first_partner) * kKeys;
+      key_end_ = key_ + same_in_warp(item.partners) * kKeys;
+      softmax_ = {};
+      shared_.q_ring.wait_full(q_at_);
+      if constexpr (kQueriesInRegisters) {
+        shared_.q[0].load(query_fragments_, warp_row_);
+#pragma unroll
+        for (auto& fragment : query_fragments_) pin_registers<4>(fragment);
+      }
+      return true;
+    }
+
+    TW_DEVICE void pass_turn() {
+      if (kTurns) arrive_at_threads(1 + (group_ + 1) % kGroups, 2 * kWarpgroupThreads);
+    }
+
+    TW_DEVICE void start_scores() {
+      shared_.k_ring.wait_full(k_at_);
+      if (kTurns) sync_threads(1 + group_, 2 * kWarpgroupThreads);
+      if constexpr (kQueriesInRegisters) {
+        start_row_products<T>(scores_, query_fragments_, shared_.k[k_at_.stage]);
+      } else {
+        start_row_products<T>(scores_, shared_.q[q_at_.stage], group_ * kGroupRows, shared_.k[k_at_.stage]);
+      }
+    }
+
+    TW_DEVICE void weigh_scores(float (&rescale)[2], bool first_block = false) {
+      pin_registers<kKeys / 2>(scores_);
+      shared_.k_ring.arrive_empty(k_at_);
+      k_at_.advance(kKeyStages);
+      if (kQueriesInRegisters ? first_block : key_ + kKeys == key_end_) {
+        shared_.q_ring.arrive_empty(q_at_);
+        q_at_.advance(kQueryStages);
+      }
+      const Mask mask{queries_, keys_, call_.layout.reach};
+      if (call_.sign != 1 || !mask.shows_all({query_, query_ + kWarpRows}, {key_, key_ + kKeys})) {
+        if (call_.sign != 1) scale_rows(scores_, {float(call_.sign), float(call_.sign)});
+        const int row = query_ + threadIdx.x % 32 / 4;
+        hide_outside(scores_, {mask.keys_of({row, row + 1}), mask.keys_of({row + 8, row + 9})}, key_, -INFINITY);
+      }
+      softmax_.absorb(scores_, call_.log2_scale, rescale);
+      pin_registers<kKeys / 2>(scores_);
+      key_ += kKeys;
+    }
+
+    TW_DEVICE void start_sums(bool accumulate) {
+      shared_.v_ring.wait_full(v_at_);
+      start_weighted_sums<T>(sums_, weights_, shared_.v[v_at_.stage], accumulate);
+    }
+
+    TW_DEVICE void wait_for_sums() {
+      wgmma_wait<0>();
+      pin_registers<kDim / 2>(sums_);
+    }
+
+    TW_DEVICE void finish_sums() {
+      wait_for_sums();
+      release_values();
+    }
+
+    TW_DEVICE void release_values() {
+      shared_.v_ring.arrive_empty(v_at_);
+      v_at_.advance(kValueStages);
+    }
+
+    // Each warp sends off its own rows, and so waits for no other.
+    TW_DEVICE void store_output(const HeadRows& rows, const RunningSoftmax& softmax) {
+      const int lane = threadIdx.x % 32;
+      float factor[2], lse[2];
+      softmax.finish(factor, lse);
+      scale_rows(sums_, factor);
+      uint32_t rounded[kDim / kStepDepth][4];
+      round_to_fragments<T>(sums_, rounded);
+      wait_for_box_stores<0>();
+      __syncwarp();
+      shared_.out.store(rounded, warp_row_);
+      fence_for_async_readers();
+      __syncwarp();
+      if (cute::elect_one_sync()) call_.out.store(shared_.out, warp_row_, rows);
+      const int row = lane / 4 + lane % 4 * 8;
+      if (row < smaller(rows.count, kWarpRows)) {
+        call_.lse[call_.layout.statistic_index(rows.batch, rows.first + row, rows.head)] = lane % 4 ? lse[1] : lse[0];
+      }
+      __syncwarp();
+    }
+
+    const Parameters& call_;
+    Shared& shared_;
+    const int group_;
+    const int warp_row_;
+    RingPosition in_queue_, q_at_, k_at_, v_at_;
+
+    HeadRows rows_;  // this warp's
+    int queries_, keys_, query_, key_, key_end_;
+    RunningSoftmax softmax_;
+    uint32_t query_fragments_[kDim / kStepDepth][4];
+    float scores_[kKeys / 2];
+    uint32_t weights_[kKeys / kStepDepth][4];
+    float sums_[kDim / 2];
+  };
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, 1)
+    forward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
+  auto& shared = whole_shared<typename Kernel::Shared>();
+  if (threadIdx.x == 0) {
+    shared.q_ring.initialise(Kernel::kWarps);
+    shared.k_ring.initialise(Kernel::kWarps);
+    shared.v_ring.initialise(Kernel::kWarps);
+    shared.queue.initialise(Kernel::kWarps + 3);
+  }
+  __syncthreads();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<(Kernel::kGroups == 2 ? 40 : 32)>();
+    if (!cute::elect_one_sync()) return;
+    if (warp == 0) Kernel::send_items(call, shared);
+    if (warp == 1) Kernel::load_queries(call, shared);
+    if (warp == 2) Kernel::load_key_blocks(call.k, shared.k, shared.k_ring, shared.queue);
+    if (warp == 3) Kernel::load_key_blocks(call.v, shared.v, shared.v_ring, shared.queue);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<(Kernel::kGroups == 2 ? 232 : 160)>();
+    typename Kernel::Consumer(call, shared, warp - 4).run();
+  }
+}
+
+template <class Kernel>
+void launch_forward(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  const float scale = log2_scale(problem.scale);
+  uint32_t* const claimed = claim_counter(plan.schedule.items, plan.blocks, gpu);
+  const typename Kernel::Parameters call{{problem.q, layout},
+                                         {problem.k, layout},
+                                         {problem.v, layout},
+                                         {problem.out, layout},
+                                         layout,
+                                         plan.schedule,
+                                         static_cast<float*>(problem.lse),
+                                         scale == 0 ? 1 : std::abs(scale),
+                                         (scale > 0) - (scale < 0),
+                                         bounds_valid,
+                                         claimed};
+  launch<forward_sm90<Kernel>>(
+      gpu, {dim3(plan.blocks), Kernel::kThreads, sizeof(typename Kernel::Shared), 1, claimed != nullptr}, call);
+}
+
+}  // namespace
+
+void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
+  with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
+    launch_forward<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu);
+  });
+}
+
+}  // namespace tilewright::attention

@@ -1,0 +1,55 @@
+// What dispatch.cu launches.
+#pragma once
+
+#include <numbers>
+
+#include "kernels/attention/config.h"
+#include "runtime/launch.cuh"
+
+namespace tilewright::attention {
+
+// Checks the layout's bounds, and writes the rows that belong to no sequence. Returns a word that will be 1 if the
+// bounds are valid. If not, it will be 0 and every row NaN. Returns null, and does nothing, for a layout without
+// bounds.
+const uint32_t* check_bounds(const Forward& problem, Gpu& gpu);
+const uint32_t* check_bounds(const Backward& problem, Gpu& gpu);
+
+// Both passes take exponentials in base 2.
+inline float log2_scale(double scale) { return scale * std::numbers::log2e; }
+
+// A gradient in float32, before its scale: [slab, B, H, S, 64], where slab i has the features from 64 * i on.
+struct Sums {
+  float* data;
+  int heads;
+  int rows;
+  int64_t slab_stride;
+
+  TW_HOST_DEVICE float* at(int slab, int entry, int row, int head) const {
+    return data + slab * slab_stride + ((int64_t{entry} * heads + head) * rows + row) * kSlabCols;
+  }
+};
+
+// Where a row of Sums keeps a run of 8 features. Rows are copied as they lie in shared memory, where four neighbours
+// must use different banks.
+TW_HOST_DEVICE int stored_run(int row, int run) { return run ^ (row & 3); }
+
+struct Workspace {
+  const uint32_t* bounds_valid;
+  // Laid out as lse is.
+  float* log2_totals;  // lse in base 2, and +inf for a row without keys, so that its weights are 0
+  float* deltas;       // the sum of dO * O, less lse's gradient
+  Sums query_sums;
+  Sums key_sums;  // dV's slabs and then dK's, if several items share a key block
+  uint32_t* claimed;
+  uint32_t* query_tickets;  // null if the order of additions is free
+  uint32_t* key_tickets;
+};
+
+void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu);
+// Scales and rounds every gradient that has Sums.
+void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+
+void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu);
+void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+
+}  // namespace tilewright::attention

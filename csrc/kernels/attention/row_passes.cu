@@ -1,0 +1,136 @@
+// The passes over the rows before and after the main backward kernel. Eight lanes share a row of one head.
+#include "device/activation.h"
+#include "device/eight_values.cuh"
+#include "kernels/attention/launchers.cuh"
+#include "kernels/common/launchers.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+constexpr int kThreads = 256, kRun = 8, kLanes = kSlabCols / kRun;
+constexpr int kRunsAtOnce = 2;  // per lane, so that enough loads are in flight
+
+// Of a tensor with the rows and heads of `sums`.
+struct Row {
+  bool present;
+  int entry;
+  int row;
+  int head;
+
+  // Threads past the end get the first row.
+  TW_DEVICE Row(const Sums& sums, int64_t block) {
+    const int64_t index = block * (kThreads / kLanes) + threadIdx.x / kLanes;
+    present = index < sums.slab_stride / kSlabCols;
+    const uint64_t kept = present ? index : 0, token = kept / sums.heads;
+    head = kept - token * sums.heads;
+    entry = token / sums.rows;
+    row = token - int64_t{entry} * sums.rows;
+  }
+
+  TW_DEVICE char* in(const Heads& tensor, int run) const { return tensor.at(entry, row, head) + run * kRun * 2; }
+};
+
+template <Element kElement>
+__global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace workspace) {
+  using Run = EightElements<kElement>;
+  const Row at(workspace.query_sums, blockIdx.x);
+  const int64_t statistic = problem.layout.statistic_index(at.entry, at.row, at.head);
+  const int lane = threadIdx.x % kLanes, runs = problem.layout.dim / kRun;
+  let_next_kernel_start();
+  const float lse = static_cast<const float*>(problem.lse)[statistic];
+  const float grad_lse = problem.grad_lse ? static_cast<const float*>(problem.grad_lse)[statistic] : 0;
+  float sum = 0;
+  for (int first = lane; first < runs; first += kLanes * kRunsAtOnce) {
+    Run outs[kRunsAtOnce], grads[kRunsAtOnce];
+#pragma unroll
+    for (int index = 0; index < kRunsAtOnce; ++index) {
+      const int run = first + index * kLanes;
+      outs[index] = Run::template load<true>(at.in(problem.out, run), 2, runs - run);
+      grads[index] = Run::template load<true>(at.in(problem.grad_out, run), 2, runs - run);
+    }
+#pragma unroll
+    for (int index = 0; index < kRunsAtOnce; ++index) {
+      const EightValues out = outs[index].widened(), grad = grads[index].widened();
+#pragma unroll
+      for (int feature = 0; feature < kRun; ++feature) sum = math::multiply_add(out[feature], grad[feature], sum);
+    }
+  }
+  sum = sum_over_lanes<kLanes>(sum);
+  if (!at.present || lane > 0) return;
+  // The gradient of an lse of -inf is often NaN.
+  workspace.log2_totals[statistic] = lse == -INFINITY ? INFINITY : lse * math::kLog2E;
+  workspace.deltas[statistic] = lse == -INFINITY ? 0 : sum - grad_lse;
+}
+
+struct Conversion {
+  Sums sums;
+  float scale;
+  Heads gradient;
+  const float* lse;  // for dQ
+};
+
+// No item has written the sums of a query without keys, of a key outside the sequences, or of any row under bad bounds.
+template <Element kElement>
+__global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion job, const uint32_t* bounds_valid) {
+  using Run = EightElements<Element::kFloat32>;
+  const Row at(job.sums, gridDim.x - 1 - blockIdx.x);  // the last sums are still in L2
+  const int lane = threadIdx.x % kLanes, runs = layout.dim / kRun;
+  wait_for_previous_kernel();
+  if (!at.present) return;
+  const bool valid = !bounds_valid || *bounds_valid;
+  const bool written = valid && (job.lse ? job.lse[layout.statistic_index(at.entry, at.row, at.head)] != -INFINITY
+                                         : layout.used_rows(at.entry, true).contains(at.row));
+  for (int first = lane; first < runs; first += kLanes * kRunsAtOnce) {
+    Run sums[kRunsAtOnce];
+#pragma unroll
+    for (int index = 0; index < kRunsAtOnce; ++index) {
+      const int run = first + index * kLanes;
+      float* const address = job.sums.at(run / kLanes, at.entry, at.row, at.head) + stored_run(at.row, lane) * kRun;
+      sums[index] = Run::load<true>(reinterpret_cast<char*>(address), 4, written ? runs - run : 0);
+    }
+#pragma unroll
+    for (int index = 0; index < kRunsAtOnce; ++index) {
+      const int run = first + index * kLanes;
+      EightValues values = sums[index].widened();
+#pragma unroll
+      for (int feature = 0; feature < kRun; ++feature) values[feature] *= valid ? job.scale : NAN;
+      EightElements<kElement>::nearest(values).template store<true>(at.in(job.gradient, run), runs - run);
+    }
+  }
+}
+
+LaunchShape launch_shape(const Sums& sums) {
+  return early_launch(ceil_div(sums.slab_stride / kSlabCols, kThreads / kLanes), kThreads);
+}
+
+template <class Body>
+void with_element(DType dtype, Body&& body) {
+  with_constant<Element::kBFloat16, Element::kFloat16>(
+      dtype == DType::kFloat16 ? Element::kFloat16 : Element::kBFloat16, body);
+}
+
+}  // namespace
+
+void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu) {
+  LaunchShape shape = launch_shape(workspace.query_sums);
+  shape.starts_early = false;
+  with_element(problem.layout.dtype,
+               [&]<Element kElement>() { launch<prepare<kElement>>(gpu, shape, problem, workspace); });
+}
+
+void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
+  const auto run = [&](const Conversion& job) {
+    with_element(problem.layout.dtype, [&]<Element kElement>() {
+      launch<convert<kElement>>(gpu, launch_shape(job.sums), problem.layout, job, workspace.bounds_valid);
+    });
+  };
+  const float scale = problem.scale;
+  run({workspace.query_sums, scale, problem.grad_q, static_cast<const float*>(problem.lse)});
+  if (plan.parts == 1) return;
+  Sums sums = workspace.key_sums;
+  run({sums, 1, problem.grad_v, nullptr});
+  sums.data += plan.key_sums / 2;
+  run({sums, scale, problem.grad_k, nullptr});
+}
+
+}  // namespace tilewright::attention

@@ -1,0 +1,149 @@
+// The tile scheduler: what each numbered item is, and in what order items add to dQ.
+//
+// A forward item is one query block, and walks over the key blocks that it sees. A backward item is one key block, and
+// walks over the query blocks that see it. An item only ever waits for items with lower numbers, so workers that take
+// numbers from a counter always finish, however few of them run.
+#pragma once
+
+#include "kernels/attention/attention.h"
+
+namespace tilewright::attention {
+
+struct Tile {
+  int queries;
+  int keys;
+};
+
+// Numbers the blocks of some heads, section by section, so that L2 holds what the running items share. Within a
+// section the head changes fastest.
+struct Sections {
+  int width = 1;          // in heads; the last of these sections may be narrower
+  int closing_width = 0;  // of one more section after them, or 0
+
+  struct Place {
+    int head;
+    int rank;  // how many of the head's blocks come earlier
+    bool closing;
+  };
+
+  TW_HOST_DEVICE Place place(int number, int heads, int blocks) const {
+    const int head_in_order = number / blocks, regular = heads - closing_width;
+    const bool closing = head_in_order >= regular;
+    const int first = closing ? regular : head_in_order / width * width;
+    const int count = closing ? closing_width : smaller(width, regular - first);
+    const int within = number - first * blocks;
+    return {first + within % count, within / count, closing};
+  }
+};
+
+struct alignas(16) Item {
+  Sequence sequence;
+  int sequence_index;
+  int head;  // the first query head, or negative after the last item
+  int key_head;
+  int block;
+  int first_partner;  // of the blocks that it walks over
+  int partners;
+  bool descending : 1;  // whether the head's higher blocks have the lower numbers
+  bool walks_down : 1;
+
+  TW_HOST_DEVICE static Item end() {
+    Item item{};
+    item.head = -1;
+    return item;
+  }
+  TW_HOST_DEVICE bool is_end() const { return head < 0; }
+
+  TW_HOST_DEVICE int partner(int step) const { return first_partner + (walks_down ? partners - 1 - step : step); }
+
+  // How many items add to this query block of dQ before this one does.
+  TW_HOST_DEVICE int ticket(const Mask& mask, Tile tile, int query_block) const {
+    const Span adders = mask.keys_of(Span::of_block(query_block, tile.queries, mask.queries)).blocks(tile.keys);
+    return descending ? adders.end - 1 - block : block - adders.begin;
+  }
+};
+
+// Packed sequences get numbers for their blocks without a prefix sum: sequence i starts at row / size + i, which leaves
+// at most one number unused after each.
+TW_HOST_DEVICE int first_slot(int row, int size, int index) { return row / size + index; }
+
+TW_HOST_DEVICE int slots_per_head(const Layout& layout, int rows, int size) {
+  return layout.packed() ? first_slot(rows, size, layout.sequences) : ceil_div(rows, size);
+}
+
+// Where the counter of a query or key block is, among those of all heads.
+struct CounterIndex {
+  int heads;
+  int slots;  // per head
+  bool packed;
+
+  static CounterIndex for_queries(const Layout& layout, Tile tile) {
+    return {layout.query_heads, slots_per_head(layout, layout.query_rows, tile.queries), layout.packed()};
+  }
+  static CounterIndex for_keys(const Layout& layout, Tile tile) {
+    return {layout.key_heads, slots_per_head(layout, layout.key_rows, tile.keys), layout.packed()};
+  }
+
+  TW_HOST_DEVICE int64_t of(const Item& item, int head, int first_row, int size, int block) const {
+    const int slot = (packed ? first_slot(first_row, size, item.sequence_index) : 0) + block;
+    return (int64_t{item.sequence.batch} * heads + head) * slots + slot;
+  }
+};
+
+struct Schedule {
+  Tile tile;
+  bool by_keys = false;
+  int heads_per_item = 1;  // divides the group; the sections count such runs of query heads
+  Sections sections{};
+  // Of the blocks outside the closing section, whose own come longest first under a causal mask. Its key blocks ascend,
+  // and walk down from the last query block: each then follows the one that it waits for.
+  bool descending = false;
+  int items = 0;  // with those that turn out to be empty
+
+  int64_t count_items(const Layout& layout) const {
+    const int slots = by_keys ? slots_per_head(layout, layout.key_rows, tile.keys)
+                              : slots_per_head(layout, layout.query_rows, tile.queries);
+    return int64_t{layout.batch} * (layout.query_heads / heads_per_item) * slots;
+  }
+
+  // Whether the number is in use. The layout's bounds must be valid.
+  TW_HOST_DEVICE bool find(const Layout& layout, int number, Item& item) const {
+    const int size = by_keys ? tile.keys : tile.queries, heads = layout.query_heads / heads_per_item;
+    Sections::Place place;
+    int blocks;
+    if (layout.packed()) {
+      const int32_t* const starts = by_keys ? layout.key_starts : layout.query_starts;
+      const auto slot_of = [&](int index) { return first_slot(starts[index], size, index); };
+      const int slot = number / heads;
+      int index = 0;
+      for (int above = layout.sequences; above - index > 1;) {
+        const int middle = (index + above) / 2;
+        (slot_of(middle) <= slot ? index : above) = middle;
+      }
+      blocks = ceil_div(starts[index + 1] - starts[index], size);
+      if (slot < slot_of(index) || slot >= slot_of(index) + blocks) return false;
+      place = sections.place(number - slot_of(index) * heads, heads, blocks);
+      item.sequence_index = index;
+    } else {
+      blocks = ceil_div(by_keys ? layout.key_rows : layout.query_rows, size);
+      place = sections.place(number, layout.batch * heads, blocks);
+      item.sequence_index = place.head / heads;
+      place.head %= heads;
+    }
+    item.sequence = layout.sequence(item.sequence_index);
+    item.head = place.head * heads_per_item;
+    item.key_head = item.head / layout.group();
+    item.descending = place.closing ? !by_keys : descending;
+    item.walks_down = place.closing && by_keys;
+    item.block = item.descending ? blocks - 1 - place.rank : place.rank;
+
+    const Mask mask = layout.mask(item.sequence);
+    const Span rows = Span::of_block(item.block, size, by_keys ? mask.keys : mask.queries);
+    const Span partners = by_keys ? mask.queries_of(rows).blocks(tile.queries) : mask.keys_of(rows).blocks(tile.keys);
+    item.first_partner = partners.begin;
+    item.partners = partners.size();
+    return rows.size() > 0;
+  }
+};
+
+}  // namespace tilewright::attention

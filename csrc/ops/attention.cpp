@@ -1,0 +1,314 @@
+// Attention: schemas, argument checks, allocation and dispatch.
+#include "kernels/attention/attention.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+#include <tuple>
+
+#include "ops/call.h"
+
+namespace tilewright::ops {
+namespace {
+
+using attention::Heads;
+using attention::kMaxTokens;
+
+struct Scoring {
+  std::optional<double> scale;
+  bool causal;
+  const Sizes& window;
+  double softcap;
+};
+
+// cu_seqlens_q and cu_seqlens_k for packed sequences, and else key_start and key_end.
+struct Bounds {
+  const OptionalTensor& first;
+  const OptionalTensor& second;
+  bool packed = false;
+  int64_t max_queries = kMaxTokens;
+  int64_t max_keys = kMaxTokens;
+};
+
+// What both passes share, checked.
+class AttentionCall : public Checks {
+ public:
+  AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds, const Scoring& scoring)
+      : Checks{bounds.packed ? "attention_varlen" : "attention"}, q_{"q", q}, k_(k), v_(v), bounds_(bounds) {
+    check_tensors();
+    check_scoring(scoring);
+    bounds.packed ? check_cu_seqlens() : check_key_ranges();
+  }
+
+  // Without a query, a key or a sequence there is nothing for a kernel to do.
+  bool trivial() const { return q_.tensor.numel() == 0 || k_.numel() == 0 || inputs_.layout.sequences == 0; }
+
+  ScalarType lse_type() const {
+    return q_.tensor.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+  }
+
+  Sizes lse_shape() const {
+    const attention::Layout& layout = inputs_.layout;
+    return bounds_.packed ? Sizes{layout.query_heads, layout.query_rows}
+                          : Sizes{layout.batch, layout.query_heads, layout.query_rows};
+  }
+
+  void like_q(const Argument& argument) const {
+    shape(argument, q_.tensor.sizes(), "of q");
+    same_dtype_and_device(argument, q_);
+  }
+
+  void* statistics(const Argument& argument) {
+    shape(argument, lse_shape(), "of lse");
+    dtype(argument, lse_type());
+    device(argument, q_);
+    return const_cast<void*>(contiguous(argument.tensor).const_data_ptr());
+  }
+
+  // Layouts that the kernels cannot read are copied.
+  Heads heads(const Tensor& tensor) {
+    const int64_t bytes = tensor.element_size(), last = tensor.dim() - 1;
+    const auto stride = [&](int64_t dim) {
+      return dim >= 0 && tensor.size(dim) > 1 ? tensor.stride(dim) * bytes : tensor.size(last) * bytes;
+    };
+    const Heads view{static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), stride(last - 3), stride(last - 2),
+                     stride(last - 1)};
+    const uint64_t bits =
+        reinterpret_cast<uintptr_t>(view.data) | view.batch_stride | view.row_stride | view.head_stride;
+    if (tensor.stride(last) == 1 && (tensor.is_cpu() || (bits % 16 == 0 && view.row_stride > 0))) return view;
+    Tensor copy = kept_.emplace_back(Allocator::like(tensor).shaped(tensor.sizes()));
+    return heads(torch::stable::copy_(copy, tensor));
+  }
+
+  attention::Inputs inputs(Executor& executor) {
+    const auto place = [&](const OptionalTensor& tensor) -> const int32_t* {
+      if (!tensor) return nullptr;
+      const void* const data = contiguous(*tensor).const_data_ptr();
+      const bool elsewhere = executor.on_gpu() && tensor->is_cpu();
+      return static_cast<const int32_t*>(elsewhere ? executor.upload(data, tensor->numel() * sizeof(int32_t)) : data);
+    };
+    attention::Layout& layout = inputs_.layout;
+    (bounds_.packed ? layout.query_starts : layout.key_starts) = place(bounds_.first);
+    (bounds_.packed ? layout.key_starts : layout.key_ends) = place(bounds_.second);
+    if (bounds_.packed) layout.key_ends = layout.key_starts + 1;
+    inputs_.q = heads(q_.tensor);
+    inputs_.k = heads(k_);
+    inputs_.v = heads(v_);
+    return inputs_;
+  }
+
+ private:
+  const Tensor& contiguous(const Tensor& tensor) {
+    return tensor.is_contiguous() ? tensor : kept_.emplace_back(torch::stable::contiguous(tensor));
+  }
+
+  void check_tensors() {
+    const Tensor& q = q_.tensor;
+    const Argument k{"k", k_}, v{"v", v_};
+    const int dims = bounds_.packed ? 3 : 4;
+    const char* const names = bounds_.packed ? "[total, H, D]" : "[B, S, H, D]";
+    for (const Argument& argument : {q_, k, v}) rank(argument, dims, names);
+    floating(q_);
+    for (const Argument& argument : {k, v}) same_dtype_and_device(argument, q_);
+
+    const int64_t dim = q.size(dims - 1), query_heads = q.size(dims - 2), key_heads = k_.size(dims - 2);
+    if (dim % 8 || dim < 8 || dim > attention::kMaxDim) {
+      fail("q's head dimension must be a multiple of 8 from 8 to ", attention::kMaxDim, ", got ", dim);
+    }
+    Sizes expected = sizes_of(k_);
+    expected.back() = dim;
+    if (!bounds_.packed) expected.front() = q.size(0);
+    shape(k, expected, names);
+    shape(v, expected, "of k");
+    if (key_heads ? query_heads % key_heads || !query_heads : query_heads) {
+      fail("q's heads must be a positive multiple of k's, ", key_heads, ", got ", query_heads);
+    }
+    for (const Argument& argument : {q_, k}) {
+      if (std::ranges::max(argument.tensor.sizes()) > kMaxTokens) {
+        fail(argument, " must have no size above 2^29, got shape ", shape_text(argument.tensor.sizes()));
+      }
+    }
+
+    attention::Layout& layout = inputs_.layout;
+    layout.dtype = *floating_dtype(q);
+    layout.batch = layout.sequences = bounds_.packed ? 1 : q.size(0);
+    layout.max_queries = layout.query_rows = q.size(dims - 3);
+    layout.max_keys = layout.key_rows = k_.size(dims - 3);
+    layout.query_heads = query_heads;
+    layout.key_heads = key_heads;
+    layout.dim = dim;
+  }
+
+  void check_scoring(const Scoring& scoring) {
+    inputs_.scale = scoring.scale.value_or(1 / std::sqrt(inputs_.layout.dim));
+    inputs_.softcap = scoring.softcap;
+    if (!std::isfinite(inputs_.scale)) fail("softmax_scale must be finite, got ", inputs_.scale);
+    if (!(inputs_.softcap >= 0 && std::isfinite(inputs_.softcap))) {
+      fail("softcap must be finite and not negative, got ", inputs_.softcap);
+    }
+    if (scoring.window.size() != 2) fail("window_size must be (left, right), got ", shape_text(scoring.window));
+    inputs_.layout.reach = attention::Reach::of(scoring.causal, scoring.window[0], scoring.window[1]);
+  }
+
+  // Returns the entries, if they can be read without waiting for a GPU, or the user has agreed to that.
+  const int32_t* checked_entries(const Argument& argument, int64_t count, const char* dims, int rows) {
+    dense(argument);
+    dtype(argument, ScalarType::Int);
+    shape(argument, {count}, dims);
+    if (!argument.tensor.is_cpu()) device(argument, q_);
+    const OptionalTensor readable = values_to_check(argument.tensor);
+    if (!readable) return nullptr;
+    const auto* entries =
+        static_cast<const int32_t*>(kept_.emplace_back(torch::stable::contiguous(*readable)).const_data_ptr());
+    for (int index = 0; index < count; ++index) {
+      if (entries[index] < 0 || entries[index] > rows) {
+        fail(Label{argument.name, index}, " must be within 0..", rows, ", got ", entries[index]);
+      }
+    }
+    return entries;
+  }
+
+  void check_key_ranges() {
+    const attention::Layout& layout = inputs_.layout;
+    const auto entries = [&](const char* name, const OptionalTensor& tensor) {
+      return tensor ? checked_entries({name, *tensor}, layout.batch, "[B]", layout.key_rows) : nullptr;
+    };
+    const int32_t *starts = entries("key_start", bounds_.first), *ends = entries("key_end", bounds_.second);
+    for (int index = 0; starts && ends && index < layout.batch; ++index) {
+      if (ends[index] < starts[index]) {
+        fail(Label{"key_end", index}, " must be at least key_start's, ", starts[index], ", got ", ends[index]);
+      }
+    }
+  }
+
+  void check_cu_seqlens() {
+    attention::Layout& layout = inputs_.layout;
+    if (!bounds_.first || !bounds_.second) fail("cu_seqlens_q and cu_seqlens_k must both be given");
+    rank({"cu_seqlens_q", *bounds_.first}, 1, "[B + 1]");
+    const int64_t count = bounds_.first->size(0);
+    if (count < 1 || count > kMaxTokens) fail("cu_seqlens_q must have from 1 to 2^29 entries, got ", count);
+    layout.sequences = count - 1;
+
+    const auto check_side = [&](const Argument& argument, const char* limit_name, int64_t limit, int rows) {
+      if (limit < 0) fail(limit_name, " must not be negative, got ", limit);
+      const int32_t* const entries = checked_entries(argument, count, "[B + 1]", rows);
+      for (int index = 1; entries && index < count; ++index) {
+        const int length = entries[index] - entries[index - 1];
+        if (length < 0) {
+          fail(Label{argument.name, index}, " must be at least the entry before it, ", entries[index - 1], ", got ",
+               entries[index]);
+        }
+        if (length > limit)
+          fail(limit_name, " must be at least the length of sequence ", index - 1, ", ", length, ", got ", limit);
+      }
+      return at_most(limit, rows);
+    };
+    layout.max_queries =
+        check_side({"cu_seqlens_q", *bounds_.first}, "max_seqlen_q", bounds_.max_queries, layout.query_rows);
+    layout.max_keys = check_side({"cu_seqlens_k", *bounds_.second}, "max_seqlen_k", bounds_.max_keys, layout.key_rows);
+  }
+
+  Argument q_;
+  const Tensor& k_;
+  const Tensor& v_;
+  Bounds bounds_;
+  attention::Inputs inputs_{};
+  Tensors kept_;
+};
+
+Tensor dense_like(const Tensor& tensor) { return Allocator::like(tensor).shaped(tensor.sizes()); }
+
+std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds,
+                                   const Scoring& scoring) {
+  AttentionCall call(q, k, v, bounds, scoring);
+  Executor executor(call.op, q);
+  Tensor out = dense_like(q), lse = Allocator::like(q).of(call.lse_type()).shaped(call.lse_shape());
+  if (call.trivial()) return {torch::stable::zero_(out), torch::stable::fill_(lse, -INFINITY)};
+  executor.run(attention::Forward{call.inputs(executor), call.heads(out), lse.mutable_data_ptr()});
+  return {out, lse};
+}
+
+// `deterministic` is for the backward pass.
+std::tuple<Tensor, Tensor> attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
+                                              std::optional<double> scale, bool causal, const Sizes& window,
+                                              double softcap, bool /*deterministic*/, const OptionalTensor& key_start,
+                                              const OptionalTensor& key_end) {
+  return forward(q, k, v, {key_start, key_end}, {scale, causal, window, softcap});
+}
+
+std::tuple<Tensor, Tensor> attention_varlen_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
+                                                     const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,
+                                                     int64_t max_seqlen_q, int64_t max_seqlen_k,
+                                                     std::optional<double> scale, bool causal, const Sizes& window,
+                                                     double softcap, bool /*deterministic*/) {
+  return forward(q, k, v, {cu_seqlens_q, cu_seqlens_k, true, max_seqlen_q, max_seqlen_k},
+                 {scale, causal, window, softcap});
+}
+
+template <auto kWithLse>
+struct WithoutLse;
+
+template <class... Arguments, std::tuple<Tensor, Tensor> (*kWithLse)(Arguments...)>
+struct WithoutLse<kWithLse> {
+  static Tensor call(Arguments... arguments) { return std::get<0>(kWithLse(arguments...)); }
+};
+
+std::tuple<Tensor, Tensor, Tensor> attention_backward(
+    const Tensor& grad_out, const OptionalTensor& grad_lse, const Tensor& q, const Tensor& k, const Tensor& v,
+    const Tensor& out, const Tensor& lse, const OptionalTensor& first_bounds, const OptionalTensor& second_bounds,
+    int64_t max_seqlen_q, int64_t max_seqlen_k, std::optional<double> scale, bool causal, const Sizes& window,
+    double softcap, bool deterministic, std::optional<bool> descending, int64_t section_heads) {
+  AttentionCall call(q, k, v, {first_bounds, second_bounds, q.dim() == 3, max_seqlen_q, max_seqlen_k},
+                     {scale, causal, window, softcap});
+  call.like_q({"out", out});
+  call.like_q({"grad_out", grad_out});
+  if (section_heads < 0) call.fail("section_heads must not be negative, got ", section_heads);
+  void* const totals = call.statistics({"lse", lse});
+  const void* const grad_totals = grad_lse ? call.statistics({"grad_lse", *grad_lse}) : nullptr;
+
+  Executor executor(call.op, q);
+  Tensor grad_q = dense_like(q), grad_k = dense_like(k), grad_v = dense_like(v);
+  if (call.trivial()) return {torch::stable::zero_(grad_q), torch::stable::zero_(grad_k), torch::stable::zero_(grad_v)};
+  executor.run(attention::Backward{{call.inputs(executor), call.heads(out), totals},
+                                   call.heads(grad_out),
+                                   grad_totals,
+                                   call.heads(grad_q),
+                                   call.heads(grad_k),
+                                   call.heads(grad_v),
+                                   {deterministic, descending, at_most(section_heads, kMaxTokens)}});
+  return {grad_q, grad_k, grad_v};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
+  const std::string options =
+      "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, bool "
+      "deterministic=True";
+  const std::string padded =
+      "(Tensor q, Tensor k, Tensor v, " + options + ", Tensor? key_start=None, Tensor? key_end=None)";
+  const std::string packed =
+      "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
+      "max_seqlen_k, " +
+      options + ")";
+  library.def(("attention" + padded + " -> Tensor").c_str());
+  library.def(("attention_with_lse" + padded + " -> (Tensor, Tensor)").c_str());
+  library.def(("attention_varlen" + packed + " -> Tensor").c_str());
+  library.def(("attention_varlen_with_lse" + packed + " -> (Tensor, Tensor)").c_str());
+  // The bounds are cu_seqlens if q is 3-D, and else key ranges. The last two arguments override the scheduler.
+  library.def(
+      ("_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+       "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +
+       options + ", bool? descending=None, int section_heads=0) -> (Tensor, Tensor, Tensor)")
+          .c_str());
+}
+
+STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
+  library.impl("attention", TORCH_BOX(&WithoutLse<attention_with_lse>::call));
+  library.impl("attention_with_lse", TORCH_BOX(&attention_with_lse));
+  library.impl("attention_varlen", TORCH_BOX(&WithoutLse<attention_varlen_with_lse>::call));
+  library.impl("attention_varlen_with_lse", TORCH_BOX(&attention_varlen_with_lse));
+  library.impl("_attention_backward", TORCH_BOX(&attention_backward));
+}
+
+}  // namespace tilewright::ops

@@ -1,0 +1,231 @@
+"""Attention with a deterministic backward pass. The names and meanings are FlashAttention's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import below_autograd, call, follow_autocast, register_as_first_result, register_function
+
+_padded = torch.ops.tilewright.attention_with_lse.default
+_packed = torch.ops.tilewright.attention_varlen_with_lse.default
+_backward = torch.ops.tilewright._attention_backward.default
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+) -> Tensor:
+    """``softmax(softmax_scale * q @ k.T) @ v`` for each head. A query that sees no key gives 0.
+
+    Args:
+        q: ``[B, Sq, Hq, D]``, in bfloat16 or float16; on the CPU also float32 or float64. ``D`` is a multiple of 8,
+            up to 128 on a GPU and 256 on the CPU.
+        k: ``[B, Sk, Hkv, D]``. Query head ``h`` reads key head ``h // (Hq / Hkv)``.
+        v: Like ``k``.
+        softmax_scale: ``D ** -0.5`` by default.
+        causal: Sets the window's right side to 0.
+        window_size: ``(left, right)``. Query ``i`` sees the keys from ``left`` before to ``right`` after key
+            ``i + Sk - Sq``. A negative side has no bound.
+        softcap: If positive, a score becomes ``softcap * tanh(score / softcap)``. On the CPU only.
+        deterministic: Whether the gradient of ``q`` has the same bits on every run. All other results always do.
+        key_start: ``[B]``, int32: each batch entry's first key. The keys outside may hold anything.
+        key_end: ``[B]``, int32: where each entry's keys end. It takes the place of ``Sk`` in the window.
+
+    Returns:
+        ``[B, Sq, Hq, D]``.
+
+    Example:
+        >>> q = torch.zeros(1, 3, 1, 8)
+        >>> v = torch.tensor([0.0, 2.0, 7.0]).view(1, 3, 1, 1).expand(1, 3, 1, 8)
+        >>> attention(q, q, v, causal=True)[0, :, 0, 0].tolist()
+        [0.0, 1.0, 3.0]
+    """
+    return attention_with_lse(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)[
+        0
+    ]
+
+
+def attention_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+    key_start: Tensor | None = None,
+    key_end: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """:func:`attention`, and the natural logarithm of each row's sum of exponentials. Both are differentiable.
+
+    Returns:
+        The output, and ``lse``: ``[B, Hq, Sq]`` in float32, or in float64 for float64 inputs. It is ``-inf`` for a
+        query that sees no key.
+
+    Example:
+        >>> q = torch.zeros(1, 3, 1, 8)
+        >>> attention_with_lse(q, q, q, causal=True)[1].exp().round().tolist()
+        [[[1.0, 2.0, 3.0]]]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention_with_lse(
+            q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end
+        )
+    return call(_padded, q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+) -> Tensor:
+    """:func:`attention` within each of some sequences that are packed end to end. Tokens outside them give 0.
+
+    Args:
+        q: ``[total_q, Hq, D]``.
+        k: ``[total_k, Hkv, D]``.
+        v: Like ``k``.
+        cu_seqlens_q: ``[B + 1]``, int32, non-decreasing: sequence ``b`` has the queries from entry ``b`` to entry
+            ``b + 1``. Bad entries raise on the CPU; on a GPU they fill the results with NaN.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: At least the most queries in a sequence. A smaller value counts as a bad entry.
+        max_seqlen_k: The same for the keys.
+
+    Example:
+        >>> q, cu_seqlens = torch.zeros(3, 1, 8), torch.tensor([0, 2, 3], dtype=torch.int32)
+        >>> v = torch.tensor([0.0, 2.0, 7.0]).view(3, 1, 1).expand(3, 1, 8)
+        >>> attention_varlen(q, q, v, cu_seqlens, cu_seqlens, 2, 2)[:, 0, 0].tolist()
+        [1.0, 1.0, 7.0]
+    """
+    return attention_varlen_with_lse(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        deterministic,
+    )[0]
+
+
+def attention_varlen_with_lse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """:func:`attention_varlen`, and ``lse`` as in :func:`attention_with_lse`, of shape ``[Hq, total_q]``.
+
+    Example:
+        >>> q, cu_seqlens = torch.zeros(3, 1, 8), torch.tensor([0, 2], dtype=torch.int32)
+        >>> attention_varlen_with_lse(q, q, q, cu_seqlens, cu_seqlens, 2, 2)[1].exp().round().tolist()
+        [[2.0, 2.0, 0.0]]
+    """
+    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention_varlen_with_lse(
+            q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic
+        )
+    return call(_packed, q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic)
+
+
+def _fake_results(op: str, q: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    # The real kernel checks the rest, when the traced program runs.
+    if q.dim() != rank:
+        raise RuntimeError(f"{op}: q must be {rank}-D, got shape {list(q.shape)}")
+    *batch, rows, heads, _ = q.shape
+    return q.new_empty(q.shape), q.new_empty((*batch, heads, rows), dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+@torch.library.register_fake(_padded)
+def _padded_fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _fake_results("attention", q, 4)
+
+
+@torch.library.register_fake(_packed)
+def _packed_fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _fake_results("attention_varlen", q, 3)
+
+
+@torch.library.register_fake(_backward)
+def _backward_fake(
+    grad_out: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *_: Any
+) -> tuple[Tensor, ...]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+class _SavesForBackward(torch.autograd.Function):
+    """`forward` saves q, k, v, both results and both bounds, and in `ctx.options` the rest of what backward takes."""
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        grad_out = torch.zeros_like(saved[0]) if grad_out is None else grad_out
+        grads = call(_backward, grad_out, grad_lse, *saved, *ctx.options)
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+class Attention(_SavesForBackward):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        out, lse = below_autograd(_padded, q, k, v, *rest)
+        *options, key_start, key_end = rest
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(q, k, v, out, lse, key_start, key_end)
+        ctx.options = (q.shape[1], k.shape[1], *options)
+        return out, lse
+
+
+class AttentionVarlen(_SavesForBackward):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        out, lse = below_autograd(_packed, q, k, v, *rest)
+        cu_seqlens_q, cu_seqlens_k, *ctx.options = rest
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k)
+        return out, lse
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise RuntimeError("attention has no second derivative")
+
+
+register_function(_padded, Attention)
+register_function(_packed, AttentionVarlen)
+torch.library.register_autograd(_backward, _refuse_second_derivative)
+follow_autocast(_padded)
+follow_autocast(_packed)
+register_as_first_result(torch.ops.tilewright.attention.default, _padded)
+register_as_first_result(torch.ops.tilewright.attention_varlen.default, _packed)

@@ -1,0 +1,211 @@
+"""The GPU's tile scheduler and planner, on the host."""
+
+import random
+from collections import Counter, defaultdict
+from functools import cache
+from itertools import pairwise, product
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright._explain.plans import device_info, host_module
+
+from .reference import band, cumulative
+
+HOST = host_module()
+Schedule = HOST.attention.Schedule
+H100 = device_info(torch.empty(0), tw.H100)
+
+
+def padded(batch, queries, keys, heads=(1, 1), window=(-1, -1), dim=128, starts=(), ends=()):
+    sizes = (batch, queries, keys, *heads, dim, batch, queries, keys)
+    return HOST.attention.Layout(HOST.DType.bfloat16, sizes, False, window, [], starts, ends)
+
+
+def packed(cu_q, cu_k, heads, window, spare):
+    queries, keys = cu_q[-1] + spare, cu_k[-1] + spare
+    sizes = (1, queries, keys, *heads, 128, len(cu_q) - 1, queries, keys)
+    return HOST.attention.Layout(HOST.DType.bfloat16, sizes, False, window, cu_q, cu_k, [])
+
+
+def plans(layout, deterministic=True, descending=None, section_heads=0):
+    return HOST.attention.plan(layout, 0, deterministic, descending, section_heads, H100)
+
+
+@cache
+def visible_tiles(queries, keys, window, tile):
+    return {(i // tile[0], j // tile[1]) for i, j in band(queries, keys, window_size=window).nonzero().tolist()}
+
+
+def assert_covers(items, lengths, first_heads, window, tile, by_keys):
+    """Each block of each head comes once, and walks once over each block with which it has a visible pair."""
+    expected = {
+        (sequence, head, block): sorted(
+            pair[not by_keys] for pair in visible_tiles(*sizes, window, tile) if pair[by_keys] == block
+        )
+        for sequence, sizes in enumerate(lengths)
+        for head in first_heads
+        for block in range(-(-sizes[by_keys] // tile[by_keys]))
+    }
+    assert len(items) == len(expected)
+    assert {tuple(item): sorted(block for block, _, _ in steps) for *item, steps in items} == expected
+
+
+def assert_tickets_in_order(items):
+    """Each query block has a counter of its own, whose tickets go 0, 1, 2... with the items' numbers."""
+    tickets, owners = defaultdict(list), defaultdict(set)
+    for sequence, head, _, steps in items:
+        for block, ticket, counter in steps:
+            tickets[counter].append(ticket)
+            owners[counter].add((sequence, head, block))
+    assert all(seen == list(range(len(seen))) for seen in tickets.values())
+    assert all(len(blocks) == 1 for blocks in owners.values())
+    assert len(set.union(set(), *owners.values())) == len(owners)
+
+
+def simulate(items, workers, rng=None):
+    """Returns the rounds until all is done, and those that workers spent waiting. In a round each takes one step."""
+    waiting, running, counters = [steps[::-1] for *_, steps in items[::-1] if steps], [], Counter()
+    rounds = stalls = 0
+    while waiting or running:
+        running += [waiting.pop() for _ in range(min(workers - len(running), len(waiting)))]
+        ready = [steps for steps in running if counters[steps[-1][2]] == steps[-1][1]]
+        assert ready, "every worker waits"
+        rounds, stalls = rounds + 1, stalls + len(running) - len(ready)
+        for steps in rng.sample(ready, rng.randint(1, len(ready))) if rng else ready:
+            counters[steps.pop()[2]] += 1
+        running = [steps for steps in running if steps]
+    return rounds, stalls
+
+
+@pytest.mark.parametrize("tile", [(1, 1), (2, 2), (2, 3), (3, 2), (2, 4)], ids=str)
+def test_all_small_shapes_and_windows(tile):
+    sides = (-1, 0, 1, 2, 3, 5)
+    orders = [
+        Schedule(tile, True, 1, 1, closing, descending) for closing, descending in ((0, False), (0, True), (1, True))
+    ]
+    for queries, keys, window in product(range(1, 9), range(1, 9), product(sides, sides)):
+        layout, lengths = padded(1, queries, keys, window=window), [(queries, keys)]
+        assert_covers(Schedule(tile, False, 1, 1, 0, True).items(layout), lengths, [0], window, tile, by_keys=False)
+        for schedule in orders:
+            items = schedule.items(layout)
+            assert_covers(items, lengths, [0], window, tile, by_keys=True)
+            assert_tickets_in_order(items)
+            for workers in range(1, len(items) + 1):
+                simulate(items, workers)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_heads_sections_and_sequences(seed):
+    rng = random.Random(seed)
+    for _ in range(250):
+        tile, window = (rng.randint(1, 4), rng.randint(1, 4)), (rng.randint(-1, 6), rng.randint(-1, 6))
+        sharing, key_heads, count = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 4)
+        heads, closing = (key_heads * sharing * rng.randint(1, 2), key_heads), 0
+        if rng.random() < 0.5:
+            cu_q, cu_k = (cumulative([rng.randint(0, 9) for _ in range(count)], rng.randint(0, 5)) for _ in "qk")
+            layout = packed(cu_q, cu_k, heads, window, spare=rng.randint(1, 9))
+            lengths = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_q), pairwise(cu_k), strict=True)]
+        else:
+            queries, keys, closing = rng.randint(1, 9), rng.randint(1, 12), rng.randint(0, count * heads[0] // sharing)
+            starts, ends = zip(*(sorted(rng.randint(0, keys) for _ in range(2)) for _ in range(count)), strict=True)
+            layout = padded(count, queries, keys, heads, window, starts=starts, ends=ends)
+            lengths = [(queries, end - start) for start, end in zip(starts, ends, strict=True)]
+
+        for by_keys in (False, True):
+            items = Schedule(tile, by_keys, sharing, rng.randint(1, 5), closing, rng.random() < 0.5).items(layout)
+            assert_covers(items, lengths, range(0, heads[0], sharing), window, tile, by_keys)
+        assert_tickets_in_order(items)
+        for workers in (1, 2, rng.randint(3, 40)):
+            simulate(items, workers, rng)
+        # A group's items add to dK and dV in head order.
+        for _, chain in _by_key_block(items, heads[0] // key_heads).items():
+            assert chain == sorted(chain)
+
+
+def _by_key_block(items, group):
+    chains = defaultdict(list)
+    for sequence, head, block, _ in items:
+        chains[sequence, head // group, block].append(head)
+    return chains
+
+
+def test_the_simulation_finds_a_wait_for_a_later_item():
+    items = Schedule((1, 1), True, 1, 1, 0, False).items(padded(1, 2, 2))
+    with pytest.raises(AssertionError, match="every worker waits"):
+        simulate(items[::-1], 1)
+
+
+def test_the_diagonal_has_the_first_ticket():
+    items = Schedule((1, 1), True, 1, 1, 0, True).items(padded(1, 3, 4, window=(2, 0)))
+    tickets = {(query, key): ticket for _, _, key, steps in items for query, ticket, _ in steps}
+    assert [[tickets.get((query, key)) for key in range(4)] for query in range(3)] == [
+        [1, 0, None, None],
+        [2, 1, 0, None],
+        [None, 2, 1, 0],
+    ]
+
+
+def test_the_head_changes_fastest_within_a_section():
+    items = Schedule((1, 1), True, 1, 2, 0, True).items(padded(1, 2, 2, (3, 3)))
+    assert [(head, block) for _, head, block, _ in items] == [(0, 1), (1, 1), (0, 0), (1, 0), (2, 1), (2, 0)]
+
+
+@pytest.mark.parametrize(
+    ("length", "dim", "heads"), [(8192, 128, 4), (8192, 64, 8), (2048, 128, 16), (16384, 128, 2), (2**16, 128, 1)]
+)
+def test_sections_fit_l2(length, dim, heads):
+    assert plans(padded(2, length, length, (16, 16), dim=dim))[1]["section_width"] == heads
+
+
+def test_four_million_tokens():
+    length = 2**22
+    layout = padded(1, length, length, (2, 2), window=(0, 0))
+    for plan, by_keys in zip(plans(layout), (False, True), strict=True):
+        assert plan["section_width"] == 1
+        items = [(head, block) for _, head, block, _ in plan["schedule"].items(layout)]
+        assert sorted(items) == list(product(range(2), range(length // plan["tile"][by_keys])))
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (1023, 0)], ids=["causal", "window"])
+def test_the_planned_order_hardly_waits(window):
+    layout = padded(1, 8192, 8192, (16, 16), window)
+    planned, ascending = (plans(layout, descending=order)[1]["schedule"].items(layout) for order in (None, False))
+    ideal = sum(len(steps) for *_, steps in planned) / 132
+    assert simulate(planned, 132)[0] < 1.07 * ideal < 1.2 * ideal < simulate(ascending, 132)[0]
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "sharing"), [(2, (32, 8), 4), (1, (32, 8), 2), (1, (32, 1), 2), (1, (6, 2), 1)]
+)
+def test_groups_split_to_fill_the_gpu(batch, heads, sharing):
+    assert plans(padded(batch, 8192, 8192, heads))[1]["heads_per_item"] == sharing
+
+
+@pytest.mark.parametrize(("length", "left", "sharing"), [(2048, -1, 4), (4096, -1, 2), (8192, -1, 1), (8192, 1023, 4)])
+def test_groups_split_to_keep_causal_items_short(length, left, sharing):
+    assert plans(padded(16, length, length, (32, 8), (left, 0)))[1]["heads_per_item"] == sharing
+
+
+def test_explain():
+    q = torch.empty(2, 8192, 16, 128, dtype=torch.bfloat16, device="meta")
+    backward = tw.explain(tw.attention, q, q, q, causal=True, gpu=tw.H100)["backward"]
+    assert (backward.name, backward.tile, backward.blocks, backward.section_heads) == (
+        "backward_sm90",
+        (64, 128),
+        132,
+        4,
+    )
+    assert 4 * q.numel() < backward.workspace_bytes < 4.1 * q.numel()
+
+    cu_seqlens = torch.tensor([0, 2048, 8192], dtype=torch.int32)
+    assert (
+        tw.explain(tw.attention_varlen, *3 * [q[0]], cu_seqlens, cu_seqlens, 2048, 2048, gpu=tw.H100)[
+            "backward"
+        ].section_heads
+        == 16
+    )
+    assert tw.explain(tw.attention, *3 * [torch.zeros(1, 1, 1, 8)])["forward"].name == "cpu"
+    with pytest.raises(RuntimeError, match="Other GPUs are not supported yet"):
+        tw.explain(tw.attention, q, q, q, gpu=tw.Gpu(80, 108, 164 * 1024))
