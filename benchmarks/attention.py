@@ -27,8 +27,9 @@ class Workload:
     precision: str = "bf16"
 
     def lengths(self) -> list[int]:
-        sigma = 1.0 if self.packed else 0.0
-        return log_normal_sizes(self.batch, self.batch * self.length, sigma).tolist()
+        if not self.packed:
+            return [self.length] * self.batch
+        return log_normal_sizes(self.batch, self.batch * self.length, sigma=1.0).tolist()
 
     def flops(self, backward: bool) -> int:
         def pairs(length: int) -> int:

@@ -170,15 +170,15 @@ struct BackwardKernel {
                                int ticket) {
       float* const destination = sums.at(first_slab, rows.batch, rows.first, rows.head);
       const int bytes = smaller(rows.count, 2 * kGroupRows / slabs) * kSlabCols * sizeof(float);
-      if (counter && ticket > 0) {
+      const bool first = counter && ticket == 0;
+      if (counter && !first) {
         wait_for_count(counter, ticket);
         fence_for_global_copies();
       }
       const Outgoing& outgoing = receive();
       for (int slab = 0; slab < slabs; ++slab) {
         float* const to = destination + slab * sums.slab_stride;
-        counter&& ticket == 0 ? store_bytes(to, outgoing.sums[slab], bytes)
-                              : add_floats(to, outgoing.sums[slab], bytes);
+        first ? store_bytes(to, outgoing.sums[slab], bytes) : add_floats(to, outgoing.sums[slab], bytes);
       }
       release();
       if (!counter) return;
@@ -234,10 +234,10 @@ struct BackwardKernel {
    private:
     TW_DEVICE void walk(const Item& item, int partners) {
       const Mask mask{same_in_warp(item.sequence.queries), same_in_warp(item.sequence.keys), call_.layout.reach};
-      const int key = same_in_warp(item.block) * kKeys + warp_row_,
-                query_begin = same_in_warp(item.sequence.query_begin);
-      const int first = same_in_warp(item.partner(0)) * kQueries,
-                stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
+      const int key = same_in_warp(item.block) * kKeys + warp_row_;
+      const int query_begin = same_in_warp(item.sequence.query_begin);
+      const int first = same_in_warp(item.partner(0)) * kQueries;
+      const int stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
       // One loop for all heads: two would spill registers.
 #pragma unroll 1
       for (int left = partners * call_.plan.schedule.heads_per_item, step = 0; left > 0; --left) {

@@ -37,8 +37,9 @@ inline void require_kernel(const Layout& layout, double softcap, const DeviceInf
     refuse("q's head dimension must be at most 128 on a GPU, got " + std::to_string(layout.dim) +
            ". Wider heads are not supported there yet");
   }
-  if (softcap > 0)
+  if (softcap > 0) {
     refuse("softcap must be 0 on a GPU, got " + std::to_string(softcap) + ". It is not supported there yet");
+  }
 }
 
 // The most heads of `bytes` each that fit 80% of L2, as a power of two and at least one.
