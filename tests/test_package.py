@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks.report import fp8, gemm, mxfp8, ternary
+from benchmarks.report import attention, fp8, gemm, mxfp8, ternary
 from tests.helpers.promises import run_python
 from tilewright import ops
 
@@ -95,7 +95,7 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cas
     assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
-@pytest.mark.parametrize("report", [gemm, fp8, mxfp8, ternary], ids=["gemm", "fp8", "mxfp8", "ternary"])
+@pytest.mark.parametrize("report", [gemm, fp8, mxfp8, ternary, attention], ids=lambda report: report.PAGE.stem)
 def test_the_docs_show_the_committed_results(report):
     assert report.PAGE.read_text() == report.rendered_page()
 

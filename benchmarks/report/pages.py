@@ -31,11 +31,15 @@ def graph_table(rows: list[Row], peers: list[str]) -> str:
     return markdown(["Case", "tilewright", "Copy", *names, "Extra MB"], list(map(cells, rows)))
 
 
-def cpu_table(rows: list[Row]) -> str:
-    lines = [
-        [row["case"].split("/")[1], f"{row['us'] / 1000:.1f}", f"{row['peers']['PyTorch'] / 1000:.1f}"] for row in rows
-    ]
-    return markdown(["Operation", "tilewright, ms", "PyTorch, ms"], lines)
+def cpu_table(rows: list[Row], peer: str = "PyTorch") -> str:
+    """A case's name leaves out its size, which is the same for all, and keeps its pass."""
+
+    def cells(row: Row) -> list[str]:
+        _, name, *rest = row["case"].split("/")
+        passes = [part for part in rest if part in ("fwd", "bwd")]
+        return [" ".join([name, *passes]), f"{row['us'] / 1000:.1f}", f"{row['peers'][peer] / 1000:.1f}"]
+
+    return markdown(["Operation", "tilewright, ms", f"{peer}, ms"], list(map(cells, rows)))
 
 
 def with_tables(page: Path, tables: dict[str, str]) -> str:
