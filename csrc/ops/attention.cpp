@@ -76,7 +76,7 @@ class AttentionCall : public Checks {
     const uint64_t bits =
         reinterpret_cast<uintptr_t>(view.data) | view.batch_stride | view.row_stride | view.head_stride;
     if (tensor.stride(last) == 1 && (tensor.is_cpu() || (bits % 16 == 0 && view.row_stride > 0))) return view;
-    Tensor copy = kept_.emplace_back(Allocator::like(tensor).shaped(tensor.sizes()));
+    Tensor copy = kept_.emplace_back(dense_like(tensor));
     return heads(torch::stable::copy_(copy, tensor));
   }
 
@@ -215,8 +215,6 @@ class AttentionCall : public Checks {
   attention::Inputs inputs_{};
   Tensors kept_;
 };
-
-Tensor dense_like(const Tensor& tensor) { return Allocator::like(tensor).shaped(tensor.sizes()); }
 
 std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds,
                                    const Scoring& scoring) {

@@ -45,7 +45,7 @@ class Call : public Checks {
     const bool aligned = (reinterpret_cast<uintptr_t>(flat.plane.data) | flat.plane.row_stride) % bytes == 0;
     const bool in_order = flat.plane.col_stride == element_size && (flat.rows <= 1 || flat.plane.row_stride >= length);
     if (flat.in_place && in_order && (aligned || length % bytes)) return flat;
-    Tensor& copy = copies_.emplace_back(Allocator::like(tensor).shaped(tensor.sizes()));
+    Tensor& copy = copies_.emplace_back(dense_like(tensor));
     return as_flat(torch::stable::copy_(copy, tensor));
   }
 

@@ -11,7 +11,7 @@ Tensor fp8_scale_from_amax(const Tensor& amax, std::optional<ScalarType> dtype, 
   call.dtype({"amax", amax}, ScalarType::Float);
   const ScaleRule rule = call.rule(fp8_dtype(dtype), margin, power_of_two);
   const Flat flat = call.input({"amax", amax});
-  Tensor scales = Allocator::like(amax).shaped(amax.sizes());
+  Tensor scales = dense_like(amax);
   call.run(fp8::ScalesFromAmax{amax.numel(), flat.cols, flat.plane, rule, scales.mutable_data_ptr<float>()});
   return scales;
 }

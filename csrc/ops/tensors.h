@@ -97,4 +97,6 @@ struct Allocator {
   }
 };
 
+inline Tensor dense_like(const Tensor& tensor) { return Allocator::like(tensor).shaped(tensor.sizes()); }
+
 }  // namespace tilewright::ops

@@ -37,12 +37,10 @@ py::list list_items(const Schedule& schedule, const OwnLayout& own) {
     py::list steps;
     for (int step = 0; step < item.partners; ++step) {
       const int block = item.partner(step);
-      steps.append(
-          !schedule.by_keys
-              ? py::make_tuple(block, 0, 0).cast<py::tuple>()
-              : py::make_tuple(block, item.ticket(layout.mask(item.sequence), schedule.tile, block),
-                               counters.of(item, item.head, item.sequence.query_begin, schedule.tile.queries, block))
-                    .cast<py::tuple>());
+      const int ticket = schedule.by_keys ? item.ticket(layout.mask(item.sequence), schedule.tile, block) : 0;
+      const int64_t counter =
+          schedule.by_keys ? counters.of(item, item.head, item.sequence.query_begin, schedule.tile.queries, block) : 0;
+      steps.append(py::make_tuple(block, ticket, counter));
     }
     items.append(py::make_tuple(item.sequence_index, item.head, item.block, steps));
   }
@@ -53,8 +51,7 @@ py::dict describe(const Plan& plan, int64_t workspace_bytes) {
   const Schedule& schedule = plan.schedule;
   return py::dict("schedule"_a = schedule, "tile"_a = py::make_tuple(schedule.tile.queries, schedule.tile.keys),
                   "blocks"_a = plan.blocks, "workspace_bytes"_a = workspace_bytes,
-                  "heads_per_item"_a = schedule.heads_per_item, "section_width"_a = schedule.sections.width,
-                  "closing_width"_a = schedule.sections.closing_width, "descending"_a = schedule.descending);
+                  "heads_per_item"_a = schedule.heads_per_item, "section_width"_a = schedule.sections.width);
 }
 
 }  // namespace

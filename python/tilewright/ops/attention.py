@@ -49,9 +49,8 @@ def attention(
         >>> attention(q, q, v, causal=True)[0, :, 0, 0].tolist()
         [0.0, 1.0, 3.0]
     """
-    return attention_with_lse(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)[
-        0
-    ]
+    out, _ = attention_with_lse(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)
+    return out
 
 
 def attention_with_lse(
