@@ -1,0 +1,99 @@
+"""The transformers back end under torch.compile, autocast and CUDA graphs, and how often it waits for the device."""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import StaticCache
+
+from tests.helpers.promises import assert_replays_in_graph
+from tests.integrations.models import (
+    assert_matches_eager,
+    build,
+    cache_argument,
+    packed_positions,
+    padding_mask,
+    random_tokens,
+    with_eager_attention,
+)
+
+LENGTH = 40
+ENDS = [[(0, 7)], [(31, LENGTH)]]
+PACKED = [[15, 25], [LENGTH]]
+
+
+class HostReads(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("item", "tolist", "nonzero", "cpu", "__bool__", "__int__", "__index__")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("given", ["padding", "holes", "position_ids", "cu_seq_lens", "static cache"])
+def test_more_layers_read_no_more_values_on_the_host(device, given):
+    def reads(layers):
+        model, bounds = build("llama", device, num_hidden_layers=layers), torch.tensor([0, 15, 80], device=device)
+        mask = padding_mask(LENGTH, [[(3, 7)], []] if given == "holes" else ENDS, device)
+        inputs = {
+            "position_ids": {"position_ids": packed_positions(PACKED, device)},
+            "cu_seq_lens": {"cu_seq_lens_q": bounds, "max_length_q": bounds.diff().max()},
+            "static cache": {"attention_mask": mask, **cache_argument(model, StaticCache(model.config, 64))},
+        }.get(given, {"attention_mask": mask})
+        tokens = random_tokens(2, LENGTH, device)
+        with torch.no_grad(), HostReads() as mode:
+            model(input_ids=tokens, **inputs)
+        return mode.count
+
+    assert reads(1) == reads(3)
+
+
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, fullgraph=True, backend="eager")
+
+
+@pytest.mark.parametrize("given", ["nothing", "padding", "cu_seq_lens"])
+def test_compiles_to_one_graph(given):
+    model, tokens = build("gemma2"), random_tokens(2, LENGTH)
+    inputs = {
+        "nothing": {},
+        "padding": {"attention_mask": padding_mask(LENGTH, ENDS)},
+        "cu_seq_lens": {"position_ids": packed_positions(PACKED), "cu_seq_lens_q": torch.tensor([0, 15, 40, 80])},
+    }[given]
+    real = inputs.get("attention_mask", tokens).bool()
+
+    def run(model):
+        return {"logits": model(input_ids=tokens, use_cache=False, **inputs).logits[real]}
+
+    assert_matches_eager(model, lambda model: run(compiled(model)), run)
+
+
+@pytest.mark.parametrize(
+    ("feature", "inputs"),
+    [
+        ("padding holes", {"attention_mask": padding_mask(LENGTH, [[(3, 7)], []])}),
+        ("packed position_ids", {"position_ids": packed_positions(PACKED)}),
+    ],
+)
+def test_a_compiled_model_refuses_what_depends_on_values(feature, inputs):
+    model = compiled(build("llama", num_hidden_layers=1))
+    with pytest.raises(RuntimeError, match=f"^tilewright attention does not support {feature}.* in a compiled"):
+        model(input_ids=random_tokens(2, LENGTH), use_cache=False, **inputs)
+
+
+def test_autocast(device):
+    model, tokens = build("llama", device).float(), random_tokens(2, LENGTH, device)
+    eager = with_eager_attention(model)
+    exact = eager(tokens).logits
+    with torch.autocast(device.type, torch.bfloat16):
+        assert (model(tokens).logits - exact).norm() <= 2 * (eager(tokens).logits - exact).norm()
+
+
+@torch.no_grad()
+def test_replays_in_a_cuda_graph_with_other_padding(gpu):
+    model, tokens, mask = build("mistral", gpu), random_tokens(2, LENGTH, gpu), padding_mask(LENGTH, ENDS, gpu)
+
+    def pad_more():
+        mask[0, int(mask[0].argmax())] = 0
+
+    assert_replays_in_graph(lambda: [model(input_ids=tokens, attention_mask=mask, use_cache=False).logits], pad_more)
