@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import attention, fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
+from . import attention, decoding, fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
@@ -21,6 +21,7 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "hadamard": (hadamard.cases, graphs.measure),
     "ternary": (ternary.cases, graphs.measure),
     "attention": (attention.cases, harness.measure),
+    "decoding": (decoding.cases, graphs.measure),
 }
 
 

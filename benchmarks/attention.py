@@ -1,7 +1,7 @@
 """Attention forward and backward beside torch's back ends, the scheduler's alternatives, and a sweep over lengths."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright import attention_varlen_with_lse, attention_with_lse
 
+from .graphs import environment
 from .harness import DTYPES, Case, Run, log_normal_sizes
 
 
@@ -25,6 +26,8 @@ class Workload:
     left: int = -1
     packed: bool = False  # then the lengths are log-normal, with `length` as their mean
     precision: str = "bf16"
+    softcap: float = 0.0
+    portable: bool = False
 
     def lengths(self) -> list[int]:
         if not self.packed:
@@ -41,7 +44,8 @@ class Workload:
     def __str__(self) -> str:
         length = f"S={min(self.lengths())}..{max(self.lengths())}" if self.packed else f"S={self.length}"
         heads = f"Hq={self.heads[0]} Hkv={self.heads[1]} D={self.dim}"
-        return f"{self.precision} B={self.batch} {length} {heads} causal={self.causal:d} left={self.left}"
+        mask = f"causal={self.causal:d} left={self.left}" + (f" softcap={self.softcap:g}" if self.softcap else "")
+        return f"{self.precision} B={self.batch} {length} {heads} {mask}"
 
 
 WORKLOADS = {
@@ -55,6 +59,13 @@ WORKLOADS = {
     "causal-8k-d64": Workload(2, 8192, (32, 32), 64),
     "full-8k-d64": Workload(2, 8192, (32, 32), 64, causal=False),
     "packed-32k": Workload(16, 2048, (32, 8), packed=True),
+    "causal-8k-d256": Workload(2, 8192, (8, 8), 256),
+    "softcap-8k": Workload(2, 8192, softcap=50.0),
+    "softcap-8k-d256": Workload(2, 8192, (8, 8), 256, softcap=50.0),
+}
+WORKLOADS |= {
+    f"portable-{name}": replace(WORKLOADS[name], portable=True)
+    for name in ("causal-8k", "gqa-8k", "window1k-8k", "causal-8k-d64", "causal-8k-d256")
 }
 SWEEP = {
     f"sweep-{length}": Workload(max(16384 // length, 1), length, (32, 8)) for length in (256, 1024, 3000, 12000, 32768)
@@ -89,6 +100,7 @@ class Tensors:
         )
         self.sequences = (self.cu_seqlens, self.cu_seqlens, self.longest, self.longest)
         self.options: dict[str, Any] = {"causal": workload.causal, "window_size": (workload.left, -1)}
+        self.options["softcap"] = workload.softcap
 
     def ours(self) -> tuple[Tensor, Tensor]:
         q, k, v = self.qkv
@@ -147,7 +159,16 @@ def deterministically(run: Run) -> Run:
     return switched
 
 
+def on_portable_kernels(run: Run) -> Run:
+    def switched() -> list[Tensor]:
+        with environment(TILEWRIGHT_KERNELS="portable")():
+            return run()
+
+    return switched
+
+
 def make_case(workload: Workload, backward: bool, device: torch.device, in_depth: bool) -> Case:
+    """The peers have no softcap. It changes these scores by less than the check allows."""
     tensors = Tensors(workload, device, backward)
 
     def timed(forward: Callable[[], Tensor]) -> Run:
@@ -160,9 +181,12 @@ def make_case(workload: Workload, backward: bool, device: torch.device, in_depth
     if in_depth and backward:
         peers["torch flash, deterministic"] = deterministically(peers["torch flash"])
         variants = tensors.scheduled_backward()
+    ours = timed(lambda: tensors.ours()[0])
+    if workload.portable:
+        ours, variants = on_portable_kernels(ours), {name: on_portable_kernels(run) for name, run in variants.items()}
     activations = tensors.grad_out.nbytes + sum(tensor.nbytes for tensor in tensors.qkv)
     return Case(
-        ours=timed(lambda: tensors.ours()[0]),
+        ours=ours,
         peers=peers,
         precision=workload.precision,
         bytes_moved=2 * activations if backward else activations,

@@ -17,10 +17,6 @@ from tests.helpers.promises import run_python
 from tilewright import ops
 
 
-def serves_attention():
-    return not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
-
-
 def test_self_check(tmp_path):
     printed = run_python("-m", "tilewright", cwd=tmp_path)
     assert re.search(r"segment_matmul float32 training +ok", printed)
@@ -29,7 +25,7 @@ def test_self_check(tmp_path):
     assert re.search(r"mxfp8_quantize_both +ok", printed)
     assert re.search(r"rms_norm_hadamard float32 +ok", printed)
     assert re.search(r"pq2_linear bfloat16, one token +ok", printed)
-    assert bool(re.search(r"attention, causal, training +ok", printed)) == serves_attention()
+    assert re.search(r"attention, causal, training +ok", printed)
     assert printed.isascii()
 
 
@@ -90,8 +86,6 @@ def test_examples_in_the_docs(pytestconfig):
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):
-    if family == "attention" and not serves_attention():
-        pytest.skip("attention has Hopper kernels only")
     options = ["--match", match, "--rounds", 1, "--out", tmp_path]
     run_python("-m", "benchmarks", family, *options, cwd=pytestconfig.rootpath)
     rows = json.loads((tmp_path / f"{family}.json").read_text())["results"]

@@ -80,12 +80,4 @@ TW_DEVICE Storage& aligned_shared() {
 template <class Storage>
 inline constexpr int kAlignedSharedBytes = sizeof(Storage) + 1024;
 
-// The same without the slack, for a kernel that has no static shared memory.
-template <class Storage>
-TW_DEVICE Storage& whole_shared() {
-  extern __shared__ __align__(1024) char aligned_dynamic_shared[];
-  // The shuffle keeps the address in a register. The compiler would read a special register for it in every loop.
-  return *static_cast<Storage*>(__cvta_shared_to_generic(same_in_warp(shared_address(aligned_dynamic_shared))));
-}
-
 }  // namespace tilewright

@@ -6,6 +6,7 @@ using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using int64_t = long;
+using uint64_t = unsigned long;
 using uintptr_t = unsigned long;
 #else
 #include <cmath>
@@ -34,6 +35,12 @@ using uintptr_t = unsigned long;
 
 namespace tilewright {
 
+#if defined(__HIP__)
+inline constexpr bool kForAmd = true;
+#else
+inline constexpr bool kForAmd = false;
+#endif
+
 template <class T, class U>
 TW_HOST_DEVICE constexpr T ceil_div(T value, U divisor) {
   return (value + divisor - 1) / divisor;
@@ -57,6 +64,15 @@ TW_HOST_DEVICE constexpr T smaller(T a, T b) {
 template <class T>
 TW_HOST_DEVICE constexpr T larger(T a, T b) {
   return a < b ? b : a;
+}
+
+// A word with its lowest `count` bits set, from 0 to 32.
+TW_HOST_DEVICE uint32_t low_bits(int count) {
+#if defined(__CUDA_ARCH__)
+  return __funnelshift_lc(~0u, 0, count);
+#else
+  return (uint64_t{1} << count) - 1;
+#endif
 }
 
 }  // namespace tilewright

@@ -6,6 +6,7 @@
 
 #include <type_traits>
 
+#include "device/element.h"
 #include "runtime/matrix.h"
 
 namespace tilewright {
@@ -15,6 +16,10 @@ using Float16 = __half;
 
 template <class T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Of a 16-bit type.
+template <class T>
+inline constexpr Element kElementOf = std::is_same_v<T, Float16> ? Element::kFloat16 : Element::kBFloat16;
 
 // Calls body(T{}) with the element type of `dtype`.
 template <class Body>

@@ -124,16 +124,4 @@ TW_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&word
                : "memory");
 }
 
-// Two values rounded to a 16-bit type, `low` at the lower address.
-template <class T>
-TW_DEVICE uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    return pair.x | uint32_t{pair.y} << 16;
-  } else {
-    const __half2_raw pair = __floats2half2_rn(low, high);
-    return pair.x | uint32_t{pair.y} << 16;
-  }
-}
-
 }  // namespace tilewright

@@ -104,8 +104,6 @@ def decode_trials(device: torch.device) -> Iterator[Trial]:
 
 
 def attention_trials(device: torch.device) -> Iterator[Trial]:
-    if (gpu := device_info(torch.empty(0, device=device), None)) and not gpu.hopper_kernels:
-        return
     shape, dtype = ((2, 4096, 16, 128), torch.bfloat16) if device.type == "cuda" else ((1, 512, 4, 64), torch.float32)
     q, k, v, grad = (torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for _ in range(4))
 

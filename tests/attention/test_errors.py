@@ -114,29 +114,15 @@ def test_bad_bounds_on_a_gpu_give_nan(gpu, bounds):
         assert all(result.isnan().all() for result in problem.run())
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"dtype": torch.float32}, "q must be bfloat16 or float16 on a GPU, got float32"),
-        ({"dim": 136}, "q's head dimension must be at most 128 on a GPU, got 136"),
-        ({"softcap": 30.0}, "softcap must be 0 on a GPU, got 30"),
-    ],
-)
-class TestWhatOnlyTheCpuServes:
-    def test_on_a_gpu(self, gpu, changes, message):
-        with refuses(message):
-            Problem.padded(gpu, 1, 5, 5, **changes).run()
-
-    def test_in_a_plan(self, changes, message):
-        problem = Problem.padded("meta", 1, 5, 5, **changes)
-        with refuses(message):
-            tw.explain(tw.attention, problem.q, problem.k, problem.v, **problem.options, gpu=tw.H100)
+def test_float32_on_a_gpu(gpu):
+    with refuses("q must be bfloat16 or float16 on a GPU, got float32"):
+        Problem.padded(gpu, 1, 5, 5, dtype=torch.float32).run()
 
 
-def test_other_gpus_are_told(gpu, monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_KERNELS", "portable")
-    with refuses("Other GPUs are not supported yet"):
-        Problem.padded(gpu, 1, 5, 5).run()
+def test_float32_in_a_plan():
+    problem = Problem.padded("meta", 1, 5, 5, dtype=torch.float32)
+    with refuses("q must be bfloat16 or float16 on a GPU, got float32"):
+        tw.explain(tw.attention, problem.q, problem.k, problem.v, gpu=tw.H100)
 
 
 def test_tensors_on_two_devices(gpu):

@@ -15,11 +15,13 @@ LENGTHS = cumulative([700, 1, 1500, 0, 333])
 
 
 def busy_problems(gpu, mask):
-    """More items than multiprocessors: whole groups, split groups, and packed sequences."""
+    """More items than multiprocessors: whole groups, split groups, packed sequences, wide heads and decoding."""
     return [
         Problem.padded(gpu, 4, 2048, 2048, (32, 16), 128, **mask),
         Problem.padded(gpu, 2, 1500, 1800, (8, 2), 64, **mask),
         Problem.packed(gpu, LENGTHS, heads=(12, 4), dim=128, **mask),
+        Problem.padded(gpu, 2, 1100, 1100, (8, 4), 256, softcap=30.0, **mask),
+        Problem.padded(gpu, 2, 3, 9000, (8, 2), 128, **mask),
     ]
 
 
@@ -54,8 +56,9 @@ def test_gradients_keep_their_bits(gpu, mask):
         assert_repeats(lambda graph=graph, captured=captured: graph.replay() or captured, expected, 200)
 
 
-def test_without_tickets_only_the_query_gradient_varies(gpu):
-    problem = Problem.padded(gpu, 2, 4096, 4096, (8, 8), 128, deterministic=False)
+@pytest.mark.parametrize("dim", [128, 256])
+def test_without_tickets_only_the_query_gradient_varies(gpu, dim):
+    problem = Problem.padded(gpu, 2, 4096, 4096, (8, 8), dim, deterministic=False)
     runs = [problem.run() for _ in range(10)]
     assert any(not torch.equal(run[2], runs[0][2]) for run in runs)
     for run in runs:

@@ -30,7 +30,7 @@ def packed(cu_q, cu_k, heads, window, spare):
 
 
 def plans(layout, deterministic=True, descending=None, section_heads=0):
-    return HOST.attention.plan(layout, 0, deterministic, descending, section_heads, H100)
+    return HOST.attention.plan(layout, deterministic, descending, section_heads, H100)
 
 
 @cache
@@ -207,5 +207,28 @@ def test_explain():
         == 16
     )
     assert tw.explain(tw.attention, *3 * [torch.zeros(1, 1, 1, 8)])["forward"].name == "cpu"
-    with pytest.raises(RuntimeError, match="Other GPUs are not supported yet"):
-        tw.explain(tw.attention, q, q, q, gpu=tw.Gpu(80, 108, 164 * 1024))
+    on_a100 = tw.explain(tw.attention, q, q, q, gpu=tw.Gpu(80, 108, 164 * 1024))
+    assert [choice.name for choice in on_a100.values()] == ["forward_portable", "backward_portable"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "kernel", "packed_heads", "split"),
+    [
+        (1, 1, 32768, (32, 8), "decoding", 4, True),
+        (1, 1, 300, (32, 8), "decoding", 4, False),
+        (512, 1, 4096, (32, 8), "decoding", 4, False),
+        (1, 4, 8192, (142, 2), "decoding", 1, True),
+        (1, 1, 8192, (128, 1), "decoding", 64, True),
+        (1, 100, 32768, (32, 8), "decoding", 4, True),
+        (16, 100, 32768, (32, 8), "sm90", 1, False),
+        (1, 100, 100, (32, 8), "sm90", 1, False),
+    ],
+)
+def test_when_decoding_packs_and_splits(batch, queries, keys, heads, kernel, packed_heads, split):
+    plan = plans(padded(batch, queries, keys, heads))[0]
+    assert (plan["kernel"], plan["heads_per_item"], plan["splits"] > 1) == (kernel, packed_heads, split)
+    assert plan["workspace_bytes"] == split * plan["splits"] * batch * queries * heads[0] * 129 * 4
+
+
+def test_decoding_splits_only_the_window():
+    assert plans(padded(1, 1, 2**20, (32, 8), (1023, 0)))[0]["splits"] == 4

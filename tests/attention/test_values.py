@@ -24,11 +24,27 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_each_kernel_under_each_mask(device, dtype, dim, mask):
     length = 700 if device.type == "cuda" else 300
     assert_accurate(Problem.padded(device, 1, length, length, (2, 1), dim, dtype, **mask))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("softcap", "scale"), [(50.0, 0.5), (30.0, 0.01), (0.5, -0.2)])
+def test_softcap(device, dim, softcap, scale):
+    """With scores on the cap's bend, far below it, and far above."""
+    problem = Problem.padded(device, 1, 200, 330, (2, 1), dim, causal=True, softcap=softcap, softmax_scale=scale)
+    assert_accurate(problem.with_lse_gradient())
+
+
+@pytest.mark.parametrize(("softcap", "like"), [(1e300, {}), (1e-300, {"softmax_scale": 0.0})])
+def test_a_softcap_beyond_float32(device, softcap, like):
+    problem = Problem.padded(device, 1, 70, 150, softcap=softcap)
+    results = problem.run()
+    problem.options = like
+    assert_accurate(problem, results)
 
 
 def random_problem(rng, device):
@@ -46,7 +62,7 @@ def random_problem(rng, device):
     key_heads = rng.randint(1, 3 if on_gpu else 2)
     options = {
         "heads": (key_heads * rng.choice([1, 1, 2, 3, 8] if on_gpu else [1, 2, 3]), key_heads),
-        "dim": rng.choice([64, 128, 8 * rng.randint(1, 16)] if on_gpu else [8, 24, 8 * rng.randint(1, 32)]),
+        "dim": rng.choice([64, 128, 8 * rng.randint(1, 16), 8 * rng.randint(17, 32)] if on_gpu else [8, 24, 8 * rng.randint(1, 32)]),
         "dtype": rng.choice(HALVES if on_gpu else [torch.bfloat16, torch.float32, torch.float64]),
         "causal": rng.random() < 0.4,
         "window_size": (side(), side()),
@@ -54,7 +70,7 @@ def random_problem(rng, device):
     }
     if rng.random() < 0.2:
         options["softmax_scale"] = rng.choice([0.0, -0.1, 0.02, 0.3])
-    if not on_gpu and rng.random() < 0.3:
+    if rng.random() < 0.3:
         options["softcap"] = rng.choice([1.0, 30.0])
 
     count, kind = rng.randint(1, 3), rng.choice(["plain", "ranges", "packed"])
@@ -89,7 +105,7 @@ def test_several_cpu_tiles_each_way(mask):
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("heads", [(12, 12), (48, 12), (24, 6), (12, 1)], ids=str)
 def test_many_items_for_each_block(gpu, heads, dim, mask):
     """With items that take a whole group, a part of it or one head."""

@@ -98,6 +98,8 @@ struct Layout {
                    : Span{query_span(first).begin, query_span(last).end};
   }
 
+  TW_HOST_DEVICE int64_t statistics() const { return int64_t{batch} * query_heads * query_rows; }
+
   // In lse, which is [B, H, Sq].
   TW_HOST_DEVICE int64_t statistic_index(int entry, int row, int head) const {
     return (int64_t{entry} * query_heads + head) * query_rows + row;

@@ -11,35 +11,41 @@
 
 namespace tilewright::attention {
 
+enum class Kernel { kHopper, kPortable, kDecoding };
+
 // Shorter heads are padded with zeros to one of these.
-constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : 128; }
+constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
 
 // A warpgroup takes 64 queries. At 64 features the exponentials take as long as the products, and a third warpgroup
-// keeps both units busy.
-TW_HOST_DEVICE constexpr Tile forward_tile(int dim) { return {dim == 64 ? 192 : 128, 128}; }
+// keeps both units busy. At 256, shared memory holds two stages of 80 keys.
+TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int dim) { return {dim == 64 ? 192 : 128, dim == 256 ? 80 : 128}; }
 
-// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV.
-TW_HOST_DEVICE constexpr Tile backward_tile(int dim) { return {dim == 64 ? 128 : 64, 128}; }
+// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. At 256 features both
+// warpgroups take the same keys.
+TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim == 256 ? 64 : 128}; }
 
-// Throws unless a GPU kernel serves the call.
-inline void require_kernel(const Layout& layout, double softcap, const DeviceInfo& device) {
-  const auto refuse = [](const std::string& reason) { throw std::runtime_error("attention: " + reason); };
-  if (!device.hopper_kernels) {
-    refuse(
-        "on a GPU it needs the Hopper kernels: compute capability 9.0, a build for 9.0a, and TILEWRIGHT_KERNELS=auto. "
-        "Other GPUs are not supported yet");
-  }
-  if (element_bytes(layout.dtype) != 2) {
-    refuse(std::string("q must be bfloat16 or float16 on a GPU, got ") +
-           (layout.dtype == DType::kFloat32 ? "float32" : "float64"));
-  }
-  if (layout.dim > 128) {
-    refuse("q's head dimension must be at most 128 on a GPU, got " + std::to_string(layout.dim) +
-           ". Wider heads are not supported there yet");
-  }
-  if (softcap > 0) {
-    refuse("softcap must be 0 on a GPU, got " + std::to_string(softcap) + ". It is not supported there yet");
-  }
+// The other kernels' tiles fit what the smallest chips give a block: 99 KB on NVIDIA's, and 64 on AMD's.
+inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10;
+
+TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd) {
+  return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, dim == 256 ? 32 : 64};
+}
+
+TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd) {
+  if (amd) return {dim == 64 ? 64 : 32, dim == 256 ? 32 : 64};
+  return dim == 256 ? Tile{32, 64} : Tile{64, 128};
+}
+
+// Its rows are the queries times the heads of an item.
+TW_HOST_DEVICE constexpr Tile decoding_tile(int dim, bool amd) { return {64, (amd ? 4096 : 8192) / dim}; }
+
+// That many fit a multiprocessor of the H100.
+TW_HOST_DEVICE constexpr int decoding_blocks(int dim) { return dim == 256 ? 2 : 3; }
+
+inline void require_half_precision(const Layout& layout) {
+  if (element_bytes(layout.dtype) == 2) return;
+  throw std::runtime_error(std::string("attention: q must be bfloat16 or float16 on a GPU, got ") +
+                           (layout.dtype == DType::kFloat32 ? "float32" : "float64"));
 }
 
 // The most heads of `bytes` each that fit 80% of L2, as a power of two and at least one.
@@ -48,18 +54,26 @@ inline int heads_in_l2(int64_t bytes, const DeviceInfo& device) {
 }
 
 struct Plan {
+  Kernel kernel;
   int dim;
   Schedule schedule;
   int blocks;
+  int splits = 1;  // of each item's keys
 };
 
-inline Plan persistent_plan(const Layout& layout, Schedule schedule, const DeviceInfo& device) {
+// Hopper's blocks stay and take item after item. The others take one each.
+inline Plan plan_for(Kernel kernel, const Layout& layout, Schedule schedule, const DeviceInfo& device) {
   const int64_t items = schedule.count_items(layout);
   check_tile_count(items);
   schedule.items = items;
   schedule.sections.width =
       at_most(int64_t{layout.batch} * layout.query_heads / schedule.heads_per_item, schedule.sections.width);
-  return {padded_dim(layout.dim), schedule, at_most(items, device.multiprocessors)};
+  return {kernel, padded_dim(layout.dim), schedule,
+          kernel == Kernel::kHopper ? at_most(items, device.multiprocessors) : schedule.items};
+}
+
+inline Kernel training_kernel(const DeviceInfo& device) {
+  return device.hopper_kernels ? Kernel::kHopper : Kernel::kPortable;
 }
 
 // Sections would end on long items. So the last rounds are one wider section that takes the longest first.
@@ -70,8 +84,9 @@ inline int closing_width(const Layout& layout, const Schedule& schedule, int rou
 }
 
 // The longest items come first. Sections hold K and V, at 2 bytes an element.
-inline Plan forward_plan(const Layout& layout, const DeviceInfo& device) {
-  Schedule schedule{forward_tile(padded_dim(layout.dim))};
+inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
+  const int dim = padded_dim(layout.dim);
+  Schedule schedule{device.hopper_kernels ? hopper_forward_tile(dim) : portable_forward_tile(dim, device.amd)};
   schedule.descending = layout.reach.right <= layout.reach.left;
   int64_t head_bytes = int64_t{layout.max_keys} * layout.dim * 4;
   if (schedule.descending && !layout.packed()) {
@@ -81,7 +96,46 @@ inline Plan forward_plan(const Layout& layout, const DeviceInfo& device) {
     head_bytes *= 4;
   }
   schedule.sections.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
-  return persistent_plan(layout, schedule, device);
+  return plan_for(training_kernel(device), layout, schedule, device);
+}
+
+// The most keys that `queries` neighbouring queries see.
+inline int keys_in_reach(const Layout& layout, int queries) {
+  return smaller(layout.max_keys, layout.reach.left + smaller(layout.reach.right, layout.max_queries) + queries);
+}
+
+// An item takes as many heads of a group as its rows hold, so that they share one reading of K and V.
+inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
+  const int dim = padded_dim(layout.dim);
+  Schedule schedule{decoding_tile(dim, device.amd)};
+  schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
+  while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
+  schedule.tile.queries /= schedule.heads_per_item;
+  schedule.sections.width = INT32_MAX;
+  Plan plan = plan_for(Kernel::kDecoding, layout, schedule, device);
+
+  // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
+  constexpr int kFewestKeys = 256, kLongKeys = 2048, kRounds = 4;
+  const int room = device.multiprocessors * decoding_blocks(dim), items = plan.schedule.items;
+  const int keys = keys_in_reach(layout, schedule.tile.queries);
+  const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));
+  plan.splits = larger(smaller(wanted, keys / kFewestKeys), 1);
+  plan.blocks *= plan.splits;
+  return plan;
+}
+
+// Decoding is for queries that would leave most of a tile empty, or most of the GPU idle over long keys.
+inline Plan forward_plan(const Layout& layout, const DeviceInfo& device) {
+  if (layout.max_queries <= 32) return decoding_plan(layout, device);
+  const Plan plan = training_plan(layout, device);
+  const bool idle = layout.max_queries <= 128 && keys_in_reach(layout, layout.max_queries) >= 2048 &&
+                    plan.schedule.items <= device.multiprocessors / 2;
+  return idle ? decoding_plan(layout, device) : plan;
+}
+
+// Each split leaves an output and an lse in float32.
+inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
+  return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.dim + 1) * 4 : 0;
 }
 
 // Sums in float32 are kept, and sent, in slabs of so many features.
@@ -105,7 +159,9 @@ struct BackwardPlan : Plan {
 };
 
 inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
-  Schedule schedule{backward_tile(padded_dim(layout.dim)), true, layout.group()};
+  const int dim = padded_dim(layout.dim);
+  const Tile tile = device.hopper_kernels ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd);
+  Schedule schedule{tile, true, layout.group()};
   const Reach reach = layout.reach;
   const bool masked = reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
   const bool first_is_longest = masked && reach.right < reach.left;
@@ -138,13 +194,13 @@ inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& o
 
 inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
   BackwardPlan plan{};
-  static_cast<Plan&>(plan) = persistent_plan(layout, backward_schedule(layout, options, device), device);
+  static_cast<Plan&>(plan) = plan_for(training_kernel(device), layout, backward_schedule(layout, options, device), device);
   const Tile tile = plan.schedule.tile;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
   plan.query_counters = CounterIndex::for_queries(layout, tile);
   plan.key_counters = CounterIndex::for_keys(layout, tile);
-  plan.statistics = query_heads * layout.query_rows;
+  plan.statistics = layout.statistics();
   plan.query_sums = plan.statistics * plan.dim;
   plan.query_tickets = options.deterministic ? query_heads * plan.query_counters.slots : 0;
   if (plan.parts > 1) {

@@ -26,24 +26,41 @@ Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu&
   return workspace;
 }
 
+Partials make_partials(const Layout& layout, const Plan& plan, Gpu& gpu) {
+  if (plan.splits == 1) return {1, nullptr, nullptr};
+  float* const out = static_cast<float*>(gpu.scratch(forward_workspace_bytes(layout, plan)));
+  return {plan.splits, out, out + layout.statistics() * plan.splits * layout.dim};
+}
+
+void launch_items(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
+#if TILEWRIGHT_HOPPER
+  if (plan.kernel == Kernel::kHopper) {
+    return (plan.dim == 256 ? launch_backward_wide_sm90 : launch_backward_sm90)(problem, plan, workspace, gpu);
+  }
+#endif
+  launch_backward(problem, plan, workspace, gpu);
+}
+
 }  // namespace
 
 void run_on_gpu(const Forward& problem, Gpu& gpu) {
-  require_kernel(problem.layout, problem.softcap, gpu.info);
-#if TILEWRIGHT_HOPPER
+  require_half_precision(problem.layout);
   const Plan plan = forward_plan(problem.layout, gpu.info);
-  launch_forward_sm90(problem, plan, check_bounds(problem, gpu), gpu);
+  const uint32_t* const bounds_valid = check_bounds(problem, gpu);
+#if TILEWRIGHT_HOPPER
+  if (plan.kernel == Kernel::kHopper) return launch_forward_sm90(problem, plan, bounds_valid, gpu);
 #endif
+  const Partials partials = make_partials(problem.layout, plan, gpu);
+  launch_forward(problem, plan, partials, bounds_valid, gpu);
+  if (plan.splits > 1) merge_splits(problem, partials, bounds_valid, gpu);
 }
 
 void run_on_gpu(const Backward& problem, Gpu& gpu) {
-  require_kernel(problem.layout, problem.softcap, gpu.info);
+  require_half_precision(problem.layout);
   const BackwardPlan plan = backward_plan(problem.layout, problem.options, gpu.info);
   const Workspace workspace = make_workspace(problem, plan, gpu);
   prepare_statistics(problem, workspace, gpu);
-#if TILEWRIGHT_HOPPER
-  launch_backward_sm90(problem, plan, workspace, gpu);
-#endif
+  launch_items(problem, plan, workspace, gpu);
   convert_sums(problem, plan, workspace, gpu);
 }
 

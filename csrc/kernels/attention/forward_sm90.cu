@@ -6,37 +6,41 @@
 #include "device/work_queue_sm90.cuh"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/attention/strips.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
 
+#ifndef TW_WIDE_TURNS
+#define TW_WIDE_TURNS 1
+#endif
 namespace tilewright::attention {
 namespace {
 
 template <class T, int kDim>
 struct ForwardKernel {
-  static constexpr int kQueries = forward_tile(kDim).queries, kKeys = forward_tile(kDim).keys;
+  static constexpr int kQueries = hopper_forward_tile(kDim).queries, kKeys = hopper_forward_tile(kDim).keys;
   static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
-  // Two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
-  static constexpr bool kQueriesInRegisters = kGroups == 2, kTurns = kGroups > 2;
-  static constexpr int kQueryStages = kQueriesInRegisters ? 1 : 2;
-  static constexpr int kKeyStages = kDim == 64 ? 4 : 3, kValueStages = kDim == 64 ? 4 : 2;
+  // At 256 features the output fills the registers, and K and V the shared memory. It leaves straight from registers.
+  static constexpr bool kWide = kDim == 256;
+  // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
+  static constexpr bool kQueriesInRegisters = kDim == 128, kTurns = kGroups > 2 || (kWide && TW_WIDE_TURNS);
+  static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
+  static constexpr int kKeyStages = kDim == 64 ? 4 : kWide ? 2 : 3, kValueStages = kDim == 64 ? 4 : 2;
 
   struct Parameters {
     HeadsMap<kQueries> q;
     HeadsMap<kKeys> k, v;
-    HeadsMap<kWarpRows> out;
+    HeadsMap<kFragment> out;
     Layout layout;
     Schedule schedule;
     float* lse;
-    // The running maximum needs a positive scale. Scores are multiplied by the true one's sign, unless that is 1.
-    float log2_scale;
-    int sign;
+    Scoring scoring;
     const uint32_t* bounds_valid;
     uint32_t* claimed;
   };
 
   struct Shared {
-    SharedTile<kQueries, kDim> q[kQueryStages], out;
+    SharedTile<kQueries, kDim> q[kQueryStages + !kWide];  // and after the stages, the output
     SharedTile<kKeys, kDim> k[kKeyStages], v[kValueStages];
     RingBarriers<kQueryStages> q_ring;
     RingBarriers<kKeyStages> k_ring;
@@ -62,8 +66,9 @@ struct ForwardKernel {
   TW_DEVICE static void load_queries(const Parameters& call, Shared& shared) {
     RingPosition in_queue, at;
     for (Item item; !(item = shared.queue.template receive<false>(in_queue)).is_end(); at.advance(kQueryStages)) {
-      Barrier& loaded = shared.q_ring.begin_loads(at, shared.q[0].kBytes);
-      call.q.load(shared.q[at.stage], query_rows(item.sequence, item.head, item.block * kQueries), loaded);
+      const HeadRows rows = query_rows(item.sequence, item.head, item.block * kQueries);
+      if (kWide) call.q.template prefetch<kDim>(rows);  // the only stage is in use until the item's last block
+      call.q.load(shared.q[at.stage], rows, shared.q_ring.begin_loads(at, shared.q[0].kBytes));
     }
   }
 
@@ -83,7 +88,7 @@ struct ForwardKernel {
   class Consumer {
    public:
     TW_DEVICE Consumer(const Parameters& call, Shared& shared, int warp)
-        : call_(call), shared_(shared), group_(warp / 4), warp_row_(warp * kWarpRows) {}
+        : call_(call), shared_(shared), group_(warp / 4), warp_row_(warp * kFragment) {}
 
     TW_DEVICE void run() {
       if (!begin_item()) return;
@@ -181,12 +186,11 @@ struct ForwardKernel {
         q_at_.advance(kQueryStages);
       }
       const Mask mask{queries_, keys_, call_.layout.reach};
-      if (call_.sign != 1 || !mask.shows_all({query_, query_ + kWarpRows}, {key_, key_ + kKeys})) {
-        if (call_.sign != 1) scale_rows(scores_, {float(call_.sign), float(call_.sign)});
-        const int row = query_ + threadIdx.x % 32 / 4;
-        hide_outside(scores_, {mask.keys_of({row, row + 1}), mask.keys_of({row + 8, row + 9})}, key_, -INFINITY);
+      if (!call_.scoring.plain() || !mask.shows_all({query_, query_ + kFragment}, {key_, key_ + kKeys})) {
+        apply_inner(scores_, call_.scoring);
+        hide_outside(scores_, [&](int row) { return mask.keys_of({query_ + row, query_ + row + 1}); }, key_, -INFINITY);
       }
-      softmax_.absorb(scores_, call_.log2_scale, rescale);
+      softmax_.absorb(scores_, call_.scoring.outer, rescale);
       pin_registers<kKeys / 2>(scores_);
       key_ += kKeys;
     }
@@ -217,16 +221,20 @@ struct ForwardKernel {
       float factor[2], lse[2];
       softmax.finish(factor, lse);
       scale_rows(sums_, factor);
-      uint32_t rounded[kDim / kStepDepth][4];
-      round_to_fragments<T>(sums_, rounded);
-      wait_for_box_stores<0>();
-      __syncwarp();
-      shared_.out.store(rounded, warp_row_);
-      fence_for_async_readers();
-      __syncwarp();
-      if (cute::elect_one_sync()) call_.out.store(shared_.out, warp_row_, rows);
+      if constexpr (kWide) {
+        store_strip<T>(sums_, call_.out.tensor(), rows, 0, 0, call_.layout.dim);
+      } else {
+        Rounded rounded[kDim / kFragment];
+        round_to_fragments<T>(sums_, rounded);
+        wait_for_box_stores<0>();
+        __syncwarp();
+        shared_.q[kQueryStages].store(rounded, warp_row_);
+        fence_for_async_readers();
+        __syncwarp();
+        if (cute::elect_one_sync()) call_.out.store(shared_.q[kQueryStages], warp_row_, rows);
+      }
       const int row = lane / 4 + lane % 4 * 8;
-      if (row < smaller(rows.count, kWarpRows)) {
+      if (row < smaller(rows.count, kFragment)) {
         call_.lse[call_.layout.statistic_index(rows.batch, rows.first + row, rows.head)] = lane % 4 ? lse[1] : lse[0];
       }
       __syncwarp();
@@ -241,9 +249,9 @@ struct ForwardKernel {
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
     RunningSoftmax softmax_;
-    uint32_t query_fragments_[kDim / kStepDepth][4];
+    uint32_t query_fragments_[kDim / kFragment][4];
     float scores_[kKeys / 2];
-    uint32_t weights_[kKeys / kStepDepth][4];
+    uint32_t weights_[kKeys / kFragment][4];
     float sums_[kDim / 2];
   };
 };
@@ -251,7 +259,7 @@ struct ForwardKernel {
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, 1)
     forward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
-  auto& shared = whole_shared<typename Kernel::Shared>();
+  auto& shared = block_shared<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
     shared.q_ring.initialise(Kernel::kWarps);
     shared.k_ring.initialise(Kernel::kWarps);
@@ -275,9 +283,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
 }
 
 template <class Kernel>
-void launch_forward(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
+void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   const Layout& layout = problem.layout;
-  const float scale = log2_scale(problem.scale);
   uint32_t* const claimed = claim_counter(plan.schedule.items, plan.blocks, gpu);
   const typename Kernel::Parameters call{{problem.q, layout},
                                          {problem.k, layout},
@@ -286,9 +293,8 @@ void launch_forward(const Forward& problem, const Plan& plan, const uint32_t* bo
                                          layout,
                                          plan.schedule,
                                          static_cast<float*>(problem.lse),
-                                         scale == 0 ? 1 : std::abs(scale),
-                                         (scale > 0) - (scale < 0),
-                                         bounds_valid,
+                                         Scoring::of(problem.scale, problem.softcap).for_maximum(),
+bounds_valid,
                                          claimed};
   launch<forward_sm90<Kernel>>(
       gpu, {dim3(plan.blocks), Kernel::kThreads, sizeof(typename Kernel::Shared), 1, claimed != nullptr}, call);
@@ -298,7 +304,7 @@ void launch_forward(const Forward& problem, const Plan& plan, const uint32_t* bo
 
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
-    launch_forward<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu);
+    launch_kernel<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu);
   });
 }
 

@@ -1,10 +1,11 @@
 // What dispatch.cu launches.
 #pragma once
 
-#include <numbers>
-
+#include "device/numeric.cuh"
 #include "kernels/attention/config.h"
+#include "kernels/attention/scoring.h"
 #include "runtime/launch.cuh"
+#include "runtime/with_constant.h"
 
 namespace tilewright::attention {
 
@@ -14,8 +15,12 @@ namespace tilewright::attention {
 const uint32_t* check_bounds(const Forward& problem, Gpu& gpu);
 const uint32_t* check_bounds(const Backward& problem, Gpu& gpu);
 
-// Both passes take exponentials in base 2.
-inline float log2_scale(double scale) { return scale * std::numbers::log2e; }
+// What the splits of decoding leave to be merged: [B, H, Sq, splits, D] and [B, H, Sq, splits].
+struct Partials {
+  int splits;
+  float* out;
+  float* lse;
+};
 
 // A gradient in float32, before its scale: [slab, B, H, S, 64], where slab i has the features from 64 * i on.
 struct Sums {
@@ -49,7 +54,27 @@ void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu
 // Scales and rounds every gradient that has Sums.
 void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 
+void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
+                    Gpu& gpu);
+void merge_splits(const Forward& problem, const Partials& partials, const uint32_t* bounds_valid, Gpu& gpu);
+void launch_backward(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu);
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+
+// Calls body.template operator()<T>().
+template <class Body>
+void with_half_type(DType dtype, Body&& body) {
+  dtype == DType::kFloat16 ? body.template operator()<Float16>() : body.template operator()<BFloat16>();
+}
+
+// Calls body.template operator()<T, kDim>().
+template <class Body>
+void with_type_and_dim(DType dtype, int dim, Body&& body) {
+  with_constant<64, 128, 256>(dim, [&]<int kDim>() {
+    with_half_type(dtype, [&]<class T>() { body.template operator()<T, kDim>(); });
+  });
+}
 
 }  // namespace tilewright::attention

@@ -103,25 +103,18 @@ LaunchShape launch_shape(const Sums& sums) {
   return early_launch(ceil_div(sums.slab_stride / kSlabCols, kThreads / kLanes), kThreads);
 }
 
-template <class Body>
-void with_element(DType dtype, Body&& body) {
-  with_constant<Element::kBFloat16, Element::kFloat16>(
-      dtype == DType::kFloat16 ? Element::kFloat16 : Element::kBFloat16, body);
-}
-
 }  // namespace
 
 void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu) {
   LaunchShape shape = launch_shape(workspace.query_sums);
   shape.starts_early = false;
-  with_element(problem.layout.dtype,
-               [&]<Element kElement>() { launch<prepare<kElement>>(gpu, shape, problem, workspace); });
+  with_half_type(problem.layout.dtype, [&]<class T>() { launch<prepare<kElementOf<T>>>(gpu, shape, problem, workspace); });
 }
 
 void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
   const auto run = [&](const Conversion& job) {
-    with_element(problem.layout.dtype, [&]<Element kElement>() {
-      launch<convert<kElement>>(gpu, launch_shape(job.sums), problem.layout, job, workspace.bounds_valid);
+    with_half_type(problem.layout.dtype, [&]<class T>() {
+      launch<convert<kElementOf<T>>>(gpu, launch_shape(job.sums), problem.layout, job, workspace.bounds_valid);
     });
   };
   const float scale = problem.scale;

@@ -1,30 +1,45 @@
-// The mask and the running softmax, on scores as the tensor cores leave them: a thread has two rows, and its element
-// 4 * j + 2 * h + e is column 8 * j + 2 * (lane % 4) + e of row h.
+// The mask, the softmax and its gradient, on a warp's strip of scores as the matrix units leave it.
 #pragma once
 
-#include "device/activation.h"
-#include "device/reduce.cuh"
+#include "device/fragments.cuh"
 #include "kernels/attention/mask.h"
+#include "kernels/attention/scoring.h"
 
 namespace tilewright::attention {
 
-// Replaces what lies outside each row's span. The tile's first column is `first_col` of the sequence.
-template <int kCount>
-TW_DEVICE void hide_outside(float (&values)[kCount], const Span (&spans)[2], int first_col, float hidden) {
+using Lanes = FragmentLayout;
+
+// Replaces what lies outside span_of(row) in each row of the strip, whose first column is `first_col` of the sequence.
+template <int kCount, class SpanOf>
+TW_DEVICE void hide_outside(float (&values)[kCount], SpanOf&& span_of, int first_col, float hidden) {
+  constexpr int kOwnCols = kCount / Lanes::kRows;
+  static_assert(kOwnCols <= 32);
+  // A bit stands for each of this lane's columns, so each element costs one selection.
+  const auto columns_below = [&](int col) {
+    const int own = smaller(larger(col - first_col, 0), kOwnCols * Lanes::kPeers) - Lanes::first_col() + Lanes::kPeriod;
+    const int count = own / Lanes::kPeriod * Lanes::kRun + smaller(own % Lanes::kPeriod, Lanes::kRun) - Lanes::kRun;
+    return low_bits(count);
+  };
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    // Bit 2 * j + e stands for this thread's column 8 * j + e, so each element costs one selection.
-    const auto columns_below = [&](int col) {
-      const int own = smaller(larger(col - first_col, 0), 2 * kCount) - int(threadIdx.x % 4) * 2 + 8;
-      const int count = own / 8 * 2 + smaller(own % 8, 2) - 2;
-      return __funnelshift_lc(~0u, 0, count);
-    };
-    const uint32_t shown = columns_below(spans[half].end) & ~columns_below(spans[half].begin);
+  for (int row = 0; row < Lanes::kRows; ++row) {
+    const Span span = span_of(Lanes::row(row));
+    const uint32_t shown = columns_below(span.end) & ~columns_below(span.begin);
 #pragma unroll
-    for (int bit = 0; bit < kCount / 2; ++bit) {
-      float& value = values[bit / 2 * 4 + 2 * half + bit % 2];
+    for (int bit = 0; bit < kOwnCols; ++bit) {
+      float& value = values[Lanes::index(row, bit)];
       value = shown >> bit & 1 ? value : hidden;
     }
+  }
+}
+
+// Leaves to the softmax only the factor `outer`.
+template <int kCount>
+TW_DEVICE void apply_inner(float (&products)[kCount], const Scoring& scoring) {
+  if (scoring.capped) {
+#pragma unroll
+    for (float& product : products) product = scoring.tanh_of(product);
+  } else if (scoring.inner != 1) {
+    scale_all(products, scoring.inner);
   }
 }
 
@@ -33,52 +48,98 @@ TW_DEVICE void hide_outside(float (&values)[kCount], const Span (&spans)[2], int
 struct RunningSoftmax {
   static constexpr float kHeadroom = 8;
 
-  float reference[2] = {-INFINITY, -INFINITY};
-  float total[2] = {0, 0};  // of this thread's columns
+  PerRow reference;
+  PerRow total = {};  // of this lane's columns
+
+  TW_DEVICE RunningSoftmax() {
+#pragma unroll
+    for (float& value : reference) value = -INFINITY;
+  }
 
   // Turns scores into weights, and gives what the sums so far must be multiplied by. `scale` is positive.
   template <int kCount>
-  TW_DEVICE void absorb(float (&scores)[kCount], float scale, float (&rescale)[2]) {
-    float offset[2];
+  TW_DEVICE void absorb(float (&scores)[kCount], float scale, PerRow& rescale) {
+    PerRow offset;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = scores[2 * half], odd = scores[2 * half + 1];
+    for (int row = 0; row < Lanes::kRows; ++row) {
+      float even = scores[Lanes::index(row, 0)], odd = scores[Lanes::index(row, 1)];
 #pragma unroll
-      for (int index = 4 + 2 * half; index < kCount; index += 4) {
-        even = fmaxf(even, scores[index]);
-        odd = fmaxf(odd, scores[index + 1]);
+      for (int col = 2; col < kCount / Lanes::kRows; col += 2) {
+        even = fmaxf(even, scores[Lanes::index(row, col)]);
+        odd = fmaxf(odd, scores[Lanes::index(row, col + 1)]);
       }
-      float peak = fmaxf(even, odd);
-      peak = fmaxf(peak, from_other_lane(peak, 1));
-      peak = fmaxf(peak, from_other_lane(peak, 2)) * scale;
-      const bool outgrown = peak > reference[half] + kHeadroom;
-      rescale[half] = outgrown ? math::exp2(reference[half] - peak) : 1;
-      reference[half] = outgrown ? peak : reference[half];
-      offset[half] = reference[half] == -INFINITY ? 0 : -reference[half];
-      total[half] *= rescale[half];
+      const float peak = Lanes::over_row(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); }) * scale;
+      const bool outgrown = peak > reference[row] + kHeadroom;
+      rescale[row] = outgrown ? math::exp2(reference[row] - peak) : 1;
+      reference[row] = outgrown ? peak : reference[row];
+      offset[row] = reference[row] == -INFINITY ? 0 : -reference[row];
+      total[row] *= rescale[row];
     }
 #pragma unroll
     for (int index = 0; index < kCount; ++index) {
-      scores[index] = math::exp2(math::multiply_add(scores[index], scale, offset[index / 2 % 2]));
-      total[index / 2 % 2] += scores[index];
+      scores[index] = math::exp2(math::multiply_add(scores[index], scale, offset[Lanes::own_row(index)]));
+      total[Lanes::own_row(index)] += scores[index];
     }
   }
 
   // The whole warp calls this. A row without keys gets a factor of 0 and an lse of -inf.
-  TW_DEVICE void finish(float (&factor)[2], float (&lse)[2]) const {
+  TW_DEVICE void finish(PerRow& factor, PerRow& lse) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = sum_over_lanes<4>(total[half]);
-      factor[half] = sum == 0 ? 0 : math::reciprocal(sum);
-      lse[half] = (reference[half] + __log2f(sum)) * (1 / math::kLog2E);
+    for (int row = 0; row < Lanes::kRows; ++row) {
+      const float sum = Lanes::over_row(total[row], [](float a, float b) { return a + b; });
+      factor[row] = sum == 0 ? 0 : math::reciprocal(sum);
+      lse[row] = (reference[row] + __log2f(sum)) * (1 / math::kLog2E);
     }
   }
 };
 
-template <int kCount>
-TW_DEVICE void scale_rows(float (&values)[kCount], const float (&factor)[2]) {
+// In the backward pass a strip's rows are keys and its columns queries, each with a statistic in shared memory. This
+// sets each value to change(value, its query's statistic).
+template <int kCount, class Change>
+TW_DEVICE void with_statistics(float (&values)[kCount], const float* statistics, Change&& change) {
+  using Run = Vector<float, Lanes::kRun>;
 #pragma unroll
-  for (int index = 0; index < kCount; ++index) values[index] *= factor[index / 2 % 2];
+  for (int run = 0; run < kCount / Lanes::kRows / Lanes::kRun; ++run) {
+    const Run loaded = reinterpret_cast<const Run*>(statistics)[Lanes::kPeers * run + Lanes::peer()];
+#pragma unroll
+    for (int index = 0; index < Lanes::kRows * Lanes::kRun; ++index) {
+      float& value = values[Lanes::index(0, run * Lanes::kRun) + index];
+      value = change(value, loaded.values[index % Lanes::kRun]);
+    }
+  }
+}
+
+// Turns scores into the forward pass's weights. `query` and `key` are where the strip starts in its sequence.
+template <int kCount>
+TW_DEVICE void restore_weights(float (&scores)[kCount], const float* log2_totals, float scale, const Mask& mask,
+                               int query, int key) {
+  with_statistics(scores, log2_totals, [&](float score, float log2_total) {
+    return math::exp2(math::multiply_add(score, scale, -log2_total));
+  });
+  if (!mask.shows_all({query, query + kCount / Lanes::kValues * kFragment}, {key, key + kFragment})) {
+    hide_outside(scores, [&](int row) { return mask.queries_of({key + row, key + row + 1}); }, query, 0);
+  }
+}
+
+template <int kCount>
+TW_DEVICE void subtract_deltas(float (&grads)[kCount], const float* deltas) {
+  with_statistics(grads, deltas, [](float grad, float delta) { return grad - delta; });
+}
+
+// Applies the cap, and multiplies `grads` by its slope.
+template <int kCount>
+TW_DEVICE void cap_with_slopes(float (&products)[kCount], float (&grads)[kCount], const Scoring& scoring) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    const float capped = products[index] = scoring.tanh_of(products[index]);
+    grads[index] *= math::multiply_add(capped, -capped, 1);
+  }
+}
+
+template <int kCount>
+TW_DEVICE void multiply_each(float (&values)[kCount], const float (&factors)[kCount]) {
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) values[index] *= factors[index];
 }
 
 }  // namespace tilewright::attention

@@ -1,26 +1,26 @@
 // Tiles of 16-bit rows in shared memory: how they get there and back, and their products.
 #pragma once
 
+#include "device/swizzled_tile.cuh"
 #include "device/tma_sm90.cuh"
 #include "device/wgmma_sm90.cuh"
 #include "kernels/attention/attention.h"
-#include "runtime/with_constant.h"
 
 namespace tilewright::attention {
 
-inline constexpr int kBoxCols = 64, kGroupRows = 64, kWarpRows = 16, kStepDepth = 16;
+inline constexpr int kGroupRows = 64;
 
-// Swizzled boxes of 64 columns, one after the other.
 template <int kRows, int kCols>
-struct alignas(1024) SharedTile {
-  static constexpr int kBoxes = kCols / kBoxCols, kBoxBytes = kRows * 128, kBytes = kBoxes * kBoxBytes;
-
-  char boxes[kBoxes][kBoxBytes];
+struct SharedTile : SwizzledTile<kRows, kCols> {
+  using SwizzledTile<kRows, kCols>::kBoxBytes;
 
   // For a product along the columns, or if kTransposed, along the rows.
   template <bool kTransposed>
   TW_DEVICE SharedOperand<kTransposed> operand(int row = 0, int box = 0) const {
-    return SharedOperand<kTransposed>(shared_address(this), kBoxBytes).shifted(box * kBoxBytes + row * 128);
+    SharedOperand<kTransposed> first(shared_address(this), kBoxBytes);
+    // Keeps the compiler from computing every descriptor of so wide a tile ahead of the loop, and spilling them.
+    if constexpr (kCols == 256) asm volatile("" : "+r"(first.low_word));
+    return first.shifted(box * kBoxBytes + row * 128);
   }
 
   // This lane's address for the 16 x 16 elements at a row and a step along the columns.
@@ -30,25 +30,17 @@ struct alignas(1024) SharedTile {
   }
 
   // A warp's 16 rows.
-  TW_DEVICE void load(uint32_t (&fragments)[kCols / kStepDepth][4], int row) const {
+  TW_DEVICE void load(uint32_t (&fragments)[kCols / kFragment][4], int row) const {
 #pragma unroll
-    for (int step = 0; step < kCols / kStepDepth; ++step)
+    for (int step = 0; step < kCols / kFragment; ++step)
       load_matrices<false>(fragments[step], fragment_address(row, step));
   }
 
-  TW_DEVICE void store(const uint32_t (&fragments)[kCols / kStepDepth][4], int row) {
+  TW_DEVICE void store(const uint32_t (&fragments)[kCols / kFragment][4], int row) {
 #pragma unroll
-    for (int step = 0; step < kCols / kStepDepth; ++step) store_matrices(fragment_address(row, step), fragments[step]);
+    for (int step = 0; step < kCols / kFragment; ++step) store_matrices(fragment_address(row, step), fragments[step]);
   }
 };
-
-// Rounds a product's result into the left operand of the next.
-template <class T, int kSteps>
-TW_DEVICE void round_to_fragments(const float (&sums)[8 * kSteps], uint32_t (&fragments)[kSteps][4]) {
-#pragma unroll
-  for (int word = 0; word < 4 * kSteps; ++word)
-    fragments[word / 4][word % 4] = pack_pair<T>(sums[2 * word], sums[2 * word + 1]);
-}
 
 // Starts sums = a[row : row + 64] @ b.T.
 template <class T, int kRows, int kCols, int kDepth>
@@ -56,7 +48,7 @@ TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const SharedTile<kRo
                                   const SharedTile<kCols, kDepth>& b) {
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kStepDepth; ++step) {
+  for (int step = 0; step < kDepth / kFragment; ++step) {
     wgmma<T, kCols>(sums, a.template operand<false>(row, step / 4), b.template operand<false>(0, step / 4), step % 4,
                     step > 0);
   }
@@ -65,11 +57,11 @@ TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const SharedTile<kRo
 
 // The same with a's rows in registers.
 template <class T, int kCols, int kDepth>
-TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const uint32_t (&a)[kDepth / kStepDepth][4],
+TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const uint32_t (&a)[kDepth / kFragment][4],
                                   const SharedTile<kCols, kDepth>& b) {
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kStepDepth; ++step) {
+  for (int step = 0; step < kDepth / kFragment; ++step) {
     wgmma<T, kCols>(sums, a[step], b.template operand<false>(0, step / 4), step % 4, step > 0);
   }
   wgmma_commit();
@@ -77,14 +69,14 @@ TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const uint32_t (&a)[
 
 // Starts sums += a @ b, or without `accumulate`, sums = a @ b.
 template <class T, int kDepth, int kCols>
-TW_DEVICE void start_weighted_sums(float (&sums)[kCols / 2], uint32_t (&a)[kDepth / kStepDepth][4],
+TW_DEVICE void start_weighted_sums(float (&sums)[kCols / 2], uint32_t (&a)[kDepth / kFragment][4],
                                    const SharedTile<kDepth, kCols>& b, bool accumulate = true) {
   pin_registers<kCols / 2>(sums);
 #pragma unroll
-  for (int step = 0; step < kDepth / kStepDepth; ++step) pin_registers<4>(a[step]);
+  for (int step = 0; step < kDepth / kFragment; ++step) pin_registers<4>(a[step]);
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kStepDepth; ++step) {
+  for (int step = 0; step < kDepth / kFragment; ++step) {
     wgmma<T, kCols>(sums, a[step], b.template operand<true>(), step, accumulate || step > 0);
   }
   wgmma_commit();
@@ -97,6 +89,8 @@ class HeadsMap {
   HeadsMap(const Heads& tensor, const Layout& layout)
       : map_(TensorMap::floating({tensor.data, layout.dtype, kRows, layout.dim, tensor.row_stride / 2, 1})),
         tensor_(tensor) {}
+
+  TW_DEVICE const Heads& tensor() const { return tensor_; }
 
   template <int kDim>
   TW_DEVICE void load(SharedTile<kRows, kDim>& tile, const HeadRows& rows, Barrier& barrier) const {
@@ -125,13 +119,5 @@ class HeadsMap {
   TensorMap map_;
   Heads tensor_;
 };
-
-// Calls body.template operator()<T, kDim>().
-template <class Body>
-void with_type_and_dim(DType dtype, int dim, Body&& body) {
-  with_constant<64, 128>(dim, [&]<int kDim>() {
-    dtype == DType::kFloat16 ? body.template operator()<Float16, kDim>() : body.template operator()<BFloat16, kDim>();
-  });
-}
 
 }  // namespace tilewright::attention

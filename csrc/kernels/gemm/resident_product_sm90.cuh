@@ -132,7 +132,7 @@ class ResidentProduct {
           if constexpr (sizeof(T) == 4) {
             return __float_as_uint(sum_at(block, half, index));
           } else {
-            return pack_pair<T>(sum_at(block, half, 2 * index), sum_at(block, half, 2 * index + 1));
+            return narrow_pair<kElementOf<T>>(sum_at(block, half, 2 * index), sum_at(block, half, 2 * index + 1));
           }
         };
         if (row + 8 * half < out.rows && 4 * kPerUnit * block < cols_left) {

@@ -87,7 +87,7 @@ struct StreamOutput {
 #pragma unroll
         for (int word = 0; word < 4; ++word) {
           const float* pair = sums + (row + line) / 2 + 2 * word;
-          words[word] = pack_pair<T>(convert(pair[0], word % 2), convert(pair[1], word % 2));
+          words[word] = narrow_pair<kElementOf<T>>(convert(pair[0], word % 2), convert(pair[1], word % 2));
         }
         store_matrices_transposed(
             shared_address(box) + swizzled(line + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), words);

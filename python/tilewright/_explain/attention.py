@@ -35,16 +35,17 @@ def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs
         return Explanation(forward=KernelChoice("cpu"), backward=KernelChoice("cpu"))
 
     layout = _layout(function.__name__, given)
-    plans = host_module().attention.plan(layout, given["softcap"], given["deterministic"], None, 0, device)
+    plans = host_module().attention.plan(layout, given["deterministic"], None, 0, device)
     return Explanation(
         {
             name: KernelChoice(
-                f"{name}_sm90",
+                f"{name}_{plan['kernel']}",
                 dtype_name(q.dtype),
                 plan["tile"],
                 plan["blocks"],
                 plan["workspace_bytes"],
                 section_heads=plan["section_width"] * plan["heads_per_item"],
+                splits=plan["splits"],
             )
             for name, plan in zip(("forward", "backward"), plans, strict=True)
         }

@@ -36,6 +36,7 @@ class KernelChoice:
     halo: bool = False  # whether tiles overlap, so as to write whole sectors
     estimated_us: float | None = None
     section_heads: int | None = None  # the query heads whose tiles run together, so as to share L2
+    splits: int = 1  # the blocks that share one tile's keys
 
     def __str__(self) -> str:
         if self.tile is None:
@@ -47,6 +48,8 @@ class KernelChoice:
             parts.append("accesses " + "/".join("any" if width == 1 else str(width) for width in self.access_bytes))
         if self.section_heads:
             parts.append(f"heads in sections of {self.section_heads}")
+        if self.splits > 1:
+            parts.append(f"keys in {self.splits} splits")
         if self.estimated_us:
             parts.append(f"about {self.estimated_us:.1f} us")
         return ", ".join(parts)

@@ -28,14 +28,14 @@ def attention(
 
     Args:
         q: ``[B, Sq, Hq, D]``, in bfloat16 or float16; on the CPU also float32 or float64. ``D`` is a multiple of 8,
-            up to 128 on a GPU and 256 on the CPU.
+            up to 256.
         k: ``[B, Sk, Hkv, D]``. Query head ``h`` reads key head ``h // (Hq / Hkv)``.
         v: Like ``k``.
         softmax_scale: ``D ** -0.5`` by default.
         causal: Sets the window's right side to 0.
         window_size: ``(left, right)``. Query ``i`` sees the keys from ``left`` before to ``right`` after key
             ``i + Sk - Sq``. A negative side has no bound.
-        softcap: If positive, a score becomes ``softcap * tanh(score / softcap)``. On the CPU only.
+        softcap: If positive, a score becomes ``softcap * tanh(score / softcap)``.
         deterministic: Whether the gradient of ``q`` has the same bits on every run. All other results always do.
         key_start: ``[B]``, int32: each batch entry's first key. The keys outside may hold anything.
         key_end: ``[B]``, int32: where each entry's keys end. It takes the place of ``Sk`` in the window.

@@ -1,0 +1,210 @@
+// The backward pass on any GPU. A block takes one item: K stays in shared memory, and V, dK and dV in registers. For
+// each query block the warps form the transposed weights and dS, and exchange both through shared memory. Then each
+// adds to its part of dK and dV, and forms its part of a partial dQ while the next query block arrives.
+#include "device/swizzled_tile.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/strips.cuh"
+#include "kernels/attention/turns.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / kWarpLanes;
+
+struct Parameters : BackwardCall {
+  Heads q, k, v, grad_out, grad_k, grad_v;
+};
+
+// A warp's part of a product's result, kWarpRows high. Warps beyond the result's width have none.
+template <int kRows, int kCols, int kWarpRows>
+struct WarpPart {
+  static constexpr int kStrips = kWarpRows / kFragment, kWarpsDown = kRows / kWarpRows;
+  static constexpr int kWidth = larger(kCols / (kWarps / kWarpsDown), kFragment);
+  using Sums = Strip<kWidth>[kStrips];
+
+  TW_DEVICE static int row(int strip = 0) { return threadIdx.x / kWarpLanes % kWarpsDown * kWarpRows + strip * kFragment; }
+  TW_DEVICE static int col() { return threadIdx.x / kWarpLanes / kWarpsDown * kWidth; }
+  TW_DEVICE static bool exists() { return kWidth * (kWarps / kWarpsDown) == kCols || col() < kCols; }
+};
+
+template <class T, int kDim>
+class BackwardBlock {
+ public:
+  static constexpr int kQueries = portable_backward_tile(kDim, kForAmd).queries;
+  static constexpr int kKeys = portable_backward_tile(kDim, kForAmd).keys;
+
+  struct Shared {
+    SwizzledTile<kKeys, kDim> k;
+    SwizzledTile<kQueries, kDim> q, grad_out;
+    SwizzledTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
+    alignas(16) float log2_totals[kQueries], deltas[kQueries];
+    Item item;
+    Turn turn;
+  };
+
+  TW_DEVICE BackwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
+
+  TW_DEVICE void run() {
+    if (item_.partners > 0) walk();
+    if (call_.plan.parts > 1) return add_key_sums();
+    const HeadRows rows = own_keys();
+#pragma unroll
+    for (int strip = 0; strip < KeyPart::kStrips; ++strip) {
+      const int row = KeyPart::row(strip), col = KeyPart::col(), cols = call_.layout.dim - col;
+      scale_all(grad_k_[strip], call_.scale);
+      store_strip<T>(grad_v_[strip], call_.grad_v, rows, row, col, cols);
+      store_strip<T>(grad_k_[strip], call_.grad_k, rows, row, col, cols);
+    }
+  }
+
+ private:
+  using ScorePart = WarpPart<kKeys, kQueries, kFragment>;
+  using KeyPart = WarpPart<kKeys, kDim, 2 * kFragment>;
+  using QueryPart = WarpPart<kQueries, kDim, 2 * kFragment>;
+  // Both stall their warp, so they are in different ones.
+  static constexpr int kAwaitingThread = 0, kPassingThread = kThreads - 1;
+
+  TW_DEVICE HeadRows own_keys() const { return key_rows(item_.sequence, item_.key_head, item_.block * kKeys); }
+
+  TW_DEVICE void walk() {
+    start_rows(shared_.k, call_.k, own_keys());
+    start_queries(item_.partner(0), item_.head);
+    load_values();
+    // With the head changing fastest, the next key block would be further ahead than L2 can bridge.
+    const int steps = item_.partners * call_.plan.schedule.heads_per_item;
+#pragma unroll 1
+    for (int step = 0, partner = 0, head = item_.head; step < steps; ++step) {
+      const int block = item_.partner(partner);
+      finish_copies();
+      if (ScorePart::exists()) exchange_scores(block * kQueries);
+      // By now the step before has added its sums, and this need not wait for them.
+      if (threadIdx.x == kPassingThread && step > 0) shared_.turn.pass_on();
+      __syncthreads();
+
+      const int row = KeyPart::row(), col = KeyPart::col();
+      add_products<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
+      add_products<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
+      if (threadIdx.x == kAwaitingThread) (shared_.turn = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
+      __syncthreads();
+
+      if (++partner == item_.partners) partner = 0, ++head;
+      if (step + 1 < steps) start_queries(item_.partner(partner), head);
+      add_query_sums();
+    }
+    __syncthreads();
+    if (threadIdx.x == kPassingThread) shared_.turn.pass_on();
+  }
+
+  template <class Tile>
+  TW_DEVICE void start_rows(Tile& tile, const Heads& tensor, const HeadRows& rows) {
+    const char* const first = tensor.at(rows.batch, rows.first, rows.head);
+    tile.template start_copies<kThreads>(rows.count, call_.layout.dim,
+                                         [&](int row) { return first + row * tensor.row_stride; });
+  }
+
+  // Rows past the end are zeros throughout, and so add nothing although their weights are 1.
+  TW_DEVICE void start_queries(int block, int head) {
+    const HeadRows rows = query_rows(item_.sequence, head, block * kQueries);
+    start_rows(shared_.q, call_.q, rows);
+    start_rows(shared_.grad_out, call_.grad_out, rows);
+    if (const int row = threadIdx.x; row < kQueries) {
+      const int64_t index = call_.layout.statistic_index(rows.batch, rows.first + row, head);
+      start_copy<4>(shared_.log2_totals + row, call_.workspace.log2_totals + index, row < rows.count);
+      start_copy<4>(shared_.deltas + row, call_.workspace.deltas + index, row < rows.count);
+    }
+  }
+
+  TW_DEVICE void load_values() {
+    const HeadRows rows = own_keys();
+#pragma unroll
+    for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
+      const int row = ScorePart::row() + Lanes::row(own_row);
+      const int cols = row < rows.count ? call_.layout.dim - Lanes::first_col() : 0;
+      const char* const first = call_.v.at(rows.batch, rows.first + row, rows.head) + 2 * Lanes::first_col();
+#pragma unroll
+      for (int col = 0; col < kDim; col += Lanes::kPeriod) {
+        const int index = Lanes::index(own_row, col % kFragment / Lanes::kPeers);
+        if (col < cols) load_words<2 * Lanes::kRun>(values_.fragments[0][col / kFragment] + index / 2, first + 2 * col);
+      }
+    }
+  }
+
+  // Of the query block that starts at `query`.
+  TW_DEVICE void exchange_scores(int query) {
+    constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 ? 64 : 32);  // what the registers have room for
+    const int row = ScorePart::row();
+#pragma unroll 1
+    for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
+      const int col = ScorePart::col() + done;
+      Strip<kAtOnce> weights[1] = {}, grads[1] = {};
+      add_products<T, kDim>(weights, shared_.k.left(row), shared_.q.right(col));
+      add_products<T, kDim>(grads, values_, shared_.grad_out.right(col));
+      subtract_deltas(grads[0], shared_.deltas + col);
+      if (call_.scoring.capped) cap_with_slopes(weights[0], grads[0], call_.scoring);
+      restore_weights(weights[0], shared_.log2_totals + col, call_.scoring.outer, call_.layout.mask(item_.sequence),
+                      query + col, item_.block * kKeys + row);
+      multiply_each(grads[0], weights[0]);
+      shared_.exchange.template store_strip<T>(weights[0], row, col);
+      shared_.exchange.template store_strip<T>(grads[0], row, kQueries + col);
+    }
+  }
+
+  TW_DEVICE void add_query_sums() {
+    const int col = QueryPart::col();
+    if (col >= call_.layout.dim) return;
+    typename QueryPart::Sums sums = {};
+    add_products<T, kKeys>(sums, shared_.exchange.template left<true>(kQueries + QueryPart::row()),
+                           shared_.k.template right<true>(col));
+    const Turn turn = shared_.turn;
+#pragma unroll
+    for (int strip = 0; strip < QueryPart::kStrips; ++strip) {
+      add_strip<QueryPart::kWidth>(sums[strip], call_.workspace.query_sums, turn, QueryPart::row(strip), col);
+    }
+  }
+
+  TW_DEVICE void add_key_sums() {
+    const Turn turn = call_.key_turn(item_, {kQueries, kKeys});
+    if (threadIdx.x == kAwaitingThread) turn.await();
+    __syncthreads();
+#pragma unroll
+    for (int strip = 0; strip < KeyPart::kStrips; ++strip) {
+      const int row = KeyPart::row(strip), col = KeyPart::col();
+      add_strip<KeyPart::kWidth>(grad_v_[strip], call_.workspace.key_sums, turn, row, col);
+      add_strip<KeyPart::kWidth>(grad_k_[strip], call_.workspace.key_sums, turn, row, kDim + col);
+    }
+    __syncthreads();
+    if (threadIdx.x == kPassingThread) turn.pass_on();
+  }
+
+  const Parameters& call_;
+  Shared& shared_;
+  const Item& item_;
+  RoundedStrips<1, kDim / kFragment> values_ = {};
+  typename KeyPart::Sums grad_k_ = {}, grad_v_ = {};
+};
+
+template <class Block>
+__global__ void TW_LAUNCH_BOUNDS(kThreads, 1) backward(const __grid_constant__ Parameters call) {
+  auto& shared = block_shared<typename Block::Shared>();
+  if (threadIdx.x == 0) {
+    // Blocks may start in any order, and an item must not wait for one that has yet to start.
+    const uint32_t number = atomicAdd(call.workspace.claimed, 1u);
+    if (number >= call.items() || !call.plan.schedule.find(call.layout, number, shared.item)) shared.item = Item::end();
+  }
+  __syncthreads();
+  if (!shared.item.is_end()) Block(call, shared).run();
+}
+
+}  // namespace
+
+void launch_backward(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
+  const Parameters call{{problem, plan, workspace}, problem.q, problem.k, problem.v, problem.grad_out, problem.grad_k,
+                        problem.grad_v};
+  with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
+    using Block = BackwardBlock<T, kDim>;
+    static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
+    launch<backward<Block>>(gpu, {dim3(plan.blocks), kThreads, kBlockSharedBytes<typename Block::Shared>}, call);
+  });
+}
+
+}  // namespace tilewright::attention

@@ -1,0 +1,180 @@
+// What Hopper's two backward kernels share: their inputs in shared memory, and the warps that load them.
+#pragma once
+
+#include "device/work_queue_sm90.cuh"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/tiles_sm90.cuh"
+#include "kernels/attention/turns.cuh"
+
+namespace tilewright::attention {
+
+inline constexpr int kConsumerWarps = 8, kBackwardThreads = 3 * kWarpgroupThreads;
+inline constexpr int kTicketWarps = 2;  // which take turns to wait for tickets, while the products go on
+
+template <int kDim>
+struct BackwardInputs {
+  static constexpr int kQueries = hopper_backward_tile(kDim).queries, kKeys = hopper_backward_tile(kDim).keys;
+  static constexpr int kStages = 2;
+
+  struct Call : BackwardCall {
+    HeadsMap<kQueries> q, grad_out;
+    HeadsMap<kKeys> k, v;
+
+    Call(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace)
+        : BackwardCall(problem, plan, workspace),
+          q(problem.q, layout),
+          grad_out(problem.grad_out, layout),
+          k(problem.k, layout),
+          v(problem.v, layout) {}
+  };
+
+  // A kernel's shared memory derives from Tiles, its own tiles and Signals, in this order, which leaves no gaps.
+  struct Tiles {
+    SharedTile<kKeys, kDim> k, v;
+    SharedTile<kQueries, kDim> q[kStages], grad_out[kStages];
+    SharedTile<kKeys, kQueries> grad_scores[kStages];
+  };
+
+  struct Signals {
+    float log2_totals[kStages][kQueries], deltas[kStages][kQueries];
+    RingBarriers<1> key_ring;
+    RingBarriers<kStages> query_ring;
+    Barrier grad_scores_stored[kStages];
+    WorkQueue<Item> queue;
+
+    TW_DEVICE void initialise(int warps_with_grad_scores) {
+      for (Barrier& stored : grad_scores_stored) stored.init(warps_with_grad_scores);
+      key_ring.initialise(kConsumerWarps);
+      query_ring.initialise(kConsumerWarps, 1 + 32);
+      queue.initialise(kConsumerWarps + 1 + kTicketWarps);
+    }
+  };
+
+  // Calls body(query block, head). With the head changing fastest, the next key block would be further ahead than L2
+  // can bridge.
+  template <class Body>
+  TW_DEVICE static void for_each_step(const Call& call, const Item& item, Body&& body) {
+#pragma unroll 1
+    for (int head = item.head; head < item.head + call.plan.schedule.heads_per_item; ++head) {
+#pragma unroll 1
+      for (int step = 0; step < item.partners; ++step) body(item.partner(step), head);
+    }
+  }
+
+  // The same steps for a consumer warp, whose keys start at `row` of the block. Calls body(mask, query, key, last).
+  template <class Body>
+  TW_DEVICE static void walk(const Call& call, const Item& item, int partners, int row, Body&& body) {
+    const Mask mask{same_in_warp(item.sequence.queries), same_in_warp(item.sequence.keys), call.layout.reach};
+    const int key = same_in_warp(item.block) * kKeys + row;
+    const int first = same_in_warp(item.partner(0)) * kQueries;
+    const int stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
+    // One loop for all heads: two would spill registers.
+#pragma unroll 1
+    for (int left = partners * call.plan.schedule.heads_per_item, step = 0; left > 0; --left) {
+      body(mask, first + step * stride, key, left == 1);
+      if (++step == partners) step = 0;
+    }
+  }
+
+  // Claims each item as late as it can: one that is claimed and not started holds up those that wait for it.
+  TW_DEVICE static void load_queries(const Call& call, Tiles& tiles, Signals& signals) {
+    const Workspace& workspace = call.workspace;
+    const int lane = threadIdx.x % 32;
+    const uint32_t items = call.items();
+    RingPosition in_queue, at;
+    while (true) {
+      const uint32_t number = same_in_warp(lane == 0 ? atomicAdd(workspace.claimed, 1) : 0);
+      Item item = Item::end();
+      if (number < items && !call.plan.schedule.find(call.layout, number, item)) continue;
+      if (lane == 0) signals.queue.send(item, in_queue);
+      if (item.is_end()) return;
+
+      for_each_step(call, item, [&](int block, int head) {
+        const HeadRows rows = query_rows(item.sequence, head, block * kQueries);
+        Barrier& loaded = signals.query_ring.full[at.stage];
+        signals.query_ring.wait_empty(at);
+        if (cute::elect_one_sync()) {
+          loaded.arrive_and_expect_tx(2 * tiles.q[0].kBytes);
+          call.q.load(tiles.q[at.stage], rows, loaded);
+          call.grad_out.load(tiles.grad_out[at.stage], rows, loaded);
+        }
+        // Rows past the end are zeros throughout, and so add nothing although their weights are 1.
+        const int64_t first = call.layout.statistic_index(rows.batch, rows.first, head);
+#pragma unroll
+        for (int base = 0; base < kQueries; base += 32) {
+          const int row = base + lane;
+          const int64_t index = first + smaller(row, rows.count - 1);
+          start_copy<4>(&signals.log2_totals[at.stage][row], workspace.log2_totals + index, row < rows.count);
+          start_copy<4>(&signals.deltas[at.stage][row], workspace.deltas + index, row < rows.count);
+        }
+        reinterpret_cast<ArrivalBarrier&>(loaded).arrive_after_copies();
+        at.advance(kStages);
+      });
+    }
+  }
+
+  TW_DEVICE static void load_keys(const Call& call, Tiles& tiles, Signals& signals) {
+    RingPosition in_queue, at;
+    for (Item item; !(item = signals.queue.template receive<false>(in_queue)).is_end();) {
+      if (item.partners == 0) continue;
+      const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kKeys);
+      call.k.template prefetch<kDim>(rows);
+      call.v.template prefetch<kDim>(rows);
+      Barrier& loaded = signals.key_ring.begin_loads(at, 2 * tiles.k.kBytes);
+      call.k.load(tiles.k, rows, loaded);
+      call.v.load(tiles.v, rows, loaded);
+      at.advance(1);
+    }
+  }
+
+  // Starts 64 x 64 of a partial dQ, from one box of a step's dS and one of K.
+  template <class T>
+  TW_DEVICE static void start_query_sums(Strip<kSlabCols>& sums, const Tiles& tiles, int stage, int query_box,
+                                         int slab) {
+    const auto grad_scores = tiles.grad_scores[stage].template operand<true>(0, query_box);
+    const auto keys = tiles.k.template operand<true>(0, slab);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kKeys / kFragment; ++step) wgmma<T, kSlabCols>(sums, grad_scores, keys, step, step > 0);
+    wgmma_commit();
+  }
+};
+
+// Once every warp has done this, what they stored is there for the tensor cores and the copy engine.
+TW_DEVICE void publish(Barrier& stored) {
+  fence_for_async_readers();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) stored.arrive();
+}
+
+// In the first warpgroup one warp claims items and loads the query blocks, one loads K and V, and two see to tickets.
+template <class Kernel>
+__global__ void __launch_bounds__(kBackwardThreads, 1)
+    backward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
+  auto& shared = block_shared<typename Kernel::Shared>();
+  if (threadIdx.x == 0) shared.initialise();
+  __syncthreads();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == 0) {
+      Kernel::Inputs::load_queries(call, shared, shared);
+    } else if (cute::elect_one_sync()) {
+      warp == 1 ? Kernel::Inputs::load_keys(call, shared, shared) : Kernel::take_turns(call, shared, warp - 2);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    Kernel::consume(call, shared, warp - 4);
+  }
+}
+
+template <class Kernel>
+void launch_backward_kernel(const typename Kernel::Parameters& call, Gpu& gpu) {
+  launch<backward_sm90<Kernel>>(
+      gpu, {dim3(call.plan.blocks), kBackwardThreads, sizeof(typename Kernel::Shared), 1, true}, call);
+}
+
+}  // namespace tilewright::attention

@@ -1,0 +1,185 @@
+// The forward pass on any GPU, and decoding on all of them. A block takes one item, and each warp some of its rows. V
+// arrives while the scores are formed, and the next K while they are used.
+//
+// In decoding, the rows are each query's heads of one group, and the grid's second dimension splits the key blocks.
+#include "device/swizzled_tile.cuh"
+#include "kernels/attention/launchers.cuh"
+#include "kernels/attention/softmax.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+struct Parameters {
+  Layout layout;
+  Schedule schedule;
+  Heads q, k, v, out;
+  float* lse;
+  Scoring scoring;
+  const uint32_t* bounds_valid;
+  Partials partials;
+};
+
+template <class T, int kDim, bool kDecoding>
+class ForwardBlock {
+ public:
+  static constexpr Tile kTile = kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd);
+  static constexpr int kRows = kTile.queries, kKeys = kTile.keys;
+  static constexpr int kThreads = kForAmd || (kDim == 256 && !kDecoding) ? 256 : 128;
+  static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : 256 / kThreads;
+
+  struct Shared {
+    SwizzledTile<kRows, kDim> q;
+    SwizzledTile<kKeys, kDim> k, v;
+    Item item;
+  };
+
+  TW_DEVICE ForwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
+
+  TW_DEVICE void run() {
+    const int row_count = (smaller(item_.sequence.queries - first_query(), tile_queries())) * heads();
+    const Mask mask = call_.layout.mask(item_.sequence);
+    const Span queries{query_of(warp_row()), query_of(smaller(warp_row() + kWarpRows, row_count) - 1) + 1};
+    const Span seen = warp_row() < row_count ? mask.keys_of(queries) : Span{0, 0};
+    const Span keys = own_keys();
+    const char *const k = first_key(call_.k), *const v = first_key(call_.v);
+
+    shared_.q.template start_copies<kThreads>(row_count, call_.layout.dim, [&](int row) {
+      return call_.q.at(item_.sequence.batch, item_.sequence.query_begin + query_of(row), head_of(row));
+    });
+    if (keys.begin < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, keys.begin, mask.keys);
+#pragma unroll 1
+    for (int key = keys.begin; key < keys.end; key += kKeys) {
+      const bool busy = key < seen.end && key + kKeys > seen.begin;
+      Strip<kKeys> scores[kStrips] = {};
+      finish_copies();
+      start_key_block(shared_.v, v, call_.v.row_stride, key, mask.keys);
+      if (busy) add_products<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
+      finish_copies();
+      if (key + kKeys < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, key + kKeys, mask.keys);
+      if (busy) add_values(scores, mask, queries, key);
+    }
+    finish_copies();  // without keys, Q is still on its way
+    store_output(row_count);
+  }
+
+ private:
+  static constexpr int kStrips = larger(kRows / kFragment / (kThreads / kWarpLanes), 1);
+  static constexpr int kWarpRows = kStrips * kFragment;
+
+  TW_DEVICE static int warp_row() { return threadIdx.x / kWarpLanes * kWarpRows; }
+  TW_DEVICE int heads() const { return kDecoding ? call_.schedule.heads_per_item : 1; }
+  TW_DEVICE int tile_queries() const { return kDecoding ? call_.schedule.tile.queries : kRows; }
+  TW_DEVICE int first_query() const { return item_.block * tile_queries(); }
+  TW_DEVICE int query_of(int row) const { return first_query() + row / heads(); }
+  TW_DEVICE int head_of(int row) const { return item_.head + row % heads(); }
+
+  TW_DEVICE Span own_keys() const {
+    const int share = kDecoding ? ceil_div(item_.partners, call_.partials.splits) : item_.partners;
+    const int first = kDecoding ? blockIdx.y * share : 0;
+    return {(item_.first_partner + first) * kKeys,
+            (item_.first_partner + smaller(first + share, item_.partners)) * kKeys};
+  }
+
+  TW_DEVICE const char* first_key(const Heads& tensor) const {
+    return tensor.at(item_.sequence.batch, item_.sequence.key_begin, item_.key_head);
+  }
+
+  TW_DEVICE void start_key_block(SwizzledTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key, int keys) {
+    first += key * stride;
+    tile.template start_copies<kThreads>(keys - key, call_.layout.dim, [&](int row) { return first + row * stride; });
+  }
+
+  TW_DEVICE void add_values(Strip<kKeys> (&scores)[kStrips], const Mask& mask, Span queries, int key) {
+    if (!call_.scoring.plain() || !mask.shows_all(queries, {key, key + kKeys})) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const auto keys_of = [&](int row) {
+          const int query = query_of(warp_row() + strip * kFragment + row);
+          return mask.keys_of({query, query + 1});
+        };
+        apply_inner(scores[strip], call_.scoring);
+        hide_outside(scores[strip], keys_of, key, -INFINITY);
+      }
+    }
+    RoundedStrips<kStrips, kKeys / kFragment> weights;
+    PerRow rescale[kStrips];
+    bool rescales = false;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      softmax_[strip].absorb(scores[strip], call_.scoring.outer, rescale[strip]);
+      round_to_fragments<T>(scores[strip], weights.fragments[strip]);
+#pragma unroll
+      for (const float factor : rescale[strip]) rescales |= factor != 1;
+    }
+    if (rescales) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) scale_rows(sums_[strip], rescale[strip]);
+    }
+    add_products<T, kKeys>(sums_, weights, shared_.v.template right<true>(0));
+  }
+
+  TW_DEVICE void store_output(int row_count) {
+    const Layout& layout = call_.layout;
+    const Partials& partials = call_.partials;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      PerRow factor, lse;
+      softmax_[strip].finish(factor, lse);
+      scale_rows(sums_[strip], factor);
+#pragma unroll
+      for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
+        const int row = warp_row() + strip * kFragment + Lanes::row(own_row);
+        if (row >= row_count) continue;
+        const int batch = item_.sequence.batch, token = item_.sequence.query_begin + query_of(row);
+        const int64_t statistic = layout.statistic_index(batch, token, head_of(row));
+        if (kDecoding && partials.splits > 1) {
+          const int64_t part = statistic * partials.splits + blockIdx.y;
+          store_row<float>(sums_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim), layout.dim);
+          if (Lanes::peer() == 0) partials.lse[part] = lse[own_row];
+        } else {
+          store_row<T>(sums_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.dim);
+          if (Lanes::peer() == 0) call_.lse[statistic] = lse[own_row];
+        }
+      }
+    }
+  }
+
+  const Parameters& call_;
+  Shared& shared_;
+  const Item& item_;
+  RunningSoftmax softmax_[kStrips];
+  Strip<kDim> sums_[kStrips] = {};
+};
+
+template <class Block>
+__global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
+  auto& shared = block_shared<typename Block::Shared>();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    const bool valid = !call.bounds_valid || *call.bounds_valid;
+    if (!valid || !call.schedule.find(call.layout, blockIdx.x, shared.item)) shared.item = Item::end();
+  }
+  __syncthreads();
+  if (!shared.item.is_end()) Block(call, shared).run();
+}
+
+}  // namespace
+
+void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
+                    Gpu& gpu) {
+  const Scoring scoring = Scoring::of(problem.scale, problem.softcap).for_maximum();
+  const Parameters call{problem.layout, plan.schedule, problem.q,    problem.k, problem.v, problem.out,
+                        static_cast<float*>(problem.lse), scoring, bounds_valid, partials};
+  with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
+    with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
+      using Block = ForwardBlock<T, kDim, kDecoding>;
+      static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
+      LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads, kBlockSharedBytes<typename Block::Shared>};
+      shape.starts_early = true;
+      launch<forward<Block>>(gpu, shape, call);
+    });
+  });
+}
+
+}  // namespace tilewright::attention

@@ -1,0 +1,100 @@
+// Merges the splits of decoding, in an order that their number alone decides. A few lanes share eight features of a row.
+#include "device/activation.h"
+#include "device/eight_values.cuh"
+#include "device/fragments.cuh"
+#include "kernels/attention/launchers.cuh"
+#include "kernels/common/launchers.cuh"
+
+namespace tilewright::attention {
+namespace {
+
+constexpr int kThreads = 128, kRun = 8;
+constexpr int kSplitsAtOnce = 4;  // per lane, so that their loads are in flight together
+
+struct Merge {
+  Layout layout;
+  Partials partials;
+  Heads out;
+  float* lse;
+  const uint32_t* bounds_valid;
+  int lanes;  // a power of two
+};
+
+// A weighted sum of outputs, with weights relative to the largest lse among them.
+struct Merged {
+  float peak = -INFINITY;
+  float total = 0;
+  EightValues sums{};
+
+  // An lse of NaN passes fmaxf by, and spoils the weight.
+  TW_DEVICE void add(const Merged& other) {
+    const float new_peak = fmaxf(peak, other.peak), offset = new_peak == -INFINITY ? 0 : new_peak;
+    const float own = math::exp2((peak - offset) * math::kLog2E), its = math::exp2((other.peak - offset) * math::kLog2E);
+    peak = new_peak;
+    total = math::multiply_add(other.total, its, math::multiply(total, own));
+#pragma unroll
+    for (int index = 0; index < kRun; ++index)
+      sums[index] = math::multiply_add(other.sums[index], its, math::multiply(sums[index], own));
+  }
+
+  TW_DEVICE Merged of_other_lane(int distance) const {
+    Merged other{from_other_lane(peak, distance), from_other_lane(total, distance)};
+#pragma unroll
+    for (int index = 0; index < kRun; ++index) other.sums[index] = from_other_lane(sums[index], distance);
+    return other;
+  }
+};
+
+template <Element kElement>
+__global__ void __launch_bounds__(kThreads) merge(Merge call) {
+  using Run = EightElements<Element::kFloat32>;
+  const Layout& layout = call.layout;
+  const int lane = threadIdx.x % call.lanes, runs = layout.dim / kRun;
+  const uint32_t slot = blockIdx.x * (kThreads / call.lanes) + threadIdx.x / call.lanes, statistic = slot / runs;
+  const int run = slot % runs, row = statistic % layout.query_rows;
+  const int head = statistic / layout.query_rows % layout.query_heads;
+  const int entry = statistic / layout.query_rows / layout.query_heads;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  // check_bounds has written the other rows.
+  const bool wanted = entry < layout.batch && (!call.bounds_valid || *call.bounds_valid) &&
+                      layout.used_rows(entry, false).contains(row);
+  const int splits = wanted ? call.partials.splits : 0;
+
+  Merged merged;
+  for (int first = lane; first < splits; first += kSplitsAtOnce * call.lanes) {
+    Merged parts[kSplitsAtOnce];
+#pragma unroll
+    for (int index = 0; index < kSplitsAtOnce; ++index) {
+      const int split = first + index * call.lanes;
+      const int64_t part = int64_t{statistic} * splits + split;
+      auto* const features = reinterpret_cast<char*>(call.partials.out + part * layout.dim + run * kRun);
+      parts[index] = {split < splits ? call.partials.lse[part] : -INFINITY, 1,
+                      Run::load<true>(features, 4, splits - split).widened()};
+    }
+#pragma unroll
+    for (const Merged& part : parts) merged.add(part);
+  }
+  for (int distance = 1; distance < call.lanes; distance *= 2) merged.add(merged.of_other_lane(distance));
+  if (!wanted || lane > 0) return;
+
+  const float factor = merged.total == 0 ? 0 : math::reciprocal(merged.total);
+  scale_all(merged.sums.values, factor);
+  EightElements<kElement>::nearest(merged.sums).template store<true>(call.out.at(entry, row, head) + run * kRun * 2, 1);
+  if (run == 0) call.lse[statistic] = math::multiply_add(__log2f(merged.total), 1 / math::kLog2E, merged.peak);
+}
+
+}  // namespace
+
+void merge_splits(const Forward& problem, const Partials& partials, const uint32_t* bounds_valid, Gpu& gpu) {
+  const Layout& layout = problem.layout;
+  const int lanes = smaller<int>(std::bit_ceil<unsigned>(ceil_div(partials.splits, kSplitsAtOnce)), 32);
+  const int64_t slots = layout.statistics() * (layout.dim / kRun);
+  check_tile_count(slots);
+  const Merge call{layout, partials, problem.out, static_cast<float*>(problem.lse), bounds_valid, lanes};
+  with_half_type(layout.dtype, [&]<class T>() {
+    launch<merge<kElementOf<T>>>(gpu, early_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
+  });
+}
+
+}  // namespace tilewright::attention

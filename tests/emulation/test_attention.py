@@ -1,0 +1,49 @@
+"""Attention's portable kernels, on emulated AMD chips."""
+
+import pytest
+import torch
+
+from tests.attention.conftest import time_limit  # noqa: F401
+from tests.attention.reference import Problem, assert_accurate
+
+
+def check(ops, problem):
+    q, k, v, options = problem.q, problem.k, problem.v, dict(problem.options)
+    if bounds := problem.cu_seqlens:
+        out, lse = ops.attention_varlen_with_lse(q, k, v, *bounds, **options)
+    else:
+        out, lse = ops.attention_with_lse(q, k, v, **options)
+        bounds = (options.pop("key_start", None), options.pop("key_end", None), 0, 0)
+    grads = ops._attention_backward(problem.grad_out, problem.grad_lse, q, k, v, out, lse, *bounds, **options)
+    assert_accurate(problem, [out, lse, *grads])
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "options"),
+    [
+        (64, torch.bfloat16, {"causal": True}),
+        (40, torch.float16, {"window_size": (30, 50), "deterministic": False}),
+        (128, torch.float16, {"causal": True, "softcap": 2.0}),
+        (200, torch.bfloat16, {"window_size": (20, 0), "softmax_scale": -0.1}),
+    ],
+    ids=str,
+)
+def test_training(emulated, dim, dtype, options):
+    check(emulated, Problem.padded("cpu", 1, 135, 150, (2, 1), dim, dtype, **options).with_lse_gradient())
+
+
+def test_items_that_take_a_whole_group(emulated):
+    check(emulated, Problem.padded("cpu", 6, 40, 20, (4, 2), 8))
+
+
+def test_packed_sequences(emulated):
+    check(emulated, Problem.packed("cpu", [1, 70, 70, 107], [0, 33, 40, 130], spare=3, heads=(1, 1), causal=True))
+
+
+@pytest.mark.parametrize(("queries", "heads", "dim"), [(1, (4, 1), 128), (14, (5, 1), 16), (2, (1, 1), 136)], ids=str)
+def test_decoding(emulated, queries, heads, dim):
+    check(emulated, Problem.padded("cpu", 1, queries, 520, heads, dim, causal=True, key_start=[9], key_end=[300]))
+
+
+def test_decoding_with_lanes_that_share_the_merge(emulated):
+    check(emulated, Problem.padded("cpu", 1, 1, 1300, (2, 1), 8))
