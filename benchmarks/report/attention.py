@@ -54,6 +54,16 @@ def sweep_table(rows: list[Row]) -> str:
     return markdown(["Shape", "Forward", "Backward"], lines)
 
 
+def decoding_table(rows: list[Row]) -> str:
+    peers = ["cuDNN", "torch flash"]
+
+    def cells(row: Row) -> list[str]:
+        ours = [f"{row['us']:,.1f}", f"{row['us'] / row['limit_us']:.2f}"]
+        return [row["shape"].removeprefix("bf16 "), *ours, *(f"{row['peers'][peer]:,.1f}" for peer in peers)]
+
+    return markdown(["Shape", "tilewright", "Times the limit", *peers], list(map(cells, rows)))
+
+
 def rendered_page() -> str:
     workloads, sweep = split_sweep(load("h100", "attention"))
     forward, backward = workloads[::2], workloads[1::2]
@@ -63,6 +73,7 @@ def rendered_page() -> str:
         "backward": pass_table(backward, ["cuDNN", "torch flash", "torch flash, deterministic"]),
         "schedules": schedule_table(backward),
         "traffic": traffic_table(),
+        "decoding": decoding_table(load("h100", "decoding")),
         "sweep": sweep_table(sweep),
         "cpu": cpu_table(load("cpu", "attention"), "torch flash"),
     }

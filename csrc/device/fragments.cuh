@@ -185,8 +185,8 @@ struct FragmentProduct {
       const int col = index % FragmentLayout::kValues, word = index / FragmentLayout::kValues;
       const uint32_t pair = from_other_lane(right.words[word], right_line() ^ (FragmentLayout::first_col() + col));
       for (const int shift : {0, 16}) {
-        sums.values[col] = std::fma(widen<kElementOf<T>>(left.words[word] >> shift), widen<kElementOf<T>>(pair >> shift),
-                                    sums.values[col]);
+        sums.values[col] = std::fma(widen<kElementOf<T>>(left.words[word] >> shift),
+                                    widen<kElementOf<T>>(pair >> shift), sums.values[col]);
       }
     }
     return sums;

@@ -158,7 +158,9 @@ struct alignas(1024) SwizzledTile {
   }
 
  private:
-  TW_DEVICE char* at(uint32_t offset) const { return reinterpret_cast<char*>(const_cast<SwizzledTile*>(this)) + offset; }
+  TW_DEVICE char* at(uint32_t offset) const {
+    return reinterpret_cast<char*>(const_cast<SwizzledTile*>(this)) + offset;
+  }
 };
 
 }  // namespace tilewright

@@ -50,7 +50,8 @@ py::list list_items(const Schedule& schedule, const OwnLayout& own) {
 py::dict describe(const Plan& plan, int64_t workspace_bytes) {
   const Schedule& schedule = plan.schedule;
   const char* const kernels[] = {"sm90", "portable", "decoding"};
-  return py::dict("kernel"_a = kernels[static_cast<int>(plan.kernel)], "splits"_a = plan.splits, "schedule"_a = schedule, "tile"_a = py::make_tuple(schedule.tile.queries, schedule.tile.keys),
+  return py::dict("kernel"_a = kernels[static_cast<int>(plan.kernel)], "splits"_a = plan.splits,
+                  "schedule"_a = schedule, "tile"_a = py::make_tuple(schedule.tile.queries, schedule.tile.keys),
                   "blocks"_a = plan.blocks, "workspace_bytes"_a = workspace_bytes,
                   "heads_per_item"_a = schedule.heads_per_item, "section_width"_a = schedule.sections.width);
 }
@@ -76,13 +77,14 @@ void bind_attention(py::module_ module) {
           }))
       .def("items", &list_items);
 
-  module.def("plan", [](const OwnLayout& own, bool deterministic, std::optional<bool> descending,
-                        int section_heads, const DeviceInfo& device) {
+  module.def("plan", [](const OwnLayout& own, bool deterministic, std::optional<bool> descending, int section_heads,
+                        const DeviceInfo& device) {
     const Layout layout = own.view();
     require_half_precision(layout);
     const Plan forward = forward_plan(layout, device);
     const BackwardPlan backward = backward_plan(layout, {deterministic, descending, section_heads}, device);
-    return py::make_tuple(describe(forward, forward_workspace_bytes(layout, forward)), describe(backward, backward.workspace_bytes()));
+    return py::make_tuple(describe(forward, forward_workspace_bytes(layout, forward)),
+                          describe(backward, backward.workspace_bytes()));
   });
 }
 

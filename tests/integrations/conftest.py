@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tilewright.integrations.transformers import register
 
@@ -6,3 +7,12 @@ from tilewright.integrations.transformers import register
 @pytest.fixture(autouse=True, scope="package")
 def registered():
     register()
+
+
+@pytest.fixture(autouse=True, scope="package")
+def one_thread():
+    """On a busy machine, small models spend most of their time waiting for a second thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

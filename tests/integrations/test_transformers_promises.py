@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import StaticCache
+from transformers import CompileConfig, StaticCache
 
 from tests.helpers.promises import assert_replays_in_graph
 from tests.integrations.models import (
@@ -79,6 +79,22 @@ def test_a_compiled_model_refuses_what_depends_on_values(feature, inputs):
     model = compiled(build("llama", num_hidden_layers=1))
     with pytest.raises(RuntimeError, match=f"^tilewright attention does not support {feature}.* in a compiled"):
         model(input_ids=random_tokens(2, LENGTH), use_cache=False, **inputs)
+
+
+def test_other_padding_does_not_recompile_the_steps_of_generate():
+    model, tokens, graphs = build("mistral", num_hidden_layers=1), random_tokens(2, 20), []
+    eager = with_eager_attention(model)
+    config = CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+
+    def graphs_after(padding):
+        inputs = {"attention_mask": padding_mask(20, [[], [(0, padding)]]), "max_new_tokens": 12}
+        generated = model.generate(tokens, **inputs, cache_implementation="static", compile_config=config)
+        assert torch.equal(generated, eager.generate(tokens, **inputs))
+        return len(graphs)
+
+    assert 0 < graphs_after(15) == graphs_after(2)
 
 
 def test_autocast(device):

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from transformers import AutoModel, StaticCache
+from transformers import AttentionInterface, AutoModel, StaticCache
 
 from tests.helpers.promises import assert_same_bits, poisoned_allocations
 from tests.integrations.models import (
@@ -60,6 +60,11 @@ def test_loss_and_gradients(device, name, padded):
     assert_matches_eager(build(name, device), lambda model: step(model, attention_mask=mask if padded else None))
 
 
+def test_qwen2_moe_with_its_window_off(device):
+    model = build("qwen2_moe", device, use_sliding_window=False, layer_types=None)
+    assert_matches_eager(model, padded_step(random_tokens(3, LENGTH, device), padding_mask(LENGTH, HOLES, device)))
+
+
 @pytest.mark.parametrize(
     ("name", "setting"),
     [
@@ -108,7 +113,7 @@ def test_packing(device, name, given):
 
 
 def test_cu_seq_lens_alone_keeps_sequences_apart(device):
-    model, tokens = build("gpt_oss", device), random_tokens(1, LENGTH, device)
+    model, tokens = build("llama", device), random_tokens(1, LENGTH, device)
     other = torch.cat([random_tokens(1, 60, device), tokens[:, 60:]], 1)
     bounds = torch.tensor([0, 60, LENGTH], device=device)
     first, second = (model(input_ids=ids, cu_seq_lens_q=bounds).logits for ids in (tokens, other))
@@ -157,6 +162,17 @@ def test_values_narrower_than_keys(device):
     sizes = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24, "kv_lora_rank": 32, "q_lora_rank": 32}
     model = build("deepseek_v3", device, num_key_value_heads=4, first_k_dense_replace=2, **sizes)
     assert_matches_eager(model, padded_step(random_tokens(3, LENGTH, device), padding_mask(LENGTH, ENDS, device)))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_keywords_stand_in_for_a_missing_mask(causal):
+    query, key, value = torch.randn(3, 2, 4, 20, 8)
+    distance = torch.arange(20)[:, None] - torch.arange(20)
+    seen = (distance < 5) & (distance >= (0 if causal else -4))
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen)
+    attend = AttentionInterface()["tilewright"]
+    out, _ = attend(torch.nn.Module(), query, key, value, None, is_causal=causal, sliding_window=5)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
 def test_gradient_checkpointing(device):

@@ -22,7 +22,9 @@ struct WarpPart {
   static constexpr int kWidth = larger(kCols / (kWarps / kWarpsDown), kFragment);
   using Sums = Strip<kWidth>[kStrips];
 
-  TW_DEVICE static int row(int strip = 0) { return threadIdx.x / kWarpLanes % kWarpsDown * kWarpRows + strip * kFragment; }
+  TW_DEVICE static int row(int strip = 0) {
+    return threadIdx.x / kWarpLanes % kWarpsDown * kWarpRows + strip * kFragment;
+  }
   TW_DEVICE static int col() { return threadIdx.x / kWarpLanes / kWarpsDown * kWidth; }
   TW_DEVICE static bool exists() { return kWidth * (kWarps / kWarpsDown) == kCols || col() < kCols; }
 };
@@ -84,7 +86,8 @@ class BackwardBlock {
       const int row = KeyPart::row(), col = KeyPart::col();
       add_products<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
       add_products<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
-      if (threadIdx.x == kAwaitingThread) (shared_.turn = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
+      if (threadIdx.x == kAwaitingThread)
+        (shared_.turn = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
       __syncthreads();
 
       if (++partner == item_.partners) partner = 0, ++head;
@@ -198,8 +201,8 @@ __global__ void TW_LAUNCH_BOUNDS(kThreads, 1) backward(const __grid_constant__ P
 }  // namespace
 
 void launch_backward(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
-  const Parameters call{{problem, plan, workspace}, problem.q, problem.k, problem.v, problem.grad_out, problem.grad_k,
-                        problem.grad_v};
+  const Parameters call{{problem, plan, workspace}, problem.q,      problem.k,     problem.v,
+                        problem.grad_out,           problem.grad_k, problem.grad_v};
   with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
     using Block = BackwardBlock<T, kDim>;
     static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);

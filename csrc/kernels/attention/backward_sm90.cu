@@ -1,6 +1,6 @@
-// The backward pass on Hopper for heads of up to 128 features. A block keeps one key block's K and V in shared memory, and its dK and dV in the
-// registers of two warpgroups, 64 keys each. For each query block they form the transposed scores and their gradient,
-// add to dK and dV, and exchange dS so that each can form half of a partial dQ.
+// The backward pass on Hopper for heads of up to 128 features. A block keeps one key block's K and V in shared memory,
+// and its dK and dV in the registers of two warpgroups, 64 keys each. For each query block they form the transposed
+// scores and their gradient, add to dK and dV, and exchange dS so that each can form half of a partial dQ.
 //
 // Results leave through shared memory. Two warps take turns to send them off.
 #include "kernels/attention/backward_sm90.cuh"
@@ -182,7 +182,8 @@ struct BackwardKernel {
       start_weighted_sums<T>(grad_v_, rounded_weights, shared_.grad_out[stage]);
       shared_.grad_scores_stored[stage].wait(queries_at_.phase);
       // A warpgroup takes one of two slabs, or half the rows of the only one.
-      Inputs::template start_query_sums<T>(query_sums, shared_, stage, kSlabs == 1 ? group_ : 0, kSlabs == 1 ? 0 : group_);
+      Inputs::template start_query_sums<T>(query_sums, shared_, stage, kSlabs == 1 ? group_ : 0,
+                                           kSlabs == 1 ? 0 : group_);
       start_weighted_sums<T>(grad_k_, rounded_grads, shared_.q[stage]);
       wgmma_wait<1>();
       pin_registers<kSlabCols / 2>(query_sums);
@@ -227,8 +228,12 @@ struct BackwardKernel {
     float grad_k_[kDim / 2], grad_v_[kDim / 2];
   };
 
-  TW_DEVICE static void take_turns(const Parameters& call, Shared& shared, int stage) { Writer(call, shared, stage).run(); }
-  TW_DEVICE static void consume(const Parameters& call, Shared& shared, int warp) { Consumer(call, shared, warp).run(); }
+  TW_DEVICE static void take_turns(const Parameters& call, Shared& shared, int stage) {
+    Writer(call, shared, stage).run();
+  }
+  TW_DEVICE static void consume(const Parameters& call, Shared& shared, int warp) {
+    Consumer(call, shared, warp).run();
+  }
 };
 
 }  // namespace

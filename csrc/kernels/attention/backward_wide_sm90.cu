@@ -47,7 +47,8 @@ struct WideKernel {
       shared.turn_ring.empty[stage].wait((count - 1) / kTicketWarps % 2);
       turn.pass_on();
     };
-    for (const Item* item; !(item = &shared.queue.peek(in_queue))->is_end(); shared.queue.template pop<false>(in_queue)) {
+    for (const Item* item; !(item = &shared.queue.peek(in_queue))->is_end();
+         shared.queue.template pop<false>(in_queue)) {
       Inputs::for_each_step(call, *item, [&](int block, int head) {
         serve([&] { return call.query_turn(*item, {kQueries, kKeys}, block, head); });
       });
@@ -183,7 +184,8 @@ struct WideKernel {
       pin_registers<kDim / 2>(gradient_);
       wgmma_begin();
 #pragma unroll
-      for (int step = 0; step < kQueries / kFragment; ++step) wgmma<T, kDim>(gradient_, grad_scores, queries, step, true);
+      for (int step = 0; step < kQueries / kFragment; ++step)
+        wgmma<T, kDim>(gradient_, grad_scores, queries, step, true);
       wgmma_commit();
     }
 

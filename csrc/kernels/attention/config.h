@@ -194,7 +194,8 @@ inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& o
 
 inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
   BackwardPlan plan{};
-  static_cast<Plan&>(plan) = plan_for(training_kernel(device), layout, backward_schedule(layout, options, device), device);
+  static_cast<Plan&>(plan) =
+      plan_for(training_kernel(device), layout, backward_schedule(layout, options, device), device);
   const Tile tile = plan.schedule.tile;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;

@@ -84,7 +84,8 @@ class ForwardBlock {
     return tensor.at(item_.sequence.batch, item_.sequence.key_begin, item_.key_head);
   }
 
-  TW_DEVICE void start_key_block(SwizzledTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key, int keys) {
+  TW_DEVICE void start_key_block(SwizzledTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key,
+                                 int keys) {
     first += key * stride;
     tile.template start_copies<kThreads>(keys - key, call_.layout.dim, [&](int row) { return first + row * stride; });
   }
@@ -134,7 +135,8 @@ class ForwardBlock {
         const int64_t statistic = layout.statistic_index(batch, token, head_of(row));
         if (kDecoding && partials.splits > 1) {
           const int64_t part = statistic * partials.splits + blockIdx.y;
-          store_row<float>(sums_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim), layout.dim);
+          store_row<float>(sums_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim),
+                           layout.dim);
           if (Lanes::peer() == 0) partials.lse[part] = lse[own_row];
         } else {
           store_row<T>(sums_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.dim);
@@ -169,13 +171,15 @@ __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(cons
 void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
                     Gpu& gpu) {
   const Scoring scoring = Scoring::of(problem.scale, problem.softcap).for_maximum();
-  const Parameters call{problem.layout, plan.schedule, problem.q,    problem.k, problem.v, problem.out,
-                        static_cast<float*>(problem.lse), scoring, bounds_valid, partials};
+  const Parameters call{
+      problem.layout, plan.schedule, problem.q, problem.k, problem.v, problem.out, static_cast<float*>(problem.lse),
+      scoring,        bounds_valid,  partials};
   with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
     with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
       using Block = ForwardBlock<T, kDim, kDecoding>;
       static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
-      LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads, kBlockSharedBytes<typename Block::Shared>};
+      LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
+                        kBlockSharedBytes<typename Block::Shared>};
       shape.starts_early = true;
       launch<forward<Block>>(gpu, shape, call);
     });

@@ -294,7 +294,7 @@ void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bou
                                          plan.schedule,
                                          static_cast<float*>(problem.lse),
                                          Scoring::of(problem.scale, problem.softcap).for_maximum(),
-bounds_valid,
+                                         bounds_valid,
                                          claimed};
   launch<forward_sm90<Kernel>>(
       gpu, {dim3(plan.blocks), Kernel::kThreads, sizeof(typename Kernel::Shared), 1, claimed != nullptr}, call);

@@ -72,9 +72,8 @@ void with_half_type(DType dtype, Body&& body) {
 // Calls body.template operator()<T, kDim>().
 template <class Body>
 void with_type_and_dim(DType dtype, int dim, Body&& body) {
-  with_constant<64, 128, 256>(dim, [&]<int kDim>() {
-    with_half_type(dtype, [&]<class T>() { body.template operator()<T, kDim>(); });
-  });
+  with_constant<64, 128, 256>(
+      dim, [&]<int kDim>() { with_half_type(dtype, [&]<class T>() { body.template operator()<T, kDim>(); }); });
 }
 
 }  // namespace tilewright::attention

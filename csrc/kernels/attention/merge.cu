@@ -1,4 +1,5 @@
-// Merges the splits of decoding, in an order that their number alone decides. A few lanes share eight features of a row.
+// Merges the splits of decoding, in an order that their number alone decides. A few lanes share eight features of a
+// row.
 #include "device/activation.h"
 #include "device/eight_values.cuh"
 #include "device/fragments.cuh"
@@ -29,7 +30,8 @@ struct Merged {
   // An lse of NaN passes fmaxf by, and spoils the weight.
   TW_DEVICE void add(const Merged& other) {
     const float new_peak = fmaxf(peak, other.peak), offset = new_peak == -INFINITY ? 0 : new_peak;
-    const float own = math::exp2((peak - offset) * math::kLog2E), its = math::exp2((other.peak - offset) * math::kLog2E);
+    const float own = math::exp2((peak - offset) * math::kLog2E),
+                its = math::exp2((other.peak - offset) * math::kLog2E);
     peak = new_peak;
     total = math::multiply_add(other.total, its, math::multiply(total, own));
 #pragma unroll

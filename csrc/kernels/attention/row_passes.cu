@@ -108,7 +108,8 @@ LaunchShape launch_shape(const Sums& sums) {
 void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu) {
   LaunchShape shape = launch_shape(workspace.query_sums);
   shape.starts_early = false;
-  with_half_type(problem.layout.dtype, [&]<class T>() { launch<prepare<kElementOf<T>>>(gpu, shape, problem, workspace); });
+  with_half_type(problem.layout.dtype,
+                 [&]<class T>() { launch<prepare<kElementOf<T>>>(gpu, shape, problem, workspace); });
 }
 
 void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {

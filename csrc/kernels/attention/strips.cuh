@@ -13,7 +13,8 @@ TW_DEVICE void store_strip(const float (&values)[kCount], const Heads& tensor, c
 #pragma unroll
   for (int own_row = 0; own_row < FragmentLayout::kRows; ++own_row) {
     const int at = row + FragmentLayout::row(own_row);
-    if (at < rows.count) store_row<T>(values, own_row, tensor.at(rows.batch, rows.first + at, rows.head) + 2 * col, cols);
+    if (at < rows.count)
+      store_row<T>(values, own_row, tensor.at(rows.batch, rows.first + at, rows.head) + 2 * col, cols);
   }
 }
 

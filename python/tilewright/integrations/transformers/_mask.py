@@ -65,6 +65,7 @@ def build_mask(
     mask_function: MaskFunction = causal_mask_function,
     attention_mask: Tensor | Mask | None = None,
     local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
     config: Any = None,
     device: torch.device | str = "cpu",
@@ -77,6 +78,7 @@ def build_mask(
         kv_offset: The first key's position, which is positive once a sliding cache is full.
         attention_mask: `[B, tokens so far]`, false for padding.
         local_size: Of the window or the chunks.
+        allow_is_causal_skip: False for the steps that `generate` may compile.
         use_vmap: Set for the mask functions that a model or a user supplies.
     """
     if isinstance(attention_mask, Mask):
@@ -87,6 +89,9 @@ def build_mask(
         raise refusal(f"chunked attention, got attention_chunk_size={local_size}")
     # Only the makers of bidirectional masks pass this option. The probe checks the guess.
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
+    if causal and local_size == 0:
+        # qwen2_moe builds this mask, and leaves it unused, if its window is off. It fits no layer's keys.
+        return Mask((0, 0), q_length, key_count=0)
     if not causal and local_size is not None and q_length != kv_length:
         raise refusal(f"a bidirectional window over other keys than the queries, got {kv_length} for {q_length}")
 
@@ -101,6 +106,8 @@ def build_mask(
         mask.padding = plan_padding(
             _real_keys(attention_mask, batch_size, kv_offset, kv_length), mask.window, q_length, filled
         )
+        if causal and not allow_is_causal_skip:
+            mask.padding = _with_both_bounds(mask.padding, batch_size, kv_length, device)
     return mask
 
 
@@ -108,6 +115,15 @@ def _filled_slots(count: int | Tensor, capacity: int, batch: int, device: torch.
     if isinstance(count, Tensor):
         return count.int().expand(batch).contiguous()
     return None if count == capacity else torch.full((batch,), count, dtype=torch.int32, device=device)
+
+
+def _with_both_bounds(padding: Padding, batch: int, key_count: int, device: torch.device | str) -> Padding:
+    """A compiled step would be compiled anew each time that a bound came or went."""
+    start, end = (
+        torch.full((batch,), default, dtype=torch.int32, device=device) if bound is None else bound
+        for bound, default in ((padding.key_start, 0), (padding.key_end, key_count))
+    )
+    return Padding(start, end, padding.query_order, padding.key_order, padding.real_queries)
 
 
 def _real_keys(attention_mask: Tensor, batch: int, first: int, count: int) -> Tensor:
