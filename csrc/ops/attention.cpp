@@ -146,6 +146,8 @@ class AttentionCall : public Checks {
     if (!(inputs_.softcap >= 0 && std::isfinite(inputs_.softcap))) {
       fail("softcap must be finite and not negative, got ", inputs_.softcap);
     }
+    // Beyond these a cap does nothing, or leaves nothing, that could be told. Within them it fits float32.
+    if (inputs_.softcap > 0) inputs_.softcap = std::clamp(inputs_.softcap, 1e-30, 1e30);
     if (scoring.window.size() != 2) fail("window_size must be (left, right), got ", shape_text(scoring.window));
     inputs_.layout.reach = attention::Reach::of(scoring.causal, scoring.window[0], scoring.window[1]);
   }

@@ -24,7 +24,7 @@ def is_split(problem):
     ("queries", "heads"), [(1, (8, 2)), (1, (2, 2)), (5, (7, 1)), (3, (96, 1)), (2, (71, 1)), (70, (4, 1))], ids=str
 )
 def test_packed_heads_and_split_keys(gpu, queries, heads, dim, dtype):
-    problem = Problem.padded(gpu, 2, queries, 2500, heads, dim, dtype, causal=True).with_lse_gradient()
+    problem = Problem.padded(gpu, 2, queries, 4200, heads, dim, dtype, causal=True).with_lse_gradient()
     assert is_split(problem)
     assert_accurate(problem, poisoned_run(problem))
 

@@ -28,7 +28,7 @@ TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 
 inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10;
 
 TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd) {
-  return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, dim == 256 ? 32 : 64};
+  return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, 8192 / dim};
 }
 
 TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd) {

@@ -9,9 +9,6 @@
 #include "kernels/attention/strips.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
 
-#ifndef TW_WIDE_TURNS
-#define TW_WIDE_TURNS 1
-#endif
 namespace tilewright::attention {
 namespace {
 
@@ -23,7 +20,7 @@ struct ForwardKernel {
   // At 256 features the output fills the registers, and K and V the shared memory. It leaves straight from registers.
   static constexpr bool kWide = kDim == 256;
   // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
-  static constexpr bool kQueriesInRegisters = kDim == 128, kTurns = kGroups > 2 || (kWide && TW_WIDE_TURNS);
+  static constexpr bool kQueriesInRegisters = kDim == 128, kTurns = kGroups > 2;
   static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
   static constexpr int kKeyStages = kDim == 64 ? 4 : kWide ? 2 : 3, kValueStages = kDim == 64 ? 4 : 2;
 

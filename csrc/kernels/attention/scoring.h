@@ -17,9 +17,8 @@ struct Scoring {
 
   static Scoring of(double scale, double softcap) {
     if (softcap == 0) return {static_cast<float>(scale * std::numbers::log2e), 1, false};
-    // Beyond these a cap does nothing, or leaves nothing, that float32 could tell.
-    const double cap = std::clamp(softcap, 1e-30, 1e30), inner = std::clamp<double>(scale / cap, -FLT_MAX, FLT_MAX);
-    return {static_cast<float>(cap * std::numbers::log2e), static_cast<float>(inner), true};
+    const double inner = std::clamp<double>(scale / softcap, -FLT_MAX, FLT_MAX);
+    return {static_cast<float>(softcap * std::numbers::log2e), static_cast<float>(inner), true};
   }
 
   // A running maximum needs `outer` to be positive.
