@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from . import attention, decoding, fp8, gemm, graphs, hadamard, harness, mxfp8, ternary
+from . import attention, decoding, fp8, gemm, graphs, hadamard, harness, moe, mxfp8, ternary
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
 FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "gemm": (gemm.cases, harness.measure),
+    "moe": (moe.cases, moe.measure),
     "fp8": (fp8.cases, graphs.measure),
     "mxfp8": (mxfp8.cases, graphs.measure),
     "hadamard": (hadamard.cases, graphs.measure),
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument(
         "--sustained",
         action="store_true",
-        help="no rest between gemm and attention batches: the GPU runs at its power limit",
+        help="no rest between gemm, moe and attention batches: the GPU runs at its power limit",
     )
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,6 +56,11 @@ def flops_per_us(device: torch.device, precision: str) -> float:
     if precision == "fp32":  # three TF32 products, which beat the fp32 units
         return flops_per_us(device, "tf32") / 3
     size = 8192
+    if precision == "fp8":
+        a, b = torch.randn(2, size, size, device=device).to(torch.float8_e4m3fn)
+        one = torch.ones((), device=device)
+        product = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return 2 * size**3 / median_microseconds({"mm": product}, device, rounds=3)["mm"]
     a, b = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
     with matmul_precision(precision):
         return 2 * size**3 / median_microseconds({"mm": lambda: a @ b.T}, device, rounds=3)["mm"]

@@ -21,6 +21,7 @@ def test_self_check(tmp_path):
     printed = run_python("-m", "tilewright", cwd=tmp_path)
     assert re.search(r"segment_matmul float32 training +ok", printed)
     assert re.search(r"grouped_matmul float32 forward +ok", printed)
+    assert re.search(r"moe_experts forward +ok", printed)
     assert re.search(r"fp8_cast_transpose +ok", printed)
     assert re.search(r"mxfp8_quantize_both +ok", printed)
     assert re.search(r"rms_norm_hadamard float32 +ok", printed)
@@ -45,6 +46,9 @@ def test_version_matches_the_metadata():
     "module",
     [
         ops.gemm,
+        ops.moe,
+        ops.moe_routing,
+        ops.moe_fp8,
         ops.fp8_casts,
         ops.fp8_blockwise,
         ops.fp8_scales,

@@ -1,5 +1,5 @@
 // A warpgroup's asynchronous 64 x N matrix product over 32 bytes of depth. For T = float the operands are
-// TF32.
+// TF32, and for uint8_t E4M3.
 //
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * h and columns 8 * j + 2 * (t % 4) + e of the sum, in
 // element 4 * j + 2 * h + e.
@@ -42,8 +42,9 @@ struct SharedOperand {
 namespace detail {
 
 template <class T>
-using CuteType = std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
-                                    std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>>;
+using CuteType =
+    std::conditional_t<sizeof(T) == 2, std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>,
+                       std::conditional_t<sizeof(T) == 4, cute::tfloat32_t, cute::float_e4m3_t>>;
 
 template <class T, int kCols>
 using WgmmaShape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;

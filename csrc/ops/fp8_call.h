@@ -1,22 +1,15 @@
-// What the FP8 and MXFP8 operators share: formats, scales and activations.
+// What the FP8 and MXFP8 operators share: formats and scales.
 #pragma once
 
 #include <cmath>
 
 #include "kernels/fp8/fp8.h"
+#include "ops/activations.h"
 #include "ops/call.h"
 
 namespace tilewright::ops {
 
 inline ScalarType fp8_dtype(std::optional<ScalarType> dtype) { return dtype.value_or(ScalarType::Float8_e4m3fn); }
-
-inline Activation parse_activation(const Checks& check, const std::string& name) {
-  if (name == "relu") return Activation::kRelu;
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_tanh") return Activation::kGeluTanh;
-  check.fail("activation must be relu, silu, gelu or gelu_tanh, got '", name, "'");
-}
 
 class Fp8Call : public Call {
  public:

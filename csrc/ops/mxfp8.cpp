@@ -82,11 +82,8 @@ class QuantizeCall : public Fp8Call {
 
   QuantizeCall& gated(const std::string& activation) {
     if (sizes_.empty() || sizes_.back() % 2) fail("x must have shape [..., 2 * H], got ", shape_text(sizes_));
-    if (activation != "silu" && activation != "gelu" && activation != "gelu_tanh") {
-      fail("activation must be silu, gelu or gelu_tanh, got '", activation, "'");
-    }
     problem_.mode = Mode::kGated;
-    problem_.activation = parse_activation(*this, activation);
+    problem_.activation = parse_gate_activation(*this, activation);
     sizes_.back() /= 2;
     return *this;
   }

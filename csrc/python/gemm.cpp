@@ -82,6 +82,8 @@ py::list even_tiles(const std::vector<int64_t>& ptr, int cols) {
 
 }  // namespace
 
+py::dict describe_gemm_plan(const Plan& plan) { return describe(plan); }
+
 void bind_gemm(py::module_ module) {
   module.def("plan_product", &plan_product);
   module.def("plan_outer", &plan_outer);

@@ -47,6 +47,7 @@ PYBIND11_MODULE(_host, module) {
   bind_fp8(module.def_submodule("fp8"));
   bind_gemm(module.def_submodule("gemm"));
   bind_hadamard(module.def_submodule("hadamard"));
+  bind_moe(module.def_submodule("moe"));
   bind_mxfp8(module.def_submodule("mxfp8"));
   bind_ternary(module.def_submodule("ternary"));
 }

@@ -17,6 +17,9 @@ from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
 from .ops.gemm import grouped_matmul, segment_matmul
 from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from .ops.library import LIBRARY_PATH
+from .ops.moe import moe_experts
+from .ops.moe_fp8 import segment_matmul_fp8
+from .ops.moe_routing import moe_combine, moe_dispatch
 from .ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize, mxfp8_quantize_both
 from .ops.mxfp8_fused import (
     mxfp8_quantize_both_dbias,
@@ -55,6 +58,9 @@ __all__ = [
     "fp8_update_scales",
     "grouped_matmul",
     "hadamard",
+    "moe_combine",
+    "moe_dispatch",
+    "moe_experts",
     "mxfp8_dequantize",
     "mxfp8_quantize",
     "mxfp8_quantize_both",
@@ -72,6 +78,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_hadamard",
     "segment_matmul",
+    "segment_matmul_fp8",
     "swiglu",
     "swiglu_hadamard",
     "transpose",

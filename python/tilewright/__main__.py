@@ -18,6 +18,7 @@ from . import (
     fp8_cast_transpose,
     fp8_quantize_blockwise,
     grouped_matmul,
+    moe_experts,
     mxfp8_quantize_both,
     pq2_dequantize,
     pq2_linear,
@@ -25,7 +26,7 @@ from . import (
     rms_norm_hadamard,
     segment_matmul,
 )
-from ._explain.plans import device_info, host_module
+from ._explain.plans import host_module
 from ._timing import median_microseconds
 
 
@@ -72,6 +73,14 @@ def gemm_trials(device: torch.device) -> Iterator[Trial]:
         lambda: grouped_matmul(inputs, others),
         lambda: list(map(torch.mm, inputs, others)),
     )
+
+
+def moe_trials(device: torch.device) -> Iterator[Trial]:
+    tokens, width, dtype = (8192, 1024, torch.bfloat16) if device.type == "cuda" else (512, 128, torch.float32)
+    randn = partial(torch.randn, device=device, dtype=dtype)
+    weights, index = randn(tokens, 32).softmax(1).topk(4)
+    layer = (randn(tokens, width), index, weights, randn(32, width, width) / width**0.5, randn(32, width, width // 2))
+    yield Trial("moe_experts forward", lambda: [moe_experts(*layer)], lambda: [_plain.moe_experts(*layer)])
 
 
 def fp8_trials(device: torch.device) -> Iterator[Trial]:
@@ -141,7 +150,8 @@ def main() -> int:
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
     passed = []
-    for trial in chain(gemm_trials(device), fp8_trials(device), decode_trials(device), attention_trials(device)):
+    families = (gemm_trials, moe_trials, fp8_trials, decode_trials, attention_trials)
+    for trial in chain.from_iterable(trials(device) for trials in families):
         passed.append(agrees(trial))
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
         verdict = "ok" if passed[-1] else "WRONG"

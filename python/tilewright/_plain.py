@@ -59,3 +59,13 @@ def hadamard(x: Tensor, signs: Tensor, matrix: Tensor) -> Tensor:
 
 def rms_norm_hadamard(x: Tensor, weight: Tensor, signs: Tensor, matrix: Tensor) -> Tensor:
     return hadamard(torch.rms_norm(x, weight.shape, weight, 1e-6), signs, matrix)
+
+
+def moe_experts(hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    out = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        token, choice = torch.where(index == expert)
+        gate, up = (hidden[token] @ first.T).chunk(2, dim=1)
+        rows = (torch.nn.functional.silu(gate) * up) @ second.T
+        out.index_add_(0, token, rows * weights[token, choice, None].float())
+    return out.to(hidden.dtype)

@@ -51,7 +51,9 @@ def test_seeded_sweep(gpu, seed):
             problem = Problem.packed(gpu, cu_q, cumulative(lengths), spare=2, **options)
         else:
             starts = [rng.randint(0, length) for length in lengths]
-            problem = Problem.padded(gpu, count, rng.randint(1, 32), longest, key_start=starts, key_end=lengths, **options)
+            problem = Problem.padded(
+                gpu, count, rng.randint(1, 32), longest, key_start=starts, key_end=lengths, **options
+            )
         assert_accurate(problem, poisoned_run(problem))
 
 

@@ -62,7 +62,9 @@ def random_problem(rng, device):
     key_heads = rng.randint(1, 3 if on_gpu else 2)
     options = {
         "heads": (key_heads * rng.choice([1, 1, 2, 3, 8] if on_gpu else [1, 2, 3]), key_heads),
-        "dim": rng.choice([64, 128, 8 * rng.randint(1, 16), 8 * rng.randint(17, 32)] if on_gpu else [8, 24, 8 * rng.randint(1, 32)]),
+        "dim": rng.choice(
+            [64, 128, 8 * rng.randint(1, 16), 8 * rng.randint(17, 32)] if on_gpu else [8, 24, 8 * rng.randint(1, 32)]
+        ),
         "dtype": rng.choice(HALVES if on_gpu else [torch.bfloat16, torch.float32, torch.float64]),
         "causal": rng.random() < 0.4,
         "window_size": (side(), side()),

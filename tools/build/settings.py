@@ -12,7 +12,7 @@ CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
 SHARED_KERNELS = "common"  # a folder of csrc/kernels that is no family
-NEEDED_FAMILIES = {"ternary": ["gemm"]}
+NEEDED_FAMILIES = {"moe": ["gemm"], "ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
 

@@ -172,9 +172,19 @@ inline Plan with_tile_ranges(Plan plan, const SegmentProduct& problem) {
 }
 
 // However the rows are grouped, EvenTiles makes no more tiles than this.
-inline int64_t most_even_tiles(const SegmentProduct& problem, const Plan& plan) {
-  const int64_t rows = problem.out.rows, occupied = std::min<int64_t>(problem.ptr.groups, rows);
-  return output_tiles(plan, rows + (occupied - 1) * plan.tile_rows, problem.out.cols);
+inline int64_t most_even_tiles(const Plan& plan, int64_t rows, int64_t cols, int groups) {
+  return output_tiles(plan, rows + (std::min<int64_t>(groups, rows) - 1) * plan.tile_rows, cols);
+}
+
+// Whether they can be counted in 32 bits, for tiles of 128 x 128 or more.
+inline bool tiles_countable(int64_t rows, int64_t cols, int groups) {
+  return (rows / 128 + groups + 1) * ceil_div(cols, 128) < int64_t{1} << 31;
+}
+
+// With no more blocks than there can be tiles.
+inline Plan with_even_tiles(Plan plan, int64_t rows, int64_t cols, int groups) {
+  plan.blocks = std::min(plan.blocks, most_even_tiles(plan, rows, cols, groups) * plan.cluster);
+  return plan;
 }
 
 // Shares a sum over each group's rows, into [k, n] outputs, between the plan's blocks.
@@ -233,11 +243,9 @@ inline Plan plan_for(const SegmentProduct& problem, const DeviceInfo& device) {
     if (cols > 0 && (!problem.bias.data || problem.bias.rows_aligned(16)))
       return resident_plan(math, cols, problem, device);
     // The other two read the weights through the copy engine, and count their tiles in 32 bits.
-    if (problem.weights.stride > 0 && (rows / 128 + groups + 1) * ceil_div(n, 128) < int64_t{1} << 31) {
+    if (problem.weights.stride > 0 && tiles_countable(rows, n, groups)) {
       if (dtype == DType::kFloat32) return with_tile_ranges(convert_plan(math, device), problem);
-      Plan plan = stream_plan(math, n, device);
-      plan.blocks = std::min(plan.blocks, most_even_tiles(problem, plan) * plan.cluster);
-      return plan;
+      return with_even_tiles(stream_plan(math, n, device), rows, n, groups);
     }
   }
   // Groups waste half a tile on average, which short groups cannot afford at 128 rows.

@@ -153,18 +153,20 @@ class EvenTiles {
     int col;
   };
 
-  TW_HOST_DEVICE EvenTiles(const Offsets& ptr, int cols) : ptr_(ptr), cols_(cols) {}
+  // A tile's rows are a multiple of `row_step`, except at a group's end.
+  TW_HOST_DEVICE EvenTiles(const Offsets& ptr, int cols, int row_step = kRowStep, int max_rows = kMaxRows)
+      : ptr_(ptr), cols_(cols), row_step_(row_step), max_rows_(max_rows) {}
 
   TW_HOST_DEVICE Tile find(uint32_t index) {
     for (; group_ < ptr_.groups; ++group_) {
       const auto begin = static_cast<uint32_t>(ptr_[group_]);
       const auto rows = static_cast<uint32_t>(ptr_[group_ + 1]) - begin;
-      const uint32_t row_tiles = ceil_div(rows, kMaxRows);
+      const uint32_t row_tiles = ceil_div(rows, max_rows_);
       if (index - first_ < row_tiles * cols_) {
         const auto [row, col] = banded_tile(index - first_, row_tiles, cols_);
-        const uint32_t steps = ceil_div(rows, kRowStep), each = steps / row_tiles, longer = steps % row_tiles;
-        const uint32_t offset = (row * each + (row < longer ? row : longer)) * kRowStep;
-        return {group_, static_cast<int>(begin + offset), at_most(rows - offset, (each + (row < longer)) * kRowStep),
+        const uint32_t steps = ceil_div(rows, row_step_), each = steps / row_tiles, longer = steps % row_tiles;
+        const uint32_t offset = (row * each + (row < longer ? row : longer)) * row_step_;
+        return {group_, static_cast<int>(begin + offset), at_most(rows - offset, (each + (row < longer)) * row_step_),
                 static_cast<int>(col)};
       }
       first_ += row_tiles * cols_;
@@ -175,6 +177,8 @@ class EvenTiles {
  private:
   const Offsets& ptr_;
   uint32_t cols_;
+  uint32_t row_step_;
+  uint32_t max_rows_;
   int group_ = 0;
   uint32_t first_ = 0;  // the index of group_'s first tile
 };

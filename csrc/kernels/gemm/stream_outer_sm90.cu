@@ -1,35 +1,12 @@
-// 16-bit weight gradients on the stream mainloop: the rows are K, and the depth is one piece of a group's
-// rows.
-#include "kernels/gemm/stream_sm90.cuh"
+// 16-bit weight gradients on the stream mainloop.
+#include "kernels/gemm/stream_policies_sm90.cuh"
 
 namespace tilewright::gemm {
 namespace {
 
 template <class Element>
-struct OuterPolicy {
+struct OuterPolicy : StreamOuter {
   using T = Element;
-  static constexpr int kRowStep = kBox;
-  static constexpr bool kColsTransposed = true;
-  static constexpr bool kRowsTransposed = true;
-  static constexpr bool kRaggedDepth = true;
-
-  TensorMap col_map;
-  TensorMap row_map;
-  TensorMap out_map;
-  SumTarget target;
-  int cluster_cols;
-
-  TW_DEVICE bool begin() const { return begin_sum(target); }
-
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const { schedule_sums(sender, target, kStreamRows, cluster_cols); }
-
-  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const {
-    return ragged_corner(col, work.first_depth + depth, work.depth - depth);
-  }
-
-  TW_DEVICE BoxCorner row_corner(const Work& work, int row, int depth) const {
-    return col_corner(work, work.first_row + row, depth);
-  }
 
   TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
     if (work.slot < 0) {
@@ -58,10 +35,7 @@ void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, co
   const StreamShape shape =
       StreamShape::make(plan, problem.left.cols, problem.right.cols, sum_counter(target, plan, gpu));
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
-    const OuterPolicy<ElementOf<kMath>> policy{
-        TensorMap::ragged(problem.right, kBox), TensorMap::ragged(problem.left, kBox),
-        TensorMap::of_stack(problem.out, problem.ptr.groups, kBox), target, plan.cluster * kStreamCols};
-    launch_stream(policy, shape, plan, gpu);
+    launch_stream(OuterPolicy<ElementOf<kMath>>{{problem.left, problem.right, target, plan}}, shape, plan, gpu);
   });
 }
 

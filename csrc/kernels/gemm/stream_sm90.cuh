@@ -7,6 +7,7 @@
 //
 //   scheduler (one thread per cluster)  claims work from a counter and sends it to both blocks
 //   producer (one thread per block)     fills a ring of stages, in boxes of 64 x 64
+//   copiers (two warps)                 add what the copy engine cannot fetch, such as scattered rows
 //   consumers (two warpgroups)          multiply, then store through shared memory
 //
 // A Policy says what the work is, where the boxes come from and where the result goes:
@@ -16,6 +17,11 @@
 //   void schedule(sender)                           turns each item that it claims into Work
 //   col_map, row_map, col_corner(), row_corner()    the operands' boxes
 //   void finish(work, sums, col, output)            the epilogue
+// and may add:
+//   kCopied, bool copies()                          what the copiers supply, and whether in this call
+//   void copy(work, col, fill)                      calls fill(body) for each chunk; body(stage) starts its copies
+//   void prefetch(work, col)                        what the epilogue will read
+//   void multiply(sums, work, ring, warp)           another mainloop, with kConsumerRegisters
 #pragma once
 
 #include "device/tma_sm90.cuh"
@@ -27,6 +33,10 @@ namespace tilewright::gemm {
 
 inline constexpr int kBox = 64;
 inline constexpr int kBoxBytes = kBox * kChunkBytes;
+
+inline constexpr int kCopierThreads = 64;
+
+enum class Copied { kNothing, kRows, kCols, kExtras };
 
 using StreamSums = float[kStreamRows / 2];
 
@@ -56,47 +66,98 @@ struct StreamShape {
     return {plan.cluster,           col_boxes, stage_boxes, stage_boxes > 3 ? 4 : StreamStorage::kMaxStages,
             static_cast<int>(cols), counter};
   }
+
+  static StreamShape of_product(const Plan& plan, int64_t rows, int64_t cols, int groups, Gpu& gpu) {
+    const int64_t tiles = most_even_tiles(plan, rows, cols, groups);
+    return make(plan, rows, cols, claim_counter(tiles, plan.blocks / plan.cluster, gpu));
+  }
+};
+
+// One warp's walk round the stages.
+struct StreamRing {
+  const StreamShape& shape;
+  StreamStorage& storage;
+  RingPosition position;
+
+  TW_DEVICE auto* boxes() const { return storage.boxes + position.stage * shape.stage_boxes; }
+  TW_DEVICE uint32_t col_box(int box) const { return shared_address(boxes()) + box * kBoxBytes; }
+  TW_DEVICE uint32_t row_box(int box) const { return col_box(shape.col_boxes + box); }
+  TW_DEVICE void advance() { position.advance(shape.stages); }
+
+  // Each block writes into the other's stages, so both must hear that a stage is free.
+  TW_DEVICE void release(int stage) const {
+    storage.ring.empty[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < shape.cluster);
+  }
 };
 
 // One warpgroup's way out for its 64 columns: transposed into boxes in shared memory, which the copy engine
 // stores.
 template <class T>
 struct StreamOutput {
-  char (&boxes)[2][kBoxBytes];
+  static constexpr int kBoxWords = kBox / 4;
+
+  char (&boxes)[2][2][kBoxBytes];  // by warpgroup
   int warp;
   int next = 0;
 
   // The column, within the warpgroup's, that this thread's sums 4 * j + 2 * half + e belong to.
   TW_DEVICE int col_of(int half) const { return warp % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half; }
 
+  // Rounds convert(sum, half) of one box's sums.
+  template <class Convert>
+  TW_DEVICE static void round(const float* sums, uint32_t* words, Convert convert) {
+#pragma unroll
+    for (int word = 0; word < kBoxWords; ++word)
+      words[word] =
+          narrow_pair<kElementOf<T>>(convert(sums[2 * word], word % 2), convert(sums[2 * word + 1], word % 2));
+  }
+
+  // Writes them to the next box, whose lines are the rows or, with kColumnLines, the columns. Returns its index.
+  template <bool kColumnLines = false>
+  TW_DEVICE int stage(const uint32_t* words) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t box = shared_address(boxes[warp / 4][next]);
+#pragma unroll
+    for (int row = 0; row < kBox; row += 16) {
+      const uint32_t four[] = {words[row / 4], words[row / 4 + 1], words[row / 4 + 2], words[row / 4 + 3]};
+      if constexpr (kColumnLines) {
+        store_matrices(box + swizzled(warp % 4 * 16 + lane % 16, row / 8 + lane / 16), four);
+      } else {
+        store_matrices_transposed(box + swizzled(row + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), four);
+      }
+    }
+    next ^= 1;
+    return next ^ 1;
+  }
+
+  TW_DEVICE void sync_warpgroup() const { sync_threads(1 + warp / 4, kWarpgroupThreads); }
+
   // Stores convert(sum, half) of the first `rows` rows. corner(row) places the box that starts at that row.
-  template <class Convert, class Corner>
+  template <bool kColumnLines = false, class Convert, class Corner>
   TW_DEVICE void store(const StreamSums& sums, int rows, const TensorMap& map, Convert convert, Corner corner) {
-    const int lane = threadIdx.x % 32, barrier = 1 + warp / 4;
     const bool leader = threadIdx.x % kWarpgroupThreads == 0;
 #pragma unroll
     for (int row = 0; row < kStreamRows; row += kBox) {
       if (row >= rows) break;
-      char* const box = boxes[next];
-      next ^= 1;
       if (leader) wait_for_box_stores<1>();
-      sync_threads(barrier, kWarpgroupThreads);
-#pragma unroll
-      for (int line = 0; line < kBox; line += 16) {
-        uint32_t words[4];
-#pragma unroll
-        for (int word = 0; word < 4; ++word) {
-          const float* pair = sums + (row + line) / 2 + 2 * word;
-          words[word] = narrow_pair<kElementOf<T>>(convert(pair[0], word % 2), convert(pair[1], word % 2));
-        }
-        store_matrices_transposed(
-            shared_address(box) + swizzled(line + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2), words);
-      }
+      sync_warpgroup();
+      uint32_t words[kBoxWords];
+      round(sums + row / 2, words, convert);
+      const int box = stage<kColumnLines>(words);
       fence_for_async_readers();
-      sync_threads(barrier, kWarpgroupThreads);
-      if (leader) map.store(box, corner(row));
+      sync_warpgroup();
+      if (leader) map.store(boxes[warp / 4][box], corner(row));
     }
   }
+};
+
+// What a Policy gets unless it says otherwise.
+struct StreamDefaults {
+  static constexpr Copied kCopied = Copied::kNothing;
+  static constexpr int kConsumerRegisters = 216;
+  static constexpr bool kLongEpilogue = false;
+
+  TW_DEVICE static bool copies() { return false; }
 };
 
 template <class Policy>
@@ -106,7 +167,11 @@ class StreamBlock {
   static constexpr int kThreads = 32 * kConsumerWarps + kWarpgroupThreads;
 
   TW_DEVICE StreamBlock(const Policy& policy, const StreamShape& shape, StreamStorage& storage)
-      : policy_(policy), shape_(shape), storage_(storage), rank_(cute::block_rank_in_cluster()) {}
+      : policy_(policy),
+        shape_(shape),
+        storage_(storage),
+        ring_{shape, storage},
+        rank_(cute::block_rank_in_cluster()) {}
 
   TW_DEVICE void schedule() {
     WorkSender<Work> sender(storage_.queue, shape_.cluster, blockIdx.x / shape_.cluster, gridDim.x / shape_.cluster,
@@ -116,14 +181,17 @@ class StreamBlock {
   }
 
   TW_DEVICE void produce() {
+    constexpr int kPrefetchLead = 6;  // chunks: time enough for DRAM, and too little for L2 to drop it again
+    const int col_boxes = copies(Copied::kCols) ? 0 : shape_.col_boxes;
     for (Work work; receive<false>(storage_.queue, queued_, work);) {
-      const int row_boxes = ceil_div(work.rows, kBox), first_col = work.first_col + rank_ * kStreamCols;
-      for (int chunk = 0; chunk < chunks_of<kBox>(work); ++chunk, position_.advance(shape_.stages)) {
-        Barrier& full = storage_.ring.begin_loads(position_, (shape_.col_boxes + row_boxes) * kBoxBytes);
-        auto* boxes = storage_.boxes + position_.stage * shape_.stage_boxes;
-        for (int box = 0; box < shape_.col_boxes; ++box) {
-          policy_.col_map.load(*boxes++, policy_.col_corner(work, first_col + box * kBox, chunk * kBox), full);
+      const int row_boxes = copies(Copied::kRows) ? 0 : ceil_div(work.rows, kBox), chunks = chunks_of<kBox>(work);
+      for (int chunk = 0; chunk < chunks; ++chunk, ring_.advance()) {
+        Barrier& full = storage_.ring.begin_loads(ring_.position, (col_boxes + row_boxes) * kBoxBytes);
+        auto* boxes = ring_.boxes();
+        for (int box = 0; box < col_boxes; ++box) {
+          policy_.col_map.load(boxes[box], policy_.col_corner(work, first_col(work) + box * kBox, chunk * kBox), full);
         }
+        boxes += shape_.col_boxes;
         for (int box = rank_; box < row_boxes; box += shape_.cluster) {
           const BoxCorner corner = policy_.row_corner(work, box * kBox, chunk * kBox);
           if (shape_.cluster == 1) {
@@ -132,19 +200,41 @@ class StreamBlock {
             policy_.row_map.load_for_pair(boxes[box], corner, full);
           }
         }
+        if constexpr (requires { &Policy::prefetch; }) {
+          if (chunk == max(chunks - kPrefetchLead, 0)) policy_.prefetch(work, first_col(work));
+        }
       }
     }
   }
 
+  TW_DEVICE void copy() {
+    for (Work work; receive<true>(storage_.queue, queued_, work);) {
+      policy_.copy(work, first_col(work), [&](auto&& start_copies) {
+        storage_.ring.wait_empty(ring_.position);
+        start_copies(ring_);
+        reinterpret_cast<ArrivalBarrier&>(storage_.ring.full[ring_.position.stage]).arrive_after_copies();
+        ring_.advance();
+      });
+    }
+  }
+
   TW_DEVICE void consume(int warp) {
-    StreamOutput<T> output{storage_.output[warp / 4], warp};
+    StreamOutput<T> output{storage_.output, warp};
     // Without columns of its own, the second warpgroup repeats the first's and stores nothing.
     const int col_box = min(warp / 4, shape_.col_boxes - 1);
     StreamSums sums = {};
     for (Work work; receive<true>(storage_.queue, queued_, work);) {
-      multiply_rows<Policy::kRowStep, kStreamRows>(sums, work, col_box);
-      const int col = work.first_col + rank_ * kStreamCols + warp / 4 * kBox;
+      if constexpr (requires { &Policy::multiply; }) {
+        policy_.multiply(sums, work, ring_, warp);
+      } else {
+        multiply_rows<Policy::kRowStep, kStreamRows>(sums, work, col_box);
+      }
+      const int col = first_col(work) + warp / 4 * kBox;
       if (col < shape_.cols) policy_.finish(work, sums, col, output);
+      if constexpr (Policy::kLongEpilogue) {
+#pragma unroll
+        for (float& sum : sums) sum = 0;  // the next wgmma names them, so they would stay in registers throughout
+      }
     }
     wait_for_box_stores<0>();
   }
@@ -152,10 +242,8 @@ class StreamBlock {
  private:
   using T = typename Policy::T;
 
-  // Each block writes into the other's stages, so both must hear that a stage is free.
-  TW_DEVICE void release(int stage) {
-    storage_.ring.empty[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < shape_.cluster);
-  }
+  TW_DEVICE bool copies(Copied what) const { return Policy::kCopied == what && policy_.copies(); }
+  TW_DEVICE int first_col(const Work& work) const { return work.first_col + rank_ * kStreamCols; }
 
   // Finds the narrowest instruction, of kLow to kHigh rows, that covers the work.
   template <int kLow, int kHigh>
@@ -178,14 +266,15 @@ class StreamBlock {
     const int whole_chunks = Policy::kRaggedDepth ? (work.depth + 15) / kBox : chunks;
     int previous = 0;
     const auto run_chunk = [&](int chunk, auto issue) {
-      const uint32_t stage = shared_address(storage_.boxes[position_.stage * shape_.stage_boxes]);
-      const SharedOperand<Policy::kColsTransposed> cols(stage + col_box * kBoxBytes);
-      const SharedOperand<Policy::kRowsTransposed> rows(stage + shape_.col_boxes * kBoxBytes);
-      storage_.ring.wait_full(position_);
+      const SharedOperand<Policy::kColsTransposed> cols(ring_.col_box(col_box));
+      const SharedOperand<Policy::kRowsTransposed> rows(ring_.row_box(0));
+      storage_.ring.wait_full(ring_.position);
+      // The copiers write through the generic proxy, and wgmma reads through the asynchronous one.
+      if (Policy::kCopied != Copied::kNothing && policy_.copies()) fence_for_async_readers();
       issue([&](int step) { wgmma<T, kRows>(sums, cols, rows, step, chunk + step > 0); });
-      if (chunk > 0) release(previous);
-      previous = position_.stage;
-      position_.advance(shape_.stages);
+      if (chunk > 0) ring_.release(previous);
+      previous = ring_.position.stage;
+      ring_.advance();
     };
 
     pin_registers<kRows / 2>(sums);
@@ -213,14 +302,14 @@ class StreamBlock {
     }
     wgmma_wait<0>();
     pin_registers<kRows / 2>(sums);
-    release(previous);
+    ring_.release(previous);
   }
 
   const Policy& policy_;
   const StreamShape& shape_;
   StreamStorage& storage_;
+  StreamRing ring_;
   int rank_;
-  RingPosition position_;
   RingPosition queued_;
 };
 
@@ -234,8 +323,9 @@ __global__ void __launch_bounds__(StreamBlock<Policy>::kThreads, 1)
   if (threadIdx.x == 0) {
     policy.col_map.prefetch();
     policy.row_map.prefetch();
-    storage.ring.initialise(kConsumerWarps * shape.cluster);
-    storage.queue.initialise((kConsumerWarps + 1) * shape.cluster);
+    const int copiers = policy.copies() ? kCopierThreads : 0;
+    storage.ring.initialise(kConsumerWarps * shape.cluster, 1 + copiers);
+    storage.queue.initialise((kConsumerWarps + 1 + copiers / 32) * shape.cluster);
   }
   if (!policy.begin()) return;
   sync_cluster();
@@ -245,16 +335,18 @@ __global__ void __launch_bounds__(StreamBlock<Policy>::kThreads, 1)
   StreamBlock<Policy> block(policy, shape, storage);
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<72>();
+    cutlass::arch::warpgroup_reg_dealloc<504 - 2 * Policy::kConsumerRegisters>();
     if (warp == kConsumerWarps) {
       if (cute::elect_one_sync()) block.produce();
-    } else if (warp == kConsumerWarps + 1 && cute::block_rank_in_cluster() == 0) {
-      if (cute::elect_one_sync()) block.schedule();
+    } else if (warp == kConsumerWarps + 1) {
+      if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) block.schedule();
+    } else if constexpr (Policy::kCopied != Copied::kNothing) {
+      if (policy.copies()) block.copy();
     }
     __syncwarp();
     sync_cluster();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<216>();
+    cutlass::arch::warpgroup_reg_alloc<Policy::kConsumerRegisters>();
     block.consume(warp);
     sync_cluster();
   }

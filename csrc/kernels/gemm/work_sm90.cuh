@@ -41,6 +41,31 @@ TW_DEVICE int chunks_of(const Work& work) {
   return max(1, ceil_div(work.depth, kChunkDepth));
 }
 
+// A product's items are its EvenTiles.
+struct ProductTiles {
+  Offsets ptr;
+  int col_tiles;
+  int tile_cols;
+  int depth;
+
+  ProductTiles(const Offsets& ptr, const Plan& plan, int64_t cols, int64_t depth)
+      : ptr(ptr),
+        col_tiles(output_tiles(plan, 1, cols)),
+        tile_cols(plan.cluster * plan.tile_cols),
+        depth(static_cast<int>(depth)) {}
+
+  TW_DEVICE void schedule(WorkSender<Work>& sender, int row_step) const {
+    EvenTiles tiles(ptr, col_tiles, row_step);
+    for (EvenTiles::Tile tile; (tile = tiles.find(sender.claim())).group >= 0;) {
+      sender.send({.group = tile.group,
+                   .first_row = tile.begin,
+                   .rows = tile.rows,
+                   .first_col = tile.col * tile_cols,
+                   .depth = depth});
+    }
+  }
+};
+
 // A weight gradient's items are the output's tiles, range after range; each sends one Work per piece.
 TW_DEVICE void schedule_sums(WorkSender<Work>& sender, const SumTarget& target, int tile_rows, int tile_cols) {
   const int rows = static_cast<int>(target.out.first.rows);

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from . import attention, fp8, gemm, hadamard, mxfp8, ternary
+from . import attention, fp8, gemm, hadamard, moe, mxfp8, ternary
 from .plans import Explanation, Gpu
 
 _EXPLAINERS = {
     name: explainer
-    for family in (gemm, fp8, mxfp8, hadamard, ternary, attention)
+    for family in (gemm, moe, fp8, mxfp8, hadamard, ternary, attention)
     for name, explainer in family.EXPLAINERS.items()
 }
 

@@ -10,7 +10,7 @@ from ..ops.library import tf32_allowed
 from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, stand_in_address
 
 
-class _Planner:
+class Planner:
     """Turns tensors into the planner's views, and its answers into KernelChoices."""
 
     def __init__(self, op: str, model: Tensor, gpu: Gpu | None) -> None:
@@ -42,7 +42,7 @@ def _explain_segment(
     bias: Tensor | None = None,
     allow_tf32: bool | None = None,
 ) -> Explanation:
-    planner = _Planner("segment_matmul", inputs, gpu)
+    planner = Planner("segment_matmul", inputs, gpu)
     gemm, view = planner.host.gemm, planner.matrix
     tf32 = tf32_allowed() if allow_tf32 is None else allow_tf32
     grad = segment_matmul(inputs.detach().to("meta"), ptr.to("meta"), other.detach().to("meta"))
@@ -75,7 +75,7 @@ def _explain_grouped(
 ) -> Explanation:
     if not inputs:
         return Explanation(forward=KernelChoice("none"))
-    planner = _Planner("grouped_matmul", inputs[0], gpu)
+    planner = Planner("grouped_matmul", inputs[0], gpu)
     outputs = grouped_matmul([a.detach().to("meta") for a in inputs], [b.detach().to("meta") for b in others])
     pairs = [(planner.matrix(a), planner.matrix(b)) for a, b in zip(inputs, others, strict=True)]
     tf32 = tf32_allowed() if allow_tf32 is None else allow_tf32

@@ -59,7 +59,7 @@ class Explanation(dict[str, KernelChoice]):
     """The kernel of each pass, by its name. Prints as a table."""
 
     def __str__(self) -> str:
-        return "\n".join(f"{name + ':':<17}{choice}" for name, choice in self.items())
+        return "\n".join(f"{name + ':':<16} {choice}" for name, choice in self.items())
 
 
 def named_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -118,7 +118,9 @@ def fence(tensors: list[Tensor]) -> None:
         tensor.requires_grad_(tensor.requires_grad)
 
 
-def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey) -> Callable[..., Any]:
+def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey, keep: str) -> Callable[..., Any]:
+    names = [argument.name for argument in op._schema.arguments]
+
     def cast(value: Any) -> Any:
         if isinstance(value, list):
             return [cast(item) for item in value]
@@ -132,13 +134,16 @@ def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey
 
     def kernel(*args: Any) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-            return op(*map(cast, args))
+            return op(*(value if name == keep else cast(value) for name, value in zip(names, args, strict=False)))
 
     return kernel
 
 
-def follow_autocast(op: OpOverload) -> None:
-    """Runs `op` in the user's autocast dtype, as torch.mm is. torch.library.register_autocast fixes one dtype."""
+def follow_autocast(op: OpOverload, keep: str = "") -> None:
+    """Runs `op` in the user's autocast dtype, as torch.mm is. torch.library.register_autocast fixes one dtype.
+
+    The argument named `keep` is not cast.
+    """
     keys = torch._C.DispatchKey
     for device_type, key in (("cpu", keys.AutocastCPU), ("cuda", keys.AutocastCUDA)):
-        _registrations.impl(op, _autocast_kernel(op, device_type, key), key.name)
+        _registrations.impl(op, _autocast_kernel(op, device_type, key, keep), key.name)

@@ -43,6 +43,12 @@ T atomicAdd(T* address, T value) {
   return std::exchange(*address, *address + value);
 }
 
+inline int atomicExch(int* address, int value) { return std::exchange(*address, value); }
+
+inline int atomicCAS(int* address, int expected, int value) {
+  return std::exchange(*address, *address == expected ? value : *address);
+}
+
 #define __log2f log2f
 
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }

@@ -1,0 +1,60 @@
+// The gate and its gradients on a thread's run, in a pass of their own or in a product's epilogue.
+#pragma once
+
+#include "kernels/moe/runs.cuh"
+
+namespace tilewright::moe {
+
+template <class R>
+struct GateInputs {
+  typename R::Stored gate, up;
+
+  template <class Rows>
+  TW_DEVICE static GateInputs load(const Rows& first, int64_t row, int64_t col = 0) {
+    return {R::at(first, row, col), R::at(first, row, first.cols / 2 + col)};
+  }
+
+  template <class Rows>
+  TW_DEVICE void store(const Rows& first, int64_t row, int64_t col = 0) const {
+    R::at(first, row, col) = gate;
+    R::at(first, row, first.cols / 2 + col) = up;
+  }
+
+  template <class Unit>
+  TW_DEVICE typename R::Stored activated(const Unit& unit) const {
+    auto values = R::widened(gate);
+    const auto ups = R::widened(up);
+#pragma unroll
+    for (int at = 0; at < R::kLength; ++at) values[at] = unit.forward(values[at], ups[at]);
+    return R::nearest(values);
+  }
+
+  // As in GateBackward.
+  struct Gradients {
+    typename R::Stored gate, up, weighted;
+    typename R::Real dot;
+
+    template <class Rows>
+    TW_DEVICE void store(const Rows& grad_first, const Rows& all_weighted, int64_t row, int64_t col = 0) const {
+      GateInputs{gate, up}.store(grad_first, row, col);
+      R::at(all_weighted, row, col) = weighted;
+    }
+  };
+
+  template <class Unit>
+  TW_DEVICE Gradients gradients(const Unit& unit, typename R::Stored grad, typename R::Real weight) const {
+    auto gates = R::widened(gate), ups = R::widened(up), values = R::widened(grad);
+    typename R::Real dot = 0;
+#pragma unroll
+    for (int at = 0; at < R::kLength; ++at) {
+      const auto gradients = unit.backward(gates[at], ups[at], weight * values[at]);
+      dot = std::fma(values[at], gradients.activated, dot);
+      gates[at] = gradients.gate;
+      ups[at] = gradients.up;
+      values[at] = weight * gradients.activated;
+    }
+    return {R::nearest(gates), R::nearest(ups), R::nearest(values), dot};
+  }
+};
+
+}  // namespace tilewright::moe

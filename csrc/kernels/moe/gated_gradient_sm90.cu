@@ -1,0 +1,81 @@
+// The gradient of the activated rows, which the epilogue takes through the gate without storing it.
+#include "kernels/moe/routed_sm90.cuh"
+
+namespace tilewright::moe {
+namespace {
+
+static_assert(kDotCols == kBox);
+
+template <class Element>
+struct GradientPolicy : RoutedProduct {
+  using T = Element;
+  using R = RunOf<T>;
+  using Float = Run<Number<DType::kFloat32>, 1>;
+  static constexpr bool kColsTransposed = true;
+  static constexpr int kLinesAtOnce = kWarpgroupThreads / 8, kOwnLines = kBox / kLinesAtOnce;
+
+  TensorMap first_map;
+  GateBackward gate;
+  float limit;
+
+  TW_DEVICE static bool begin() { return true; }
+
+  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const { return {col, depth, work.group}; }
+
+  TW_DEVICE void prefetch(const Work& work, int first_col) const {
+    const int inner = gate.weighted.cols;
+    for (int row = 0; row < work.rows; row += kBox) {
+      for (int col = first_col; col < min(first_col + gemm::kStreamCols, inner); col += kBox) {
+        first_map.prefetch(row_corner(work, row, col));
+        first_map.prefetch(row_corner(work, row, inner + col));
+      }
+    }
+  }
+
+  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
+    const int first_line = threadIdx.x % kWarpgroupThreads / 8, unit = threadIdx.x % 8,
+              own_rows = col + 8 * unit < gate.weighted.cols ? work.rows : 0;
+    const int own_col = own_rows ? col + 8 * unit : col;  // every thread loads, which spares the loop its branches
+    const auto own_part = [&](const Matrix& matrix) { return NearbyRows(matrix, work.first_row, own_col, 2); };
+    const NearbyRows first = own_part(gate.first), grad_first = own_part(gate.grad_first),
+                     weighted = own_part(gate.weighted);
+    const NearbyRows row_weights(gate.row_weights, work.first_row, 0, 4),
+        dots(gate.dots, work.first_row, col / kDotCols, 4);
+    GateInputs<R> pairs[kOwnLines];
+    float weights[kOwnLines];
+    // Each line's registers are filled for the next box as soon as they are free.
+    const auto load = [&](int index, int row) {
+      pairs[index] = GateInputs<R>::load(first, min(row, work.rows - 1));
+      weights[index] = Float::at(row_weights, min(row, work.rows - 1), 0).values[0];
+    };
+#pragma unroll
+    for (int index = 0; index < kOwnLines; ++index) load(index, first_line + index * kLinesAtOnce);
+
+    const auto unchanged = [](float sum, int) { return sum; };
+    for_each_staged_box(sums, work.rows, output, unchanged, [&](int first_row, int box) {
+      output.sync_warpgroup();
+      with_quickest_unit(gate.gating.activation, limit, [&](auto gated_unit) {
+#pragma unroll
+        for (int index = 0; index < kOwnLines; ++index) {
+          const int line = first_line + index * kLinesAtOnce, row = first_row + line;
+          const auto grad = staged_run<R>(output.boxes[output.warp / 4][box], line, unit);
+          const auto gradients = pairs[index].gradients(gated_unit, grad, weights[index]);
+          load(index, row + kBox);
+          if (row < own_rows) gradients.store(grad_first, weighted, row);
+          const float dot = sum_over_lanes<8>(own_rows ? gradients.dot : 0);
+          if (unit == 0 && row < own_rows) Float::at(dots, row, 0) = {dot};
+        }
+      });
+    });
+  }
+};
+
+}  // namespace
+
+void launch_sm90(const GatedGradient& problem, Gpu& gpu) {
+  const GateBackward& gate = problem.gate;
+  launch_routed<GradientPolicy>(problem.ptr, problem.grad, problem.down, gate.weighted, gate.weighted.cols, gpu,
+                                TensorMap::ragged(gate.first, kBox), gate, static_cast<float>(gate.gating.limit));
+}
+
+}  // namespace tilewright::moe

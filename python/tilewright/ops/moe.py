@@ -1,0 +1,115 @@
+"""A mixture-of-experts layer in one call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
+
+_experts = torch.ops.tilewright.moe_experts.default
+_with_first = torch.ops.tilewright._moe_experts_with_first.default
+_backward = torch.ops.tilewright._moe_experts_backward.default
+
+
+def moe_experts(
+    hidden: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    limit: float | None = None,
+    allow_tf32: bool | None = None,
+) -> Tensor:
+    """Sends each token through its experts, and adds up their weighted results in float32, in slot order.
+
+    With ``e = top_k_index[t, j]`` and ``gate, up = (gate_up[e] @ hidden[t] + gate_up_bias[e]).chunk(2)``, token ``t``
+    gains ``top_k_weights[t, j] * (down[e] @ (activation(gate) * up) + down_bias[e])``.
+
+    Args:
+        hidden: ``[T, H]``, in bfloat16, float16, float32 or float64.
+        top_k_index: ``[T, k]``, int32 or int64. An id outside ``0..E - 1`` adds nothing, whatever its weight.
+        top_k_weights: ``[T, k]``, in any of those four dtypes.
+        gate_up: ``[E, 2I, H]``, with at most 8192 experts.
+        down: ``[E, H, I]``.
+        gate_up_bias: ``[E, 2I]``.
+        down_bias: ``[E, H]``.
+        activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
+        limit: Clamps ``gate`` from above, and ``up`` on both sides.
+        allow_tf32: As for :func:`segment_matmul`.
+
+    Returns:
+        ``[T, H]``.
+
+    Example:
+        >>> gate_up, down = torch.tensor([[[20.0], [1.0]], [[20.0], [2.0]]]), torch.ones(2, 1, 1)
+        >>> moe_experts(torch.ones(1, 1), torch.tensor([[1, 0]]), torch.tensor([[0.5, 0.25]]), gate_up, down).tolist()
+        [[25.0]]
+    """
+    operands = (hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32)
+    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32)
+
+
+@torch.library.register_fake(_experts)
+def _experts_fake(hidden: Tensor, *_: Any) -> Tensor:
+    return hidden.new_empty(hidden.shape)
+
+
+@torch.library.register_fake(_with_first)
+def _with_first_fake(hidden: Tensor, top_k_index: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    # The real kernel checks the rest, when the traced program runs.
+    if gate_up.dim() != 3:
+        raise RuntimeError(f"moe_experts: gate_up must be 3-D [E, 2I, H], got shape {list(gate_up.shape)}")
+    return hidden.new_empty(hidden.shape), hidden.new_empty(top_k_index.numel(), gate_up.shape[1])
+
+
+@torch.library.register_fake(_backward)
+def _backward_fake(
+    grad: Tensor,
+    first: Tensor,
+    hidden: Tensor | None,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *options: Any,
+) -> tuple[Tensor | None, ...]:
+    wanted = [*options[-5:-3], hidden is not None, *options[-3:]]
+    shapes = [grad.shape, top_k_weights.shape, gate_up.shape, down.shape, gate_up.shape[:2], down.shape[:2]]
+    models = [grad, top_k_weights, grad, grad, grad, grad]
+    return tuple(
+        model.new_empty(shape) if needed else None for model, shape, needed in zip(models, shapes, wanted, strict=True)
+    )
+
+
+class MoeExperts(torch.autograd.Function):
+    """Keeps no result but the first product: sorting again takes microseconds."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32 = args
+        wants_hidden, _, wants_weights, wants_gate_up, *wants_rest = ctx.needs_input_grad[:7]
+        out, first = below_autograd(_with_first, *args)
+        kept_hidden = hidden if wants_gate_up else None
+        ctx.save_for_backward(first, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
+        ctx.options = (activation, limit, bool(allow_tf32), wants_hidden, wants_weights, *wants_rest)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, *others = call(_backward, grad, *ctx.saved_tensors, *ctx.options)
+        return grad_hidden, None, *others, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise RuntimeError("moe_experts has no second derivative; compose moe_dispatch, segment_matmul and moe_combine")
+
+
+register_function(_experts, MoeExperts)
+torch.library.register_autograd(_backward, _refuse_second_derivative)
+follow_autocast(_experts, keep="top_k_weights")

@@ -1,0 +1,134 @@
+"""From the order of the tokens to that of the experts, and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .library import below_autograd, call, register_function
+
+_dispatch = torch.ops.tilewright.moe_dispatch.default
+_combine = torch.ops.tilewright.moe_combine.default
+_combine_backward = torch.ops.tilewright._moe_combine_backward.default
+
+
+def moe_dispatch(hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies each token once for each of its experts, sorted by expert and then by token and slot.
+
+    Args:
+        hidden: ``[T, H]``, in bfloat16, float16, float32 or float64.
+        top_k_index: ``[T, k]``, int32 or int64. An id outside ``0..num_experts - 1`` gets no row.
+        num_experts: At most 8192.
+
+    Returns:
+        ``rows``, ``[T * k, H]``, with zeros from ``ptr[-1]`` on; ``ptr``, int32 ``[num_experts + 1]``, for
+        :func:`segment_matmul`; and ``positions``, int32 ``[T, k]``: each slot's row, or -1.
+
+    Example:
+        >>> hidden, top_k_index = torch.tensor([[1.0], [2.0]]), torch.tensor([[1, 9], [0, 1]])
+        >>> [result.tolist() for result in moe_dispatch(hidden, top_k_index, 2)]
+        [[[2.0], [1.0], [2.0], [0.0]], [0, 1, 3], [[1, -1], [0, 2]]]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.moe_dispatch(hidden, top_k_index, num_experts)
+    return call(_dispatch, hidden, top_k_index, num_experts)
+
+
+def moe_combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    """``out[t]`` is the sum over ``j`` of ``weights[t, j] * rows[positions[t, j]]``, in float32 and in that order.
+
+    Args:
+        rows: ``[R, H]``, in bfloat16, float16, float32 or float64.
+        positions: ``[T, k]``, int32 or int64. One outside ``0..R - 1`` adds nothing, whatever its weight. The gradient
+            of ``rows`` needs them distinct: a row named twice raises on the CPU, and gets NaN on a GPU.
+        weights: ``[T, k]``, in any of those four dtypes. ``None`` means ones.
+
+    Returns:
+        ``[T, H]``, in the dtype of ``rows``.
+
+    Example:
+        >>> rows, positions = torch.tensor([[1.0], [10.0], [100.0]]), torch.tensor([[1, -1], [0, 2]])
+        >>> moe_combine(rows, positions, torch.full((2, 2), 0.5)).tolist()
+        [[5.0], [50.5]]
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.moe_combine(rows, positions, weights)
+    return call(_combine, rows, positions, weights)
+
+
+def _check_matrices(op: str, **tensors: Tensor) -> None:
+    # The real kernel checks the rest, when the traced program runs.
+    for name, tensor in tensors.items():
+        if tensor.dim() != 2:
+            raise RuntimeError(f"{op}: {name} must be 2-D, got shape {list(tensor.shape)}")
+
+
+@torch.library.register_fake(_dispatch)
+def _dispatch_fake(hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    _check_matrices("moe_dispatch", hidden=hidden, top_k_index=top_k_index)
+    ptr, positions = (hidden.new_empty(shape, dtype=torch.int32) for shape in (num_experts + 1, top_k_index.shape))
+    return hidden.new_empty(top_k_index.numel(), hidden.shape[1]), ptr, positions
+
+
+@torch.library.register_fake(_combine)
+def _combine_fake(rows: Tensor, positions: Tensor, weights: Tensor | None = None) -> Tensor:
+    _check_matrices("moe_combine", rows=rows, positions=positions)
+    return rows.new_empty(positions.shape[0], rows.shape[1])
+
+
+@torch.library.register_fake(_combine_backward)
+def _combine_backward_fake(
+    grad: Tensor, positions: Tensor, weights: Tensor | None, rows: Tensor | None, row_count: int, wants_rows: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    grad_weights = None if rows is None else (grad if weights is None else weights).new_empty(positions.shape)
+    return grad.new_empty(row_count, grad.shape[1]) if wants_rows else None, grad_weights
+
+
+class MoeDispatch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        rows, ptr, positions = below_autograd(_dispatch, hidden, top_k_index, num_experts)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(positions)
+        return rows, ptr, positions
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        return None if grad is None else moe_combine(grad, *ctx.saved_tensors), None, None
+
+
+class MoeCombine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, positions: Tensor, weights: Tensor | None) -> Tensor:
+        wants_rows, _, wants_weights = ctx.needs_input_grad
+        out = below_autograd(_combine, rows, positions, weights)
+        ctx.save_for_backward(positions, weights, rows if wants_weights else None)
+        ctx.options = (rows.shape[0], wants_rows)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_rows, grad_weights = call(_combine_backward, grad, *ctx.saved_tensors, *ctx.options)
+        return grad_rows, None, grad_weights
+
+
+def _save_combine_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+def _combine_second_gradients(ctx: Any, of_rows: Tensor | None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The backward operator is linear in each argument, so its gradients are the same two operators again."""
+    grad, positions, weights, rows = ctx.saved_tensors
+    row_count, wants_rows = ctx.options
+    terms = [_combine(of_rows, positions, weights)] if wants_rows else []
+    if rows is not None:
+        terms.append(_combine(rows, positions, of_weights))
+    of_rows = of_rows if weights is not None else None
+    grad_rows, grad_weights = _combine_backward(grad, positions, of_weights, of_rows, row_count, rows is not None)
+    return sum(terms[1:], terms[0]) if terms else None, None, grad_weights, grad_rows, None, None
+
+
+register_function(_dispatch, MoeDispatch)
+register_function(_combine, MoeCombine)
+torch.library.register_autograd(_combine_backward, _combine_second_gradients, setup_context=_save_combine_backward)
