@@ -1,5 +1,6 @@
 """torch.nn modules built on the operators."""
 
+from .experts import Experts
 from .ternary import TernaryEmbedding, TernaryLinear
 
-__all__ = ["TernaryEmbedding", "TernaryLinear"]
+__all__ = ["Experts", "TernaryEmbedding", "TernaryLinear"]

@@ -7,19 +7,26 @@ _NAME = "tilewright"
 
 
 def register() -> None:
-    """Makes ``attn_implementation="tilewright"`` available to every model. Calling it again does no harm.
+    """Makes ``"tilewright"`` an ``attn_implementation`` and an ``experts_implementation`` of every model.
 
     A model then raises ``NotImplementedError``, naming the feature, if it asks for one that the back end lacks.
+    Calling this again does no harm.
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     except ImportError as error:
         message = f"{error}. The back end needs transformers 5.17 or later: pip install 'tilewright[transformers]'"
         raise type(error)(message, name=error.name) from error
 
     from ._attention import attention_forward
+    from ._experts import experts_forward
+    from ._experts_fp8 import fp8_experts_forward
     from ._mask import build_mask
 
     AttentionInterface.register(_NAME, attention_forward)
     # Without a mask function of the same name, transformers drops the padding silently.
     AttentionMaskInterface.register(_NAME, build_mask)
+    ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
+    ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, fp8_experts_forward)

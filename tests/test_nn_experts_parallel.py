@@ -1,0 +1,204 @@
+"""tilewright.nn.Experts over several processes: expert parallelism, DDP and FSDP2.
+
+Starting processes is slow, so one pair runs every scenario, and the tests examine what they saved.
+"""
+
+import os
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.helpers.promises import assert_reproducible, assert_same_bits
+from tests.moe.reference import Layer, experts_formula
+from tilewright.nn import Experts
+
+RANKS, EXPERTS, WIDTH, INNER = 2, 6, 64, 48
+OPTIONS = {"activation": "gelu", "limit": 1.5}
+PARAMETERS = ["gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"]
+# Each rank's number of tokens, and the range of their ids.
+ROUTES = {
+    "mixed": ([37, 20], (0, EXPERTS)),
+    "ids out of range": ([20, 37], (-2, EXPERTS + 2)),
+    "a rank receives nothing": ([20, 37], (0, EXPERTS // 2)),
+    "a rank has no tokens": ([0, 37], (0, EXPERTS)),
+    "a rank neither has nor receives": ([37, 0], (0, EXPERTS // 2)),
+    "no id is in range": ([5, 3], (EXPERTS, EXPERTS + 2)),
+    "no tokens at all": ([0, 0], (0, EXPERTS)),
+}
+WRAPPERS = ["ddp", "fsdp"]
+
+
+def layer_of(route, device="cpu", dtype=torch.float32):
+    torch.manual_seed(1)
+    tokens, ids = ROUTES[route]
+    return Layer.random(device, dtype, sum(tokens), EXPERTS, 3, WIDTH, INNER, bias=True, ids=ids, **OPTIONS)
+
+
+def module_of(layer, group):
+    parameters = layer.operands[2:]
+    module = Experts(EXPERTS, WIDTH, INNER, True, layer.grad.device, layer.grad.dtype, process_group=group, **OPTIONS)
+    held = parameters if group is None else [tensor.chunk(group.size())[group.rank()] for tensor in parameters]
+    module.load_state_dict(dict(zip(PARAMETERS, held, strict=True)))
+    return module
+
+
+def train(module, layer, tokens, rank, wants_hidden=True, forward=None):
+    """This rank's part of what Layer.check expects."""
+    hidden, weights, index, grad = (
+        t.split(tokens)[rank].clone() for t in (*layer.operands[:2], layer.index, layer.grad)
+    )
+    module.zero_grad()
+    out = (module if forward is None else forward)(hidden.requires_grad_(wants_hidden), index, weights.requires_grad_())
+    out.backward(grad)
+    return [out.detach(), hidden.grad, weights.grad, *(parameter.grad for parameter in module.parameters())]
+
+
+class Block(torch.nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        torch.manual_seed(2)
+        self.before = torch.nn.Linear(WIDTH, WIDTH)
+        self.experts = experts
+
+    def forward(self, hidden, index, weights):
+        return self.experts(self.before(hidden), index, weights)
+
+
+def data_parallel_gradients(wrapper, group, rank):
+    """As docs/experts.md advises, if there is a group."""
+    layer = layer_of("mixed")
+    block = Block(module_of(layer, group))
+    own = {} if group is None else dict(block.experts.named_parameters("experts"))
+    for parameter in own.values():
+        parameter.register_hook(lambda grad: grad / RANKS)
+    if wrapper == "ddp":
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(block, list(own))
+        block = DistributedDataParallel(block)
+    else:
+        fully_shard(block, mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"), ignored_params=set(own.values()))
+    gradients = train(block, layer, ROUTES["mixed"][0], rank)[3:]
+    return [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients]
+
+
+def run_scenarios(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    # With the timeout, a rank that misses a collective fails the tests instead of hanging them.
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=60), RANKS, rank)
+    group, saved = dist.group.WORLD, {}
+    for route, (tokens, _) in ROUTES.items():
+        layer = layer_of(route)
+        saved[route] = train(module_of(layer, group), layer, tokens, rank)
+
+    layer = layer_of("mixed")
+    module = module_of(layer, group)
+    step = partial(train, module, layer, ROUTES["mixed"][0], rank)
+    saved["again"] = step()
+    saved["compiled"] = step(forward=torch.compile(module, backend="aot_eager"))
+    saved["checkpointed"] = step(forward=partial(torch.utils.checkpoint.checkpoint, module, use_reentrant=False))
+    saved["autocast"] = step(forward=torch.autocast("cpu", torch.bfloat16)(module.forward))
+    module.requires_grad_(False)
+    saved["only rank 1 wants a gradient"] = step(wants_hidden=rank == 1)
+
+    for wrapper in WRAPPERS:
+        saved[wrapper] = data_parallel_gradients(wrapper, None, rank)
+        saved[wrapper, "expert parallel"] = data_parallel_gradients(wrapper, group, rank)
+    with pytest.raises(ValueError) as refusal:
+        Experts(5, WIDTH, INNER, process_group=group)
+    saved["texts"] = str(refusal.value), repr(module)
+    torch.save(saved, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_scenarios, (folder,), RANKS)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+
+
+def joined(ranks, scenario):
+    return [torch.cat(parts) for parts in zip(*(saved[scenario] for saved in ranks), strict=True)]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_ranks_match_one_process(ranks, route):
+    layer_of(route).check(joined(ranks, route))
+
+
+@pytest.mark.parametrize("scenario", ["again", "compiled", "checkpointed"])
+def test_the_same_bits(ranks, scenario):
+    assert_same_bits(joined(ranks, scenario), joined(ranks, "mixed"))
+
+
+def test_autocast(ranks):
+    layer, actual = layer_of("mixed"), joined(ranks, "autocast")
+    assert [tensor.dtype for tensor in actual] == [torch.bfloat16] + [torch.float32] * 6
+    exact, baseline = (layer.formula(cast, **OPTIONS) for cast in (torch.Tensor.double, torch.Tensor.bfloat16))
+    for ours, expected, plain in zip(actual, exact, baseline, strict=True):
+        assert (ours - expected).norm() <= 2 * (plain - expected).norm()
+
+
+def test_a_rank_that_wants_no_gradient_still_serves_the_other(ranks):
+    first, second = (saved["only rank 1 wants a gradient"] for saved in ranks)
+    assert first[1] is None
+    assert_same_bits(second[:3], ranks[1]["mixed"][:3])
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_data_parallel_gradients_are_those_of_the_mean_loss(ranks, wrapper):
+    layer = layer_of("mixed", dtype=torch.float32)
+    block = Block(module_of(layer, None)).double()
+    hidden, weights = (tensor.double() for tensor in layer.operands[:2])
+    (out,) = experts_formula(layer.index, block.before(hidden), weights, *block.experts.parameters(), **OPTIONS)
+    expected = [grad.float() for grad in torch.autograd.grad(out, list(block.parameters()), layer.grad / RANKS)]
+    for rank, saved in enumerate(ranks):
+        torch.testing.assert_close(saved[wrapper], expected, rtol=1e-4, atol=1e-4)
+        held = [*expected[:2], *(grad.chunk(RANKS)[rank] for grad in expected[2:])]
+        torch.testing.assert_close(saved[wrapper, "expert parallel"], held, rtol=1e-4, atol=1e-4)
+
+
+def test_refusal_and_repr(ranks):
+    assert ranks[0]["texts"] == (
+        "num_experts must be a multiple of process_group's 2 ranks, got 5",
+        "Experts(6, 64, 48, bias=True, activation='gelu', limit=1.5, ranks=2)",
+    )
+
+
+@pytest.fixture
+def nccl_group(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", f"file://{tmp_path}/rendezvous", world_size=1, rank=0, device_id=gpu)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_one_nccl_rank(gpu, nccl_group):
+    for route in ("no tokens at all", "no id is in range", "ids out of range"):
+        layer = layer_of(route, gpu)
+        step = partial(train, module_of(layer, nccl_group), layer, [len(layer.index)], 0)
+        layer.check(step())
+
+    layer = layer_of("mixed", gpu, torch.bfloat16)
+    module = module_of(layer, nccl_group)
+    step = partial(train, module, layer, [len(layer.index)], 0)
+    exact, baseline = (layer.formula(cast, **OPTIONS) for cast in (torch.Tensor.double, torch.Tensor.bfloat16))
+    for ours, expected, plain in zip(step(), exact, baseline, strict=True):
+        assert (ours - expected).norm() <= 2 * (plain - expected).norm()
+    assert_reproducible(step, gpu)
+
+    try:
+        torch.cuda.set_sync_debug_mode("warn")
+        with pytest.warns(UserWarning, match="synchronizing CUDA operation") as caught:
+            out = module(layer.operands[0].requires_grad_(), layer.index, layer.operands[1])
+        assert sum("synchronizing CUDA operation" in str(warning.message) for warning in caught) == 1
+        torch.cuda.set_sync_debug_mode("error")
+        out.backward(layer.grad)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
