@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks.report import attention, fp8, gemm, mxfp8, ternary
+from benchmarks.report import attention, fp8, gemm, moe, mxfp8, ternary
 from tests.helpers.promises import run_python
 from tilewright import ops
 
@@ -57,6 +57,7 @@ def test_version_matches_the_metadata():
         ops.hadamard,
         ops.ternary,
         ops.attention,
+        tilewright.nn.experts,
         tilewright._explain,
     ],
 )
@@ -77,6 +78,7 @@ def test_examples_in_the_docs(pytestconfig):
     ("family", "match", "cases", "peer"),
     [
         ("gemm", "aifb/fp32", ["gemm/aifb/fp32/fwd", "gemm/aifb/fp32/train"], "torch.mm loop"),
+        ("moe", "small/fwd", [f"moe/{'sweep-' * torch.cuda.is_available()}small/fwd"], "transformers grouped_mm"),
         ("fp8", "fp8/cast_transpose/2048", ["fp8/cast_transpose/2048x2048"], "PyTorch"),
         ("mxfp8", "rows/2048", [f"mxfp8/{'sweep-' * torch.cuda.is_available()}rows/2048x2048"], "PyTorch"),
         (
@@ -97,7 +99,7 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cas
     assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
-@pytest.mark.parametrize("report", [gemm, fp8, mxfp8, ternary, attention], ids=lambda report: report.PAGE.stem)
+@pytest.mark.parametrize("report", [gemm, moe, fp8, mxfp8, ternary, attention], ids=lambda report: report.PAGE.stem)
 def test_the_docs_show_the_committed_results(report):
     assert report.PAGE.read_text() == report.rendered_page()
 

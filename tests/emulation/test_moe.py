@@ -1,0 +1,42 @@
+"""The mixture-of-experts kernels that every GPU has, on emulated AMD chips."""
+
+import pytest
+import torch
+
+from tests.helpers.promises import assert_same_bits
+from tests.moe.reference import Fp8Segments, Layer
+
+CPU = torch.ops.tilewright
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (300, 5), (1500, 700)])
+def test_dispatch(emulated, tokens, experts):
+    arguments = (torch.randn(tokens, 4), torch.randint(-1, experts, (tokens, 2)), experts)
+    assert_same_bits(emulated.moe_dispatch(*arguments), CPU.moe_dispatch(*arguments))
+
+
+def test_the_gradients_of_combine(emulated):
+    grad, weights, rows = (torch.randn(shape, dtype=torch.float64) for shape in [(9, 70), (9, 3), (25, 70)])
+    arguments = (grad, torch.randperm(27).view(9, 3), weights, rows, 25, True)
+    torch.testing.assert_close(emulated._moe_combine_backward(*arguments), CPU._moe_combine_backward(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "inner", "activation"),
+    [(torch.bfloat16, 40, 72, "silu"), (torch.float16, 21, 19, "gelu"), (torch.float32, 16, 12, "gelu_tanh")],
+    ids=str,
+)
+def test_experts(emulated, dtype, width, inner, activation):
+    layer = Layer.random("cpu", dtype, 20, 2, 5, width, inner, bias=True, ids=(-1, 2), activation=activation)
+    hidden, weights, gate_up, down, *biases = layer.operands
+    out, first = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, activation)
+    saved = (first, hidden, layer.index, weights, gate_up, down, biases[1])
+    layer.check([out, *emulated._moe_experts_backward(layer.grad, *saved, activation, None, False, *[True] * 5)])
+
+
+@pytest.mark.parametrize(("k", "n", "dtype"), [(144, 144, torch.float8_e4m3fn), (70, 35, torch.float8_e4m3fnuz)], ids=str)
+@pytest.mark.parametrize("along_depth", [True, False])
+def test_fp8(emulated, k, n, dtype, along_depth):
+    case = Fp8Segments.random("cpu", [130, 0, 3], k, n, after=1, dtype=dtype)
+    case.other = case.other if along_depth else case.other.contiguous()
+    case.check(result=emulated.segment_matmul_fp8(*vars(case).values()))
