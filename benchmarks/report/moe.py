@@ -28,7 +28,9 @@ def rendered_page() -> str:
     workloads, sweep = split_sweep(load("h100", "moe"))
     fp8 = [row for row in workloads if "/fp8/" in row["case"]]
     layers = [row for row in workloads if row not in fp8]
-    on_cpu = [[name_of(row), f"{row['us'] / 1000:.1f}", f"{fastest_peer(row)[1] / 1000:.1f}"] for row in load("cpu", "moe")]
+    on_cpu = [
+        [name_of(row), f"{row['us'] / 1000:.1f}", f"{fastest_peer(row)[1] / 1000:.1f}"] for row in load("cpu", "moe")
+    ]
     tables = {
         "layers": time_table(layers, "transformers"),
         "memory": memory_table(layers),

@@ -34,7 +34,9 @@ def test_experts(emulated, dtype, width, inner, activation):
     layer.check([out, *emulated._moe_experts_backward(layer.grad, *saved, activation, None, False, *[True] * 5)])
 
 
-@pytest.mark.parametrize(("k", "n", "dtype"), [(144, 144, torch.float8_e4m3fn), (70, 35, torch.float8_e4m3fnuz)], ids=str)
+@pytest.mark.parametrize(
+    ("k", "n", "dtype"), [(144, 144, torch.float8_e4m3fn), (70, 35, torch.float8_e4m3fnuz)], ids=str
+)
 @pytest.mark.parametrize("along_depth", [True, False])
 def test_fp8(emulated, k, n, dtype, along_depth):
     case = Fp8Segments.random("cpu", [130, 0, 3], k, n, after=1, dtype=dtype)

@@ -131,6 +131,9 @@ inline Plan stream_plan(Math math, int64_t cols, const DeviceInfo& device) {
   return {Kernel::kStreamSm90, math, kStreamRows, kStreamCols, cluster, device.multiprocessors / cluster * cluster};
 }
 
+// Then a group is rarely more than one tile high, and reading the weights takes the time.
+inline bool has_few_rows(int64_t rows, int groups) { return rows <= int64_t{64} * groups; }
+
 // ---- Partitions
 
 // What a group costs beyond its rows: its matrix, and a pause in which `pause_bytes` could have moved. The

@@ -59,6 +59,7 @@ struct StreamShape {
   int stages;
   int cols;
   uint32_t* counter;
+  bool cols_read_once = false;
 
   static StreamShape make(const Plan& plan, int64_t max_rows, int64_t cols, uint32_t* counter) {
     const int col_boxes = cols > kBox ? 2 : 1;
@@ -69,7 +70,9 @@ struct StreamShape {
 
   static StreamShape of_product(const Plan& plan, int64_t rows, int64_t cols, int groups, Gpu& gpu) {
     const int64_t tiles = most_even_tiles(plan, rows, cols, groups);
-    return make(plan, rows, cols, claim_counter(tiles, plan.blocks / plan.cluster, gpu));
+    StreamShape shape = make(plan, rows, cols, claim_counter(tiles, plan.blocks / plan.cluster, gpu));
+    shape.cols_read_once = has_few_rows(rows, groups);
+    return shape;
   }
 };
 
@@ -189,7 +192,8 @@ class StreamBlock {
         Barrier& full = storage_.ring.begin_loads(ring_.position, (col_boxes + row_boxes) * kBoxBytes);
         auto* boxes = ring_.boxes();
         for (int box = 0; box < col_boxes; ++box) {
-          policy_.col_map.load(boxes[box], policy_.col_corner(work, first_col(work) + box * kBox, chunk * kBox), full);
+          policy_.col_map.load(boxes[box], policy_.col_corner(work, first_col(work) + box * kBox, chunk * kBox), full,
+                               shape_.cols_read_once);
         }
         boxes += shape_.col_boxes;
         for (int box = rank_; box < row_boxes; box += shape_.cluster) {

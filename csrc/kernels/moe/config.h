@@ -76,8 +76,8 @@ inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
   }
   // Gathering slows a product by a quarter and a weight gradient by a tenth, and a copy takes as long however wide they
   // are. With few rows an expert, the weights' traffic hides the gathering.
-  constexpr int kWidestGatheringProduct = 1536, kWidestGatheringOuter = 4096, kFewRows = 64;
-  const bool few_rows = layer.rows <= int64_t{kFewRows} * layer.experts;
+  constexpr int kWidestGatheringProduct = 1536, kWidestGatheringOuter = 4096;
+  const bool few_rows = gemm::has_few_rows(layer.rows, layer.experts);
   const auto product_feed = [&](int64_t cols) {
     return cols <= kWidestGatheringProduct || few_rows ? Feed::kGather : Feed::kCopy;
   };
