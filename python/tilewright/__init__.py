@@ -14,6 +14,7 @@ from .ops.fp8_casts import (
     transpose,
 )
 from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
+from .ops.gather_sum import gather_sum
 from .ops.gemm import grouped_matmul, segment_matmul
 from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from .ops.library import LIBRARY_PATH
@@ -56,6 +57,7 @@ __all__ = [
     "fp8_quantize_blockwise_both",
     "fp8_scale_from_amax",
     "fp8_update_scales",
+    "gather_sum",
     "grouped_matmul",
     "hadamard",
     "moe_combine",

@@ -5,6 +5,7 @@ import torch
 
 from tests.helpers.promises import assert_same_bits
 from tests.moe.reference import Fp8Segments, Layer
+from tests.moe.test_gather_sum import formula, random_call
 
 CPU = torch.ops.tilewright
 
@@ -42,3 +43,9 @@ def test_fp8(emulated, k, n, dtype, along_depth):
     case = Fp8Segments.random("cpu", [130, 0, 3], k, n, after=1, dtype=dtype)
     case.other = case.other if along_depth else case.other.contiguous()
     case.check(result=emulated.segment_matmul_fp8(*vars(case).values()))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 40), (torch.float32, 35)], ids=str)
+def test_gather_sum(emulated, dtype, width):
+    call = random_call("cpu", dtype, width=width, before=70, after=3)
+    torch.testing.assert_close(emulated.gather_sum(*call), formula(*call), atol=1e-4, rtol=torch.finfo(dtype).eps)

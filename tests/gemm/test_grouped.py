@@ -81,7 +81,7 @@ def test_some_operands_frozen_and_an_output_unused(device):
     inputs, others, biases, _ = random_operands(device, "fp64", [(3, 4, 5), (2, 3, 2), (4, 2, 3)])
     leaves = [tensor.requires_grad_() for tensor in (inputs[0], others[1], biases[1], others[2])]
     actual, expected = (
-        torch.autograd.grad(outs[0].square().sum() + outs[1].square().sum(), leaves, materialize_grads=True)
+        torch.autograd.grad(outs[0].square().sum() + outs[1].square().sum(), leaves, allow_unused=True)
         for outs in (grouped_matmul(inputs, others, biases), list(map(torch.addmm, biases, inputs, others)))
     )
     torch.testing.assert_close(actual, expected)

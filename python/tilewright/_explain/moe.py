@@ -35,6 +35,12 @@ def _explain_combine(gpu: Gpu | None, rows: Tensor, positions: Tensor, weights: 
     return Explanation(forward=_step("combine", len(positions) * rows.shape[-1], device_info(rows, gpu)))
 
 
+def _explain_gather_sum(
+    gpu: Gpu | None, values: Tensor, index: Tensor, ptr: Tensor, weights: Tensor | None = None
+) -> Explanation:
+    return Explanation(forward=_step("gather_sum", (len(ptr) - 1) * values.shape[-1], device_info(values, gpu)))
+
+
 def _explain_experts(gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
     given = named_arguments(moe_experts, args, kwargs)
     hidden, index, gate_up, down = (given[name] for name in ("hidden", "top_k_index", "gate_up", "down"))
@@ -67,6 +73,7 @@ def _explain_fp8(gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
 EXPLAINERS: dict[str, Callable[..., Explanation]] = {
     "moe_dispatch": _explain_dispatch,
     "moe_combine": _explain_combine,
+    "gather_sum": _explain_gather_sum,
     "moe_experts": _explain_experts,
     "segment_matmul_fp8": _explain_fp8,
 }

@@ -169,6 +169,7 @@ def _segment_second_gradients(
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     rows, others, biases, allow_tf32 = inputs
+    ctx.set_materialize_grads(False)  # an unused result leaves its operands without a gradient, as torch.mm's does
     ctx.save_for_backward(
         *(a if b.requires_grad else None for a, b in zip(rows, others, strict=True)),
         *(b if a.requires_grad else None for a, b in zip(rows, others, strict=True)),
@@ -185,27 +186,26 @@ def _sparse_products(pairs: list[tuple[Tensor, Tensor] | None], allow_tf32: bool
     return [None if pair is None else next(products) for pair in pairs]
 
 
-def _column_sums(matrices: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
-    if matrices[0].is_cpu:
-        return [matrix.sum(0) if needed else None for matrix, needed in zip(matrices, wanted, strict=True)]
+def _column_sums(matrices: list[Tensor | None]) -> list[Tensor | None]:
+    first = next((matrix for matrix in matrices if matrix is not None), None)
+    if first is None or first.is_cpu:
+        return [None if matrix is None else matrix.sum(0) for matrix in matrices]
     # Products with a row of ones take one launch for all.
-    one = matrices[0].new_ones(())
-    pairs = [
-        (one.expand(1, matrix.shape[0]), matrix) if needed else None
-        for matrix, needed in zip(matrices, wanted, strict=True)
-    ]
+    one = first.new_ones(())
+    pairs = [None if matrix is None else (one.expand(1, matrix.shape[0]), matrix) for matrix in matrices]
     return [None if total is None else total[0] for total in _sparse_products(pairs, allow_tf32=False)]
 
 
-def _grouped_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _grouped_gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     rows, others = saved[: len(grads)], saved[len(grads) :]
     grad_rows = _sparse_products(
-        [None if b is None else (grad, b.mT) for grad, b in zip(grads, others, strict=True)], ctx.allow_tf32
+        [None if grad is None or b is None else (grad, b.mT) for grad, b in zip(grads, others, strict=True)],
+        ctx.allow_tf32,
     )
     outer_products = _sparse_products(
         [
-            None if a is None else (grad.mT, a) if transposed else (a.mT, grad)
+            None if grad is None or a is None else (grad.mT, a) if transposed else (a.mT, grad)
             for grad, a, transposed in zip(grads, rows, ctx.transposed, strict=True)
         ],
         ctx.allow_tf32,
@@ -214,7 +214,9 @@ def _grouped_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         product.mT if transposed and product is not None else product
         for product, transposed in zip(outer_products, ctx.transposed, strict=True)
     ]
-    grad_biases = None if ctx.biases is None else _column_sums(grads, ctx.biases)
+    grad_biases = None
+    if ctx.biases is not None:
+        grad_biases = _column_sums([grad if wanted else None for grad, wanted in zip(grads, ctx.biases, strict=True)])
     # The dispatcher drops trailing arguments that equal their defaults.
     return (grad_rows, grad_others, grad_biases, None)[: len(ctx.needs_input_grad)]
 
