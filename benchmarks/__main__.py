@@ -5,12 +5,13 @@ import json
 import platform
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import attention, decoding, fp8, gemm, graphs, hadamard, harness, moe, mxfp8, ternary
+from . import attention, decoding, float8, fp8, gemm, graphs, hadamard, harness, moe, mxfp8, pyg, ternary
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
@@ -23,14 +24,15 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "ternary": (ternary.cases, graphs.measure),
     "attention": (attention.cases, harness.measure),
     "decoding": (decoding.cases, graphs.measure),
+    "pyg": (pyg.cases, pyg.measure),
+    "float8": (float8.cases, float8.measure),
 }
 
 
 def table_line(row: Row) -> str:
     peer, peer_us = fastest_peer(row)
-    limit, extra = ("-", "-")
-    if "limit_us" in row:
-        limit, extra = f"{row['limit_us']:.1f}", f"{row['peak_bytes'] / 1e6:.1f}"
+    limit = f"{row['limit_us']:.1f}" if "limit_us" in row else "-"
+    extra = f"{row['peak_bytes'] / 1e6:.1f}" if "peak_bytes" in row else "-"
     return f"{row['case']:42}{row['us']:12.1f}{limit:>10}{extra:>10}{peer_us:12.1f}{peer_us / row['us']:9.2f}x  {peer}"
 
 
@@ -44,9 +46,14 @@ def main() -> None:
     parser.add_argument(
         "--sustained",
         action="store_true",
-        help="no rest between gemm, moe and attention batches: the GPU runs at its power limit",
+        help="no rest between the batches of eager calls: the GPU runs at its power limit",
+    )
+    parser.add_argument(
+        "--triples", type=Path, help="a graph for the pyg family: head, relation and tail, tab-separated"
     )
     args = parser.parse_args()
+    if args.triples and not args.triples.is_file():
+        parser.error(f"--triples must name a file, got {args.triples}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU that torch can use, and there is none")
     if args.rounds < 1:
@@ -57,10 +64,11 @@ def main() -> None:
         parser.error(f"--match must be a regular expression, got {args.match!r}: {error}")
 
     device = torch.device(args.device)
+    families = FAMILIES | {"pyg": (partial(pyg.cases, triples=args.triples), pyg.measure)}
     selected = {
         family: cases
         for family in ([args.family] if args.family else FAMILIES)
-        if (cases := [(name, make) for name, make in FAMILIES[family][0](device) if wanted.search(name)])
+        if (cases := [(name, make) for name, make in families[family][0](device) if wanted.search(name)])
     }
     if not selected:
         parser.error(f"--match must fit a case such as gemm/aifb/fp32/fwd, got {args.match!r}")

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerFast, TextStreamer
 
 from gguf_tokenizer import build_tokenizer
+from options import add_device_option
 from tilewright.integrations.gguf import from_gguf, read_metadata
 
 
@@ -38,7 +39,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the file's chat template")
     parser.add_argument("--max-tokens", type=int, default=256, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest token each time")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 on a GPU, float32 on the CPU"
     )
@@ -49,8 +50,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error(f"--max-tokens must be 1 or more, got {args.max_tokens}")
     if not (args.temperature == 0 or 1e-4 <= args.temperature < math.inf):
         parser.error(f"--temperature must be 0, or finite and 0.0001 or more, got {args.temperature}")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU that torch can use, and there is none")
     args.dtype = getattr(torch, args.dtype or ("bfloat16" if args.device == "cuda" else "float32"))
     return args
 

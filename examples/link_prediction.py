@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tqdm import trange
 
 import tilewright
+from options import add_device_option, positive
 from triples import Graph, build_graph, made_up_triples, read_triples
 
 LAYERS = 2
@@ -152,12 +153,6 @@ def run(name: str, transform: Transform, graph: Graph, args: argparse.Namespace)
     return mrr, statistics.median(seconds)
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -169,12 +164,10 @@ def main() -> None:
     parser.add_argument("--test", type=Path, help="triples to rank; default: a held-out twentieth")
     parser.add_argument("--epochs", type=positive, default=20)
     parser.add_argument("--width", type=positive, default=128)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     args = parser.parse_args()
     if args.test and not args.triples:
         parser.error("--test needs a file of training triples too")
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU that torch can use, and there is none")
     try:
         train = read_triples(args.triples) if args.triples else made_up_triples()
         graph = build_graph(train, read_triples(args.test) if args.test else None)

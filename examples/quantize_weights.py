@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 import tilewright as tw
+from options import add_device_option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -71,10 +72,8 @@ def main() -> None:
         help="a safetensors file, a folder of them, or a model on the Hugging Face hub; default: %(default)s",
     )
     parser.add_argument("--format", choices=FORMATS, default="e4m3")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device_option(parser)
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU that torch can use, and there is none")
 
     rows: list[list[float]] = []
     try:

@@ -3,8 +3,6 @@
 Starting processes is slow, so one pair runs every scenario, and the tests examine what they saved.
 """
 
-import os
-from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -14,11 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.helpers.processes import RANKS, on_each_rank
 from tests.helpers.promises import assert_reproducible, assert_same_bits
 from tests.moe.reference import Layer, experts_formula
 from tilewright.nn import Experts
 
-RANKS, EXPERTS, WIDTH, INNER = 2, 6, 64, 48
+EXPERTS, WIDTH, INNER = 6, 64, 48
 OPTIONS = {"activation": "gelu", "limit": 1.5}
 PARAMETERS = ["gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"]
 # Each rank's number of tokens, and the range of their ids.
@@ -86,11 +85,7 @@ def data_parallel_gradients(wrapper, group, rank):
     return [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients]
 
 
-def run_scenarios(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    # With the timeout, a rank that misses a collective fails the tests instead of hanging them.
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=60), RANKS, rank)
+def run_scenarios(rank):
     group, saved = dist.group.WORLD, {}
     for route, (tokens, _) in ROUTES.items():
         layer = layer_of(route)
@@ -112,15 +107,12 @@ def run_scenarios(rank, folder):
     with pytest.raises(ValueError) as refusal:
         Experts(5, WIDTH, INNER, process_group=group)
     saved["texts"] = str(refusal.value), repr(module)
-    torch.save(saved, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return saved
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_scenarios, (folder,), RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return on_each_rank(run_scenarios, tmp_path_factory.mktemp("ranks"))
 
 
 def joined(ranks, scenario):

@@ -49,6 +49,7 @@ def test_version_matches_the_metadata():
         ops.moe,
         ops.moe_routing,
         ops.moe_fp8,
+        ops.gather_sum,
         ops.fp8_casts,
         ops.fp8_blockwise,
         ops.fp8_scales,
@@ -58,6 +59,9 @@ def test_version_matches_the_metadata():
         ops.ternary,
         ops.attention,
         tilewright.nn.experts,
+        tilewright.nn.hetero_linear,
+        tilewright.nn.float8.linear,
+        tilewright.nn.float8.convert,
         tilewright._explain,
     ],
 )
@@ -89,6 +93,8 @@ def test_examples_in_the_docs(pytestconfig):
         ),
         ("ternary", "17408x5120/1$", ["ternary/linear/17408x5120/1"], "torch bf16"),
         ("attention", "causal-2k/bwd", ["attention/causal-2k/bwd"], "torch flash"),
+        ("pyg", "rgcn/small", ["pyg/rgcn/small"], "PyG"),
+        ("float8", "135m", ["float8/llama-135m"], "bf16"),
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):

@@ -1,6 +1,16 @@
 """torch.nn modules built on the operators."""
 
 from .experts import Experts
+from .float8 import Float8Linear, convert_to_float8, float8_microbatch
+from .hetero_linear import HeteroLinear
 from .ternary import TernaryEmbedding, TernaryLinear
 
-__all__ = ["Experts", "TernaryEmbedding", "TernaryLinear"]
+__all__ = [
+    "Experts",
+    "Float8Linear",
+    "HeteroLinear",
+    "TernaryEmbedding",
+    "TernaryLinear",
+    "convert_to_float8",
+    "float8_microbatch",
+]

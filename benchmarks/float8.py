@@ -1,0 +1,69 @@
+"""A Llama's MLP block with each FP8 recipe, beside bfloat16. Nothing is compiled."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from tilewright._timing import median_microseconds
+from tilewright.nn import convert_to_float8
+from tilewright.nn.float8.linear import RECIPES
+
+from .harness import Case, Row, Run, peak_extra_bytes
+
+# Tokens, and the block's outer and inner width.
+SIZES = {
+    "llama-8b": (16384, 4096, 14336),
+    "llama-8b-4k": (4096, 4096, 14336),
+    "llama-8b-odd": (16001, 4096, 14336),
+    "llama-1b": (16384, 2048, 8192),
+    "llama-135m": (16384, 576, 1536),
+}
+ON_CPU = {"llama-135m": (64, 576, 1536)}
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate, self.up = (torch.nn.Linear(width, inner, bias=False) for _ in range(2))
+        self.down = torch.nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(silu(self.gate(x)) * self.up(x))
+
+
+def block_case(tokens: int, width: int, inner: int, device: torch.device) -> Case:
+    with device:
+        block = Block(width, inner).bfloat16()
+        x, grad = (torch.randn(tokens, width, dtype=torch.bfloat16) for _ in range(2))
+    x.requires_grad_()
+
+    def step(model: torch.nn.Module) -> Run:
+        return lambda: list(torch.autograd.grad(model(x), [x, *model.parameters()], grad))
+
+    steps = {recipe: step(convert_to_float8(copy.deepcopy(block), recipe)) for recipe in RECIPES}
+    return Case(steps["delayed"], {"bf16": step(block)}, "fp8", 0, 0, f"T={tokens} H={width} I={inner}", steps)
+
+
+def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> Row:
+    for recipe, step in case.variants.items():
+        step()  # the second step is the first with a history
+        for actual, expected in zip(step(), case.peers["bf16"](), strict=True):
+            if not (error := float((actual - expected).norm() / expected.norm())) < 0.15:
+                raise AssertionError(f"{name}: a gradient of the {recipe} recipe differs from bf16's by {error:.0%}")
+    steps = case.peers | case.variants
+    times = {who: round(us, 1) for who, us in median_microseconds(steps, device, rounds, rest).items()}
+    row: Row = {"case": name, "shape": case.shape, "us": times["delayed"], "peers": {"bf16": times.pop("bf16")}}
+    row["variants"] = times
+    if device.type == "cuda":
+        row["peak_bytes"], row["peer_peak_bytes"] = map(peak_extra_bytes, (case.ours, case.peers["bf16"]))
+    return row
+
+
+def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:
+    """Names, each with a function that makes its tensors."""
+    for name, sizes in (SIZES if device.type == "cuda" else ON_CPU).items():
+        yield f"float8/{name}", partial(block_case, *sizes, device)

@@ -1,0 +1,40 @@
+"""The tables of FP8 training."""
+
+import json
+import statistics
+
+from ..harness import Row
+from .pages import ROOT, load, markdown, with_tables
+
+PAGE = ROOT / "docs/float8-performance.md"
+
+
+def speed_table(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        bf16 = row["peers"]["bf16"]
+        recipes = [f"{us / 1000:.2f} ({bf16 / us:.2f}x)" for us in row["variants"].values()]
+        return [row["shape"], f"{bf16 / 1000:.2f}", *recipes]
+
+    return markdown(["Shape", "bf16", *rows[0]["variants"]], list(map(cells, rows)))
+
+
+def memory_table(rows: list[Row]) -> str:
+    lines = [[row["shape"], *(f"{row[key] / 1e6:,.0f}" for key in ("peer_peak_bytes", "peak_bytes"))] for row in rows]
+    return markdown(["Shape", "bf16", "delayed"], lines)
+
+
+def final_loss(curve: list[float]) -> float:
+    """Over the last tenth of the steps."""
+    return statistics.mean(curve[-len(curve) // 10 :])
+
+
+def loss_table(curves: dict[str, list[float]]) -> str:
+    finals = {name: final_loss(curve) for name, curve in curves.items()}
+    lines = [[name, f"{loss:.4f}", f"{loss / finals['bf16'] - 1:+.2%}"] for name, loss in finals.items()]
+    return markdown(["Recipe", "Final loss", "Against bf16"], lines)
+
+
+def rendered_page() -> str:
+    rows = load("h100", "float8")
+    curves = json.loads((ROOT / "benchmarks/results/h100/float8-loss.json").read_text())["losses"]
+    return with_tables(PAGE, {"speed": speed_table(rows), "memory": memory_table(rows), "loss": loss_table(curves)})

@@ -1,0 +1,75 @@
+"""Functions on all the linear layers of a model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._delayed import ScaleGroup
+from .linear import Float8Linear, check_first_flag, check_options
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def convert_to_float8(
+    model: Model,
+    recipe: str,
+    filter: Callable[[torch.nn.Linear, str], bool] | None = None,
+    *,
+    history_length: int = 64,
+    margin: int = 0,
+    process_group: "dist.ProcessGroup | None" = None,
+    reduce_amax: bool = True,
+) -> Model:
+    """Turns each ``torch.nn.Linear`` of ``model`` into a :class:`Float8Linear`, in place, and returns ``model``.
+
+    Parameters, their ties and hooks stay as they are. Other subclasses of ``torch.nn.Linear`` are left alone, and a
+    ``Float8Linear`` starts afresh with the new recipe. Convert before wrapping in DDP or FSDP2.
+
+    Args:
+        recipe: This and the keyword arguments are those of :class:`Float8Linear`.
+        filter: ``filter(layer, name)`` tells whether to convert a layer.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2))
+        >>> model = convert_to_float8(model, "current", lambda layer, name: name != "1")
+        >>> [type(layer).__name__ for layer in model]
+        ['Float8Linear', 'Linear']
+    """
+    check_options(recipe, history_length, margin, process_group)
+    chosen = [
+        layer
+        for name, layer in model.named_modules()
+        if type(layer) in (torch.nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
+    ]
+    group = ScaleGroup(margin, process_group, reduce_amax)
+    for layer in chosen:
+        layer.__class__ = Float8Linear
+        layer._take_recipe(recipe, history_length, group)
+    return model
+
+
+@contextmanager
+def float8_microbatch(model: torch.nn.Module, is_first: bool | Tensor) -> Iterator[None]:
+    """Gives ``is_first_microbatch`` to each :class:`Float8Linear` of ``model`` that is called inside the block.
+
+    With activation checkpointing, the backward pass belongs inside too.
+
+    Example:
+        >>> model = Float8Linear(32, 8)
+        >>> for index, batch in enumerate(torch.randn(4, 16, 32)):
+        ...     with float8_microbatch(model, is_first=index == 0):
+        ...         model(batch).sum().backward()
+    """
+    check_first_flag("is_first", is_first)
+    before = {layer: layer._is_first_microbatch for layer in model.modules() if isinstance(layer, Float8Linear)}
+    for layer in before:
+        layer._is_first_microbatch = is_first
+    try:
+        yield
+    finally:
+        for layer, flag in before.items():
+            layer._is_first_microbatch = flag

@@ -1,0 +1,119 @@
+"""One call of a layer."""
+
+import pytest
+import torch
+
+from tests.float8.reference import batch_of, every_recipe, gradients, model_of, plain_model, products
+from tests.helpers import promises
+from tests.helpers.accuracy import largest
+from tilewright.nn import Float8Linear
+
+
+def assert_close(actual, expected):
+    """Within a few roundings to bfloat16, which is a tenth of what a wrong cast would add."""
+    for index, (ours, exact) in enumerate(zip(actual, expected, strict=True)):
+        assert largest(ours.double().view(exact.shape) - exact) <= 2**-7 * largest(exact), f"tensor {index}"
+
+
+@every_recipe
+@pytest.mark.parametrize(
+    ("dtype", "bias"), [(torch.bfloat16, True), (torch.float16, False), (torch.float32, True)], ids=str
+)
+@pytest.mark.parametrize(
+    ("tokens", "width", "out_width"),
+    [((2, 128), 256, 384), ((301,), 400, 144), ((3, 7), 50, 3), ((), 16, 16), ((0, 4), 32, 32)],
+    ids=str,
+)
+def test_the_three_products(device, recipe, dtype, bias, tokens, width, out_width):
+    layer = Float8Linear(width, out_width, bias, device, dtype, recipe=recipe)
+    x, grad = (torch.randn(*tokens, size, device=device, dtype=dtype) for size in (width, out_width))
+    expected = products(recipe, x.view(-1, width), layer.weight.detach(), layer.bias, grad.view(-1, out_width))
+    for _ in range(2):  # the second has a history
+        with promises.poisoned_allocations():
+            out = layer(x.requires_grad_())
+            actual = [out, *torch.autograd.grad(out, [x, *layer.parameters()], grad)]
+        assert out.shape == grad.shape and out.is_contiguous() and {tensor.dtype for tensor in actual} == {dtype}
+        assert_close(actual, expected)
+    with torch.no_grad():
+        promises.assert_same_bits([layer(x)], [out])
+
+
+@every_recipe
+def test_tiny_first_gradients_survive(device, recipe):
+    layer, x = Float8Linear(32, 32, False, device, recipe=recipe), batch_of(0, device).requires_grad_()
+    grad = 1e-12 * batch_of(1, device)
+    actual = torch.autograd.grad(layer(x), [x, layer.weight], grad)
+    assert_close(actual, products(recipe, x.detach(), layer.weight.detach(), None, grad)[1:])
+
+
+@every_recipe
+@pytest.mark.parametrize("wanted", range(3))
+def test_one_gradient_alone(device, recipe, wanted):
+    layer, x = Float8Linear(32, 32, device=device, recipe=recipe).requires_grad_(False), batch_of(0, device)
+    expected = products(recipe, x, layer.weight, layer.bias, torch.ones_like(x))[1 + wanted]
+    leaf = [x, layer.weight, layer.bias][wanted].requires_grad_()
+    assert_close(torch.autograd.grad(layer(x).sum(), leaf), [expected])
+
+
+@every_recipe
+def test_autocast(device, recipe):
+    model, plain, x = model_of(recipe, device), plain_model(device), batch_of(0, device)
+    actual, expected = (gradients(m, x, torch.autocast(device.type, torch.bfloat16)(m.forward)) for m in (model, plain))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype and 0 < (ours - theirs).norm() < 0.25 * theirs.norm()
+
+
+@every_recipe
+def test_keeps_a_byte_for_each_element(device, recipe):
+    layer, saved = Float8Linear(256, 512, device=device, recipe=recipe), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(torch.ones(128, 256, device=device, requires_grad=True))
+    assert sum(tensor.nbytes for tensor in saved) < 1.05 * (128 + 512) * 256
+
+
+@every_recipe
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_nan_and_infinity_are_visible(device, recipe, value):
+    layer, good = Float8Linear(32, 32, device=device, recipe=recipe), batch_of(0, device).requires_grad_()
+    bad = good.detach().clone()
+    bad[3, 5] = value
+    for _ in range(2):
+        assert not layer(bad)[3].isfinite().any()
+        grad_x, grad_weight = torch.autograd.grad(layer(good), [good, layer.weight], bad)
+        assert not grad_x[3].isfinite().any() and not grad_weight[5].isfinite().any()
+        assert all(tensor.isfinite().all() for tensor in gradients(layer, good))
+
+
+@every_recipe
+def test_compiles(device, recipe):
+    torch.compiler.reset()
+    model, twin = model_of(recipe, device), model_of(recipe, device)
+    backend = "inductor" if recipe == "current" else "aot_eager"
+    compiled = torch.compile(model, fullgraph=recipe != "delayed", backend=backend)
+    for step in range(2):
+        x = batch_of(step, device)
+        for ours, eager in zip(gradients(model, x, compiled), gradients(twin, x), strict=True):
+            assert (ours - eager).norm() < 0.02 * eager.norm()
+    x[0, 0] = torch.inf
+    assert gradients(model, x, compiled)[0][0].isnan().all()
+
+
+@every_recipe
+def test_never_waits_and_repeats(gpu, recipe):
+    model, x = model_of(recipe, gpu), batch_of(0, gpu)
+    for _ in range(6):  # until the scales settle
+        gradients(model, x)
+    promises.assert_never_waits(lambda: gradients(model, x))
+    promises.assert_reproducible(lambda: gradients(model, x), gpu)
+
+
+def test_bad_calls():
+    layer = Float8Linear(32, 8)
+    with pytest.raises(ValueError, match=r"input must have shape \[..., 32\], got \[4, 31\]"):
+        layer(torch.ones(4, 31))
+    with pytest.raises(ValueError, match=r"input must have the weight's dtype, torch.float32, got torch.bfloat16"):
+        layer(torch.ones(4, 32).bfloat16())
+    with pytest.raises(ValueError, match="input must be on the weight's device, cpu, got meta"):
+        layer(torch.ones(4, 32, device="meta"))
+    with pytest.raises(TypeError, match="is_first_microbatch must be None, a bool or a tensor of one element, got 0"):
+        layer(torch.ones(4, 32), 0)

@@ -1,0 +1,9 @@
+import pytest
+
+from tilewright.integrations import pyg
+
+
+@pytest.fixture(autouse=True)
+def disabled_afterwards():
+    yield
+    pyg.disable()
