@@ -17,12 +17,13 @@ from .report.float8 import loss_table
 
 STEPS, BATCH, LENGTH, RATE = 500, 32, 256, 1e-3
 STEPS_A_POINT = 10
+SEEDS = 3  # one run's final loss is noisy
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
-def train(recipe: str) -> list[float]:
-    """The mean loss of every few steps. Each run has the same start and the same batches."""
-    torch.manual_seed(0)
+def train(recipe: str, seed: int) -> list[float]:
+    """The mean loss of every few steps. The seed fixes the start and the batches."""
+    torch.manual_seed(seed)
     model: Any = LlamaForCausalLM(LlamaConfig.from_dict({"vocab_size": 256, **SIZES}))
     if recipe != "bf16":
         convert_to_float8(model.model, recipe)
@@ -52,8 +53,9 @@ def main() -> None:
         parser.error("this needs a GPU that torch can use, and there is none")
     args.out.mkdir(parents=True, exist_ok=True)
     names = ["bf16", *RECIPES]
-    with multiprocessing.get_context("spawn").Pool(len(names)) as pool:  # one run leaves the GPU mostly idle
-        curves = dict(zip(names, pool.map(train, names), strict=True))
+    with multiprocessing.get_context("spawn").Pool(SEEDS * len(names)) as pool:  # one run leaves the GPU mostly idle
+        runs = {name: [pool.apply_async(train, (name, seed)) for seed in range(SEEDS)] for name in names}
+        curves = {name: [run.get() for run in of_seeds] for name, of_seeds in runs.items()}
     print(loss_table(curves), end="")
     report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "losses": curves}
     (args.out / "float8-loss.json").write_text(json.dumps(report) + "\n")

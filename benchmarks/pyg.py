@@ -132,5 +132,5 @@ def cases(device: torch.device, triples: Path | None = None) -> Iterator[tuple[s
         yield "pyg/hetero-linear/4", partial(hetero_linear_case, 100_000, 4, False, device)
         yield "pyg/hgt/medium", partial(hgt_case, 4, 20_000, 8, 100_000, device)
         yield "pyg/hgt/many-types", partial(hgt_case, 16, 2000, 48, 10_000, device)
-        for types in (4, 8, 32):
+        for types in (8, 16, 64):
             yield f"pyg/dict-linear/{types}", partial(dict_linear_case, 2000, types, device)

@@ -28,10 +28,19 @@ def final_loss(curve: list[float]) -> float:
     return statistics.mean(curve[-len(curve) // 10 :])
 
 
-def loss_table(curves: dict[str, list[float]]) -> str:
-    finals = {name: final_loss(curve) for name, curve in curves.items()}
-    lines = [[name, f"{loss:.4f}", f"{loss / finals['bf16'] - 1:+.2%}"] for name, loss in finals.items()]
-    return markdown(["Recipe", "Final loss", "Against bf16"], lines)
+def loss_table(curves: dict[str, list[list[float]]]) -> str:
+    finals = {name: list(map(final_loss, of_seeds)) for name, of_seeds in curves.items()}
+
+    def cells(name: str) -> list[str]:
+        mean, baseline = statistics.mean(finals[name]), statistics.mean(finals["bf16"])
+        each = [f"{loss / other - 1:+.1%}" for loss, other in zip(finals[name], finals["bf16"], strict=True)]
+        return [
+            name,
+            f"{mean:.4f}",
+            *(["", ""] if name == "bf16" else [f"{mean / baseline - 1:+.1%}", ", ".join(each)]),
+        ]
+
+    return markdown(["Recipe", "Final loss", "Against bf16", "By seed"], list(map(cells, finals)))
 
 
 def rendered_page() -> str:

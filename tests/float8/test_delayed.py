@@ -34,7 +34,8 @@ def test_the_history_and_its_scales(device):
 def test_a_cast_uses_the_earlier_scale(device):
     layer, x = unit_layer(device), 3 * torch.randn(16, 16, device=device)
     backward(layer, 2.0, 1.0)
-    torch.testing.assert_close(layer(x), rounded(x, torch.tensor(224.0), E4M3).float())
+    expected = rounded(x, torch.tensor(224.0), E4M3).float()
+    torch.testing.assert_close(layer(x), expected, atol=0, rtol=2**-8)  # a GPU may dequantise to bfloat16
 
 
 def test_only_a_backward_pass_counts_and_only_once(device):

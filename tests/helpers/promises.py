@@ -110,12 +110,17 @@ def assert_replays_in_graph(run, change_inputs):
         assert_same_bits(captured, expected)
 
 
-def count_launches(run):
+def launches(run):
+    """The names of what runs on the GPU."""
     run()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def count_launches(run):
+    return len(launches(run))
 
 
 def run_python(*args, cwd=None):

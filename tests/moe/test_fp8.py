@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.gemm.cases import segment_formula
-from tests.helpers.promises import layouts
+from tests.helpers.promises import launches, layouts
 from tests.moe.reference import Fp8Segments
-from tilewright import fp8_quantize_blockwise, segment_matmul_fp8
+from tilewright import explain, fp8_quantize_blockwise, segment_matmul_fp8
 
 OUT_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -30,6 +30,14 @@ def test_random_products(device, seed):
 
 def test_blocks_of_the_cpu_path(device):
     Fp8Segments.random(device, [1030], 16, 2200).check(torch.float32)
+
+
+@pytest.mark.parametrize("sizes", [[300], [100, 200]], ids=str)
+def test_hopper_uses_its_fp8_tensor_cores(gpu, sizes):
+    case = Fp8Segments.random(gpu, sizes, 256, 384)
+    case.check()
+    planned = explain(segment_matmul_fp8, case.inputs, None, None, case.other, None)["forward"]
+    assert any("Fp8Policy" in name for name in launches(case.run)) == (planned.math == "fp8")
 
 
 def test_fnuz(device):

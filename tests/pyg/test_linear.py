@@ -11,6 +11,7 @@ from tests.helpers import promises
 from tests.helpers.accuracy import assert_matches_formula
 from tests.pyg.compare import assert_matches_pyg, random_hetero_graph, step
 from tilewright.integrations.pyg import enable
+from tilewright.integrations.pyg._linear import _FEWEST_GROUPED as FEWEST_GROUPED
 
 NODES = {"author": 9, "paper": 20, "venue": 3, "field": 5, "loner": 4}
 EDGES = [
@@ -20,6 +21,11 @@ EDGES = [
     ("paper", "by", "author"),
     ("loner", "likes", "field"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def few_types_are_grouped(monkeypatch):
+    monkeypatch.setattr("tilewright.integrations.pyg._linear._FEWEST_GROUPED", 4)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -60,6 +66,13 @@ def test_dict_linear_leaves_unused_types_without_gradients(device):
         "lins.b.weight",
         "lins.b.bias",
     ]
+
+
+@pytest.mark.parametrize(("types", "uses"), [(15, None), (16, "grouped_matmul")])
+def test_dict_linear_groups_only_many_types(device, types, uses, monkeypatch):
+    monkeypatch.setattr("tilewright.integrations.pyg._linear._FEWEST_GROUPED", FEWEST_GROUPED)
+    x = {f"type{index}": torch.randn(2, 4, device=device) for index in range(types)}
+    assert_matches_pyg(HeteroDictLinear(4, 4, list(x)).to(device), x, uses=uses)
 
 
 def test_dict_linear_runs_hooks(device):

@@ -11,7 +11,7 @@ from ...nn.hetero_linear import hetero_linear
 from ...ops.gemm import grouped_matmul
 
 # With fewer, the host spends longer on a grouped call than on the separate ones.
-_FEWEST_GROUPED = 4
+_FEWEST_GROUPED = 16
 
 
 def is_features(x: Any) -> bool:

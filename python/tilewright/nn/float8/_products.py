@@ -25,7 +25,8 @@ class Float8Products(torch.autograd.Function):
         to_recast = weight if wants_x and of_weight.data_t is None else None
         ctx.save_for_backward(of_x.data_t, of_x.scale_inv_t, of_weight.data_t, of_weight.scale_inv_t, to_recast)
         ctx.recipe, ctx.dtypes = recipe, (x.dtype, weight.dtype)
-        return product(recipe, of_x, of_weight, bias, dtype)
+        # torch 2.11 compiles zero gradients if the result is also an earlier step's, as after `add_` or an idle `to`.
+        return product(recipe, of_x, of_weight, bias, dtype).detach()
 
     @staticmethod
     @once_differentiable
