@@ -93,8 +93,8 @@ def test_compiles(device, recipe):
     for step in range(2):
         x = batch_of(step, device)
         for ours, eager in zip(gradients(model, x, compiled), gradients(twin, x), strict=True):
-            # inductor skips roundings to bfloat16, which moves some values to the next FP8 code
-            assert (ours - eager).norm() <= (0.06 if backend == "inductor" else 1e-6) * eager.norm()
+            # inductor rounds otherwise, which can move a value to the next FP8 code
+            assert (ours - eager).norm() <= (0.02 if backend == "inductor" else 1e-6) * eager.norm()
     x[0, 0] = torch.inf
     assert gradients(model, x, compiled)[0][0].isnan().all()
 

@@ -39,7 +39,7 @@ def _capability(tensor: Tensor) -> int:
 
 
 def _with_bias(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return (out if bias is None else out.add_(bias)).to(dtype)
+    return (out if bias is None else out.to(torch.promote_types(out.dtype, dtype)).add_(bias)).to(dtype)
 
 
 def _scaled_product(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, fast: bool = False) -> Tensor:
