@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks.report import attention, fp8, gemm, moe, mxfp8, ternary
+from benchmarks.report import attention, float8, fp8, gemm, moe, mxfp8, pyg, ternary
 from tests.helpers.promises import run_python
 from tilewright import ops
 
@@ -105,7 +105,9 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cas
     assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
 
 
-@pytest.mark.parametrize("report", [gemm, moe, fp8, mxfp8, ternary, attention], ids=lambda report: report.PAGE.stem)
+@pytest.mark.parametrize(
+    "report", [gemm, moe, fp8, mxfp8, ternary, attention, pyg, float8], ids=lambda report: report.PAGE.stem
+)
 def test_the_docs_show_the_committed_results(report):
     assert report.PAGE.read_text() == report.rendered_page()
 
