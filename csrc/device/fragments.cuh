@@ -4,6 +4,7 @@
 
 #include "device/numeric.cuh"
 #include "device/patch.cuh"
+#include "device/register_hints.cuh"
 #if defined(__HIP__)
 #include "device/warp_product.cuh"
 #else
@@ -162,8 +163,10 @@ struct FragmentProduct {
 #pragma unroll
     for (int index = 0; index < FragmentLayout::kValues; ++index) totals.values[index] = sums[index];
     totals = with_product<T>(totals, left, right);
+    // gfx11 has half the registers, and would put its products off until all their operands had been loaded.
 #pragma unroll
-    for (int index = 0; index < FragmentLayout::kValues; ++index) sums[index] = totals.values[index];
+    for (int index = 0; index < FragmentLayout::kValues; ++index)
+      sums[index] = kHeld == kFragment ? not_hoisted(totals.values[index]) : totals.values[index];
   }
 
  private:
@@ -220,6 +223,7 @@ TW_DEVICE void add_products(float (&sums)[kDown][kCount], const Left& left, cons
 #pragma unroll
       for (int down = 0; down < kDown; ++down)
         FragmentProduct::add<T>(sums[down] + across * FragmentLayout::kValues, lefts[down], operand);
+      end_lookahead();
     }
   }
 }

@@ -28,9 +28,9 @@ inline constexpr int kBlockSharedBytes = kForAmd ? 0 : sizeof(Storage);
 template <int kBytes>
 TW_DEVICE void start_copy(void* destination, const void* source, bool present) {
 #if defined(__HIP__)
-  Words<kBytes> words{};
-  if (present) words = *static_cast<const Words<kBytes>*>(source);
-  *static_cast<Words<kBytes>*>(destination) = words;
+  uint32_t words[kBytes / 4] = {};
+  if (present) load_words<kBytes>(words, static_cast<const char*>(source));
+  store_words<kBytes>(static_cast<char*>(destination), words);
 #else
   copy_async_if<kBytes>(shared_address(destination), source, present);
 #endif
@@ -65,7 +65,7 @@ struct alignas(1024) SwizzledTile {
   template <int kThreads, class AddressOf>
   TW_DEVICE void start_copies(int rows, int cols, AddressOf&& address_of) {
     constexpr int kRowsAtOnce = kThreads / 8;
-    const int first_row = threadIdx.x / 8, first_col = threadIdx.x % 8 * 8;
+    const int first_row = not_hoisted(threadIdx.x / 8), first_col = not_hoisted(threadIdx.x % 8 * 8);
     const uint32_t first = moved(0, first_row, first_col);
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
@@ -96,7 +96,7 @@ struct alignas(1024) SwizzledTile {
     }
 
     TW_DEVICE FragmentProduct::Operand at(int strip, int step) const {
-      const uint32_t offset = onward(first_, strip * kFragment, step * kFragment);
+      const uint32_t offset = onward(not_hoisted(first_), strip * kFragment, step * kFragment);
       FragmentProduct::Operand operand;
 #if defined(__HIP__)
       constexpr int kCount = kRight ? FragmentProduct::kHeld : FragmentLayout::kValues, kAtOnce = smaller(kCount, 8);
@@ -144,7 +144,7 @@ struct alignas(1024) SwizzledTile {
   template <class T, int kCount>
   TW_DEVICE void store_strip(const float (&values)[kCount], int row, int first_col) {
     using Lanes = FragmentLayout;
-    const uint32_t first = moved(0, row + Lanes::row(0), first_col + Lanes::first_col());
+    const uint32_t first = not_hoisted(moved(0, row + Lanes::row(0), first_col + Lanes::first_col()));
 #pragma unroll
     for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
       for_each_run(values, own_row, INT32_MAX, [&](int col, const float* run) {

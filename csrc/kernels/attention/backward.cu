@@ -195,7 +195,7 @@ __global__ void TW_LAUNCH_BOUNDS(kThreads, 1) backward(const __grid_constant__ P
     if (number >= call.items() || !call.plan.schedule.find(call.layout, number, shared.item)) shared.item = Item::end();
   }
   __syncthreads();
-  if (!shared.item.is_end()) Block(call, shared).run();
+  if (!shared.item.is_end()) Block(read_on_use(call), shared).run();
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ struct Codes {
   TW_DEVICE void load(const Window& window, bool aligned) {
 #pragma unroll
     for (int run = 0; run < kRows / kRowsAtOnce; ++run) {
-      const Window own = window.from(row(run), col());
+      const Window own = window.from(not_hoisted(row(run)), not_hoisted(col()));
       aligned ? runs[run].template load<kRunCodes>(own) : runs[run].template load<kAnyAlignment>(own);
     }
   }
@@ -111,10 +111,10 @@ struct Fp8Block {
 
   template <class N>
   TW_DEVICE void store() const {
-    const int col = warp_col() + Lanes::first_col();
+    const int col = not_hoisted(warp_col() + Lanes::first_col());
 #pragma unroll
     for (int index = 0; index < kStrips * Lanes::kRows; ++index) {
-      const int strip = index / Lanes::kRows, own_row = index % Lanes::kRows, row = row_of(strip, own_row);
+      const int strip = index / Lanes::kRows, own_row = index % Lanes::kRows, row = not_hoisted(row_of(strip, own_row));
       const int cols_left = row < tile.rows ? cols() - col : 0;
       auto* const line = N::at(call.out, tile.begin + row) + first_col() + col;
       for_each_run(sums[strip], own_row, INT32_MAX, [&](int run_col, const float* run) {
@@ -148,7 +148,7 @@ __global__ void TW_LAUNCH_BOUNDS(kThreads, 1) fp8_product(const __grid_constant_
   if (!gemm::begin_product(call.ptr, call.out)) return;
   gemm::EvenTiles tiles(call.ptr, ceil_div(call.out.cols, kFp8Tile), kStrips * kFragment, kFp8Tile);
   for (uint32_t index = blockIdx.x;; index += gridDim.x) {
-    Block block{call, shared, tiles.find(index), {}, {}, {}};
+    Block block{read_on_use(call), shared, tiles.find(index), {}, {}, {}};
     if (block.tile.group < 0) return;
     block.run();
   }
