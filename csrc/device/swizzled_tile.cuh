@@ -65,7 +65,8 @@ struct alignas(1024) SwizzledTile {
   template <int kThreads, class AddressOf>
   TW_DEVICE void start_copies(int rows, int cols, AddressOf&& address_of) {
     constexpr int kRowsAtOnce = kThreads / 8;
-    const int first_row = not_hoisted(threadIdx.x / 8), first_col = not_hoisted(threadIdx.x % 8 * 8);
+    int first_row = threadIdx.x / 8, first_col = threadIdx.x % 8 * 8;
+    if constexpr (kForAmd) first_row = not_hoisted(first_row), first_col = not_hoisted(first_col);
     const uint32_t first = moved(0, first_row, first_col);
 #pragma unroll
     for (int row = 0; row < kRows; row += kRowsAtOnce) {
