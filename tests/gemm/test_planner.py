@@ -122,5 +122,5 @@ def test_explain_follows_the_kernels_switch(gpu, monkeypatch):
 
 
 def test_explain_names_what_it_knows():
-    with pytest.raises(ValueError, match=r"op must be one of segment_matmul, grouped_matmul, fp8_cast, .*, got 'mm'"):
+    with pytest.raises(ValueError, match=r"op must be one of segment_matmul, grouped_matmul, .*fp8_cast, .*, got 'mm'"):
         explain(torch.mm)
