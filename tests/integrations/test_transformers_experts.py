@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 import torch
 from torch.nn.functional import silu
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PretrainedConfig
 from transformers.activations import ACT2FN
 from transformers.integrations.moe import use_experts_implementation
 
+from tests.helpers.operators import Operators
 from tests.helpers.promises import assert_never_waits, assert_replays_in_graph, assert_same_bits
 from tests.integrations.experts import (
     EXPERTS,
@@ -29,19 +29,6 @@ from tests.integrations.models import gradients, random_tokens
 
 ALLOWANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-9}
 both_dtypes = pytest.mark.parametrize("dtype", ALLOWANCE, ids=["float32", "bfloat16"])
-
-
-class Operators(TorchDispatchMode):
-    """Notes which of ours are called."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace == "tilewright":
-            self.names.add(function.overloadpacket.__name__)
-        return function(*args, **(kwargs or {}))
 
 
 def assert_path(run, fused):

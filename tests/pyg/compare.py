@@ -3,23 +3,10 @@
 import copy
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.helpers.operators import Operators
 from tilewright.integrations.pyg import enable
-
-
-class Operators(TorchDispatchMode):
-    """Collects the names of ours that run."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "tilewright":
-            self.names.add(op._opname)
-        return op(*args, **kwargs or {})
 
 
 def step(layer, args, forward=None):
