@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -70,6 +71,14 @@ def own_kernel_cache(tmp_path_factory):
         if "TILEWRIGHT_CACHE_DIR" not in os.environ:
             patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def leave_memory_to_other_workers():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
