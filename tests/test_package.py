@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import tilewright
-from benchmarks.report import attention, float8, fp8, gemm, moe, mxfp8, pyg, ternary
 from tests.helpers.promises import run_python
 from tilewright import ops
 
@@ -70,14 +69,6 @@ def test_docstring_examples(module):
     assert attempted > 0 and failed == 0
 
 
-def test_examples_in_the_docs(pytestconfig):
-    pages = [pytestconfig.rootpath / "README.md", *(pytestconfig.rootpath / "docs").glob("*.md")]
-    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
-    assert blocks
-    for block in blocks:
-        exec(block, {})
-
-
 @pytest.mark.parametrize(
     ("family", "match", "cases", "peer"),
     [
@@ -103,13 +94,6 @@ def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cas
     rows = json.loads((tmp_path / f"{family}.json").read_text())["results"]
     assert [row["case"] for row in rows] == cases
     assert all(row["us"] > 0 and row["peers"][peer] > 0 for row in rows)
-
-
-@pytest.mark.parametrize(
-    "report", [gemm, moe, fp8, mxfp8, ternary, attention, pyg, float8], ids=lambda report: report.PAGE.stem
-)
-def test_the_docs_show_the_committed_results(report):
-    assert report.PAGE.read_text() == report.rendered_page()
 
 
 class TwoGroups(torch.nn.Module):

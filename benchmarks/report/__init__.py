@@ -1,1 +1,1 @@
-"""Rewrites the tables and charts of docs/<family>-performance.md from the committed results."""
+"""Rewrites the tables and charts of the README and of docs/ from the committed results."""

@@ -1,12 +1,13 @@
 """The tables of FP8 training."""
 
-import json
 import statistics
 
 from ..harness import Row
-from .pages import ROOT, load, markdown, with_tables
+from .pages import PERFORMANCE, filled
+from .results import hardware, load, read
+from .tables import markdown
 
-PAGE = ROOT / "docs/float8-performance.md"
+PAGE = PERFORMANCE / "float8.md"
 
 
 def speed_table(rows: list[Row]) -> str:
@@ -45,5 +46,10 @@ def loss_table(curves: dict[str, list[list[float]]]) -> str:
 
 def rendered_page() -> str:
     rows = load("h100", "float8")
-    curves = json.loads((ROOT / "benchmarks/results/h100/float8-loss.json").read_text())["losses"]
-    return with_tables(PAGE, {"speed": speed_table(rows), "memory": memory_table(rows), "loss": loss_table(curves)})
+    blocks = {
+        "hardware": hardware("h100", "float8", "float8-loss"),
+        "speed": speed_table(rows),
+        "memory": memory_table(rows),
+        "loss": loss_table(read("h100", "float8-loss")["losses"]),
+    }
+    return filled(PAGE, blocks)

@@ -1,44 +1,48 @@
 """The tables and the chart of the FP8 casts."""
 
-from ..fp8 import ODD_SWEEP, SWEEP
-from ..harness import Row
-from .pages import ROOT, cpu_table, graph_table, load, markdown, split_sweep, with_tables
+from typing import Any
 
-PAGE = ROOT / "docs/fp8-performance.md"
+from ..harness import Row
+from .charts import Chart
+from .pages import PERFORMANCE, filled
+from .results import hardware, load, split_sweep, square_sweep
+from .tables import cast_table, cpu_table, markdown, stated_table
+
+PAGE = PERFORMANCE / "fp8.md"
 SWEPT = ["transpose", "cast_transpose"]
 
 
-def swept(operation: str, sizes: list[int]) -> list[Row]:
-    by_name = {row["case"]: row for row in load("h100", "fp8")}
-    return [by_name[f"fp8/sweep-{operation}/{size}x{size}"] for size in sizes]
-
-
-def sweep_table(sizes: list[int]) -> str:
+def sweep_table() -> str:
     def cells(row: Row) -> list[str]:
         best = min(us for name, us in row["variants"].items() if name.startswith("candidate"))
         return [f"{row['us']:,.2f}", f"{row['us'] / row['limit_us']:.2f}", f"{row['us'] / best:.2f}"]
 
+    sweep = square_sweep("fp8")
     header = ["Size", *(name for operation in SWEPT for name in (f"`{operation}`, us", "Over copy", "Over best"))]
-    columns = zip(sizes, *(swept(operation, sizes) for operation in SWEPT), strict=True)
-    return markdown(header, [[str(size), *(cell for row in rows for cell in cells(row))] for size, *rows in columns])
+    lines = [
+        [str(size), *(cell for operation in SWEPT for cell in cells(sweep[operation][size]))]
+        for size in sweep[SWEPT[0]]
+    ]
+    return markdown(header, lines)
 
 
 def rendered_page() -> str:
-    tables = {
-        "h100": graph_table(split_sweep(load("h100", "fp8"))[0], ["torch.compile", "PyTorch"]),
-        "sweep": sweep_table(sorted(SWEEP + ODD_SWEEP)),
+    blocks = {
+        "hardware": hardware("h100", "fp8"),
+        "h100": cast_table(split_sweep(load("h100", "fp8"))[0]),
+        "stated": stated_table("fp8"),
+        "sweep": sweep_table(),
+        "cpu_hardware": hardware("cpu", "fp8"),
         "cpu": cpu_table(load("cpu", "fp8")),
     }
-    return with_tables(PAGE, tables)
+    return filled(PAGE, blocks)
 
 
-def draw_chart() -> None:
-    from matplotlib.figure import Figure  # only the chart needs it
-
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
+def draw(figure: Any, sweep: dict[str, dict[int, Row]]) -> None:
+    figure.set_size_inches(9, 5.8)
     grid = figure.subplots(2, 2, sharex=True, sharey="row", height_ratios=[2, 1])
-    for operation, above, below in zip(SWEPT, *grid, strict=True):
-        rows = swept(operation, SWEEP)
+    for (operation, by_size), above, below in zip(sweep.items(), *grid, strict=True):
+        sizes, rows = list(by_size), list(by_size.values())
         copies = [row["limit_us"] for row in rows]
         for label, times, style in [
             ("built-in", [row["variants"]["built-in"] for row in rows], "C0o-"),
@@ -46,13 +50,18 @@ def draw_chart() -> None:
             ("copy", copies, "k--"),
             ("PyTorch", [row["peers"]["PyTorch"] for row in rows], "C7s-"),
         ]:
-            above.loglog(SWEEP, times, style, label=label, markersize=4)
-            below.plot(SWEEP, [us / copy for us, copy in zip(times, copies, strict=True)], style, markersize=4)
+            above.loglog(sizes, times, style, label=label, markersize=4)
+            below.plot(sizes, [us / copy for us, copy in zip(times, copies, strict=True)], style, markersize=4)
         above.set(title=f"{operation}, {rows[0]['shape']}")
         below.set(xlabel="Rows and columns", ylim=(0.6, 1.3))
-        below.set_xticks(SWEEP[::2], map(str, SWEEP[::2]))
+        below.set_xticks(sizes[::2], map(str, sizes[::2]), fontsize=8)
         below.set_xticks([], minor=True)
     grid[0][0].set(ylabel="Microseconds")
     grid[1][0].set(ylabel="Time over the copy's")
     grid[0][0].legend(frameon=False)
-    figure.savefig(ROOT / "docs/fp8.png", dpi=90)
+
+
+def chart() -> Chart:
+    sweep = square_sweep("fp8")
+    aligned = {name: {size: row for size, row in sweep[name].items() if size % 64 == 0} for name in SWEPT}
+    return Chart(PERFORMANCE / "fp8.png", aligned, draw)

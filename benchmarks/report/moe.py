@@ -1,9 +1,11 @@
 """The tables of the mixture-of-experts operators."""
 
 from ..harness import Row, fastest_peer
-from .pages import ROOT, load, markdown, split_sweep, with_tables
+from .pages import PERFORMANCE, filled
+from .results import hardware, load, split_sweep
+from .tables import cpu_table, markdown
 
-PAGE = ROOT / "docs/moe-performance.md"
+PAGE = PERFORMANCE / "moe.md"
 
 
 def name_of(row: Row) -> str:
@@ -28,14 +30,13 @@ def rendered_page() -> str:
     workloads, sweep = split_sweep(load("h100", "moe"))
     fp8 = [row for row in workloads if "/fp8/" in row["case"]]
     layers = [row for row in workloads if row not in fp8]
-    on_cpu = [
-        [name_of(row), f"{row['us'] / 1000:.1f}", f"{fastest_peer(row)[1] / 1000:.1f}"] for row in load("cpu", "moe")
-    ]
-    tables = {
+    blocks = {
+        "hardware": hardware("h100", "moe"),
         "layers": time_table(layers, "transformers"),
         "memory": memory_table(layers),
         "fp8": time_table(fp8, "`torch._grouped_mm` in bf16"),
         "sweep": time_table(sweep, "transformers"),
-        "cpu": markdown(["Case", "tilewright, ms", "transformers, ms"], on_cpu),
+        "cpu_hardware": hardware("cpu", "moe"),
+        "cpu": cpu_table(load("cpu", "moe")),
     }
-    return with_tables(PAGE, tables)
+    return filled(PAGE, blocks)

@@ -1,25 +1,29 @@
 """The tables of the MXFP8 casts."""
 
-from ..mxfp8 import SWEEP, UNFUSED
-from .pages import ROOT, cpu_table, graph_table, load, markdown, split_sweep, with_tables
+from .pages import PERFORMANCE, filled
+from .results import hardware, load, split_sweep, square_sweep
+from .tables import cast_table, cpu_table, markdown, stated_table
 
-PAGE = ROOT / "docs/mxfp8-performance.md"
+PAGE = PERFORMANCE / "mxfp8.md"
 
 
 def sweep_table() -> str:
-    by_name = {row["case"]: row for row in load("h100", "mxfp8")}
+    sweep = square_sweep("mxfp8")
 
     def cells(size: int) -> list[str]:
-        rows = (by_name[f"mxfp8/sweep-{name}/{size}x{size}"] for name in UNFUSED)
+        rows = (by_size[size] for by_size in sweep.values())
         return [str(size), *(f"{row['us']:.1f} ({row['us'] / row['limit_us']:.2f})" for row in rows)]
 
-    return markdown(["Size", *UNFUSED], list(map(cells, SWEEP)))
+    return markdown(["Size", *sweep], list(map(cells, sweep["rows"])))
 
 
 def rendered_page() -> str:
-    tables = {
-        "h100": graph_table(split_sweep(load("h100", "mxfp8"))[0], ["torchao compiled", "torch.compile", "PyTorch"]),
+    blocks = {
+        "hardware": hardware("h100", "mxfp8"),
+        "h100": cast_table(split_sweep(load("h100", "mxfp8"))[0]),
+        "stated": stated_table("mxfp8"),
         "sweep": sweep_table(),
+        "cpu_hardware": hardware("cpu", "mxfp8"),
         "cpu": cpu_table(load("cpu", "mxfp8")),
     }
-    return with_tables(PAGE, tables)
+    return filled(PAGE, blocks)

@@ -1,46 +1,23 @@
-"""The tables of the two decode families."""
+"""The tables of the ternary products."""
 
-from collections.abc import Callable
+from .pages import PERFORMANCE, filled
+from .results import hardware, load, split_sweep
+from .tables import case_table, cpu_table, peer_times, times
 
-from ..harness import Row
-from .pages import ROOT, load, markdown, split_sweep, with_tables
-
-PAGE = ROOT / "docs/ternary-performance.md"
-
-
-def table(rows: list[Row], columns: dict[str, Callable[[Row], str]]) -> str:
-    lines = [
-        [row["case"].split("/", 1)[1].removeprefix("sweep-"), *(cell(row) for cell in columns.values())] for row in rows
-    ]
-    return markdown(["Case", *columns], lines)
-
-
-def times(*names: str) -> dict[str, Callable[[Row], str]]:
-    """A column for each of ours, the limit, peers and variants, empty where a row has no such time."""
-
-    def column(name: str) -> Callable[[Row], str]:
-        def cell(row: Row) -> str:
-            known = {"tilewright": row["us"], "limit": row.get("limit_us"), **row["peers"], **row.get("variants", {})}
-            return f"{known[name]:,.1f}" if known.get(name) else ""
-
-        return cell
-
-    return {f"`{name}`" if "." in name else name: column(name) for name in names}
+PAGE = PERFORMANCE / "ternary.md"
 
 
 def rendered_page() -> str:
-    transforms, transform_sweep = split_sweep(load("h100", "hadamard"))
-    products, product_sweep = split_sweep(load("h100", "ternary"))
-    mat_vecs = [row for row in products if "tile 16" in row["variants"]]
+    workloads, sweep = split_sweep(load("h100", "ternary"))
+    mat_vecs = [row for row in workloads if "tile 16" in row.get("variants", {})]
     tiles = [name for name in mat_vecs[0]["variants"] if name.startswith("tile")]
-    common = ("tilewright", "limit", "no dependent launch")
-    tables = {
-        "linear": table(products, times(*common, "unfused", "portable", "torch int4", "torch bf16")),
-        "tiles": table(mat_vecs, {"Chosen": lambda row: row["shape"].split(", ")[1], **times(*tiles)}),
-        "hadamard": table(transforms, times(*common, "unfused", "torch.compile", "PyTorch")),
-        "sweep": table(
-            product_sweep + transform_sweep, times("tilewright", "limit", "torch int4", "torch bf16", "PyTorch")
-        ),
-        "cpu": table(load("cpu", "ternary") + load("cpu", "hadamard"), times("tilewright", "torch bf16", "PyTorch")),
+    ours, variants = times("tilewright", "Limit"), times("no dependent launch", "unfused", "portable")
+    blocks = {
+        "hardware": hardware("h100", "ternary"),
+        "h100": case_table(workloads, ours | variants | peer_times(workloads)),
+        "tiles": case_table(mat_vecs, {"Chosen": lambda row: row["shape"].split(", ")[1], **times(*tiles)}),
+        "sweep": case_table(sweep, ours | peer_times(sweep)),
+        "cpu_hardware": hardware("cpu", "ternary"),
+        "cpu": cpu_table(load("cpu", "ternary")),
     }
-    return with_tables(PAGE, tables)
+    return filled(PAGE, blocks)
