@@ -48,12 +48,12 @@ def draw(figure: Any, sweep: dict[str, dict[int, Row]]) -> None:
             ("built-in", [row["variants"]["built-in"] for row in rows], "C0o-"),
             ("NVRTC", [row["variants"]["nvrtc"] for row in rows], "C1x:"),
             ("copy", copies, "k--"),
-            ("PyTorch", [row["peers"]["PyTorch"] for row in rows], "C7s-"),
         ]:
             above.loglog(sizes, times, style, label=label, markersize=4)
             below.plot(sizes, [us / copy for us, copy in zip(times, copies, strict=True)], style, markersize=4)
+        above.loglog(sizes, [row["peers"]["PyTorch"] for row in rows], "C7s-", label="PyTorch", markersize=4)
         above.set(title=f"{operation}, {rows[0]['shape']}")
-        below.set(xlabel="Rows and columns", ylim=(0.6, 1.3))
+        below.set(xlabel="Rows and columns")
         below.set_xticks(sizes[::2], map(str, sizes[::2]), fontsize=8)
         below.set_xticks([], minor=True)
     grid[0][0].set(ylabel="Microseconds")

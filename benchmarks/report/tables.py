@@ -6,6 +6,7 @@ from ..harness import Row
 from .results import Comparison, comparisons
 
 Columns = dict[str, Callable[[Row], str]]
+MEMORY: Columns = {"Extra MB": lambda row: f"{row['peak_bytes'] / 1e6:.1f}"}
 
 
 def markdown(header: list[str], lines: list[list[str]]) -> str:
@@ -51,8 +52,7 @@ def peer_times(rows: list[Row]) -> Columns:
 
 
 def cast_table(rows: list[Row]) -> str:
-    memory: Columns = {"Extra MB": lambda row: f"{row['peak_bytes'] / 1e6:.1f}"}
-    return case_table(rows, times("tilewright", "Limit") | peer_times(rows) | memory)
+    return case_table(rows, times("tilewright", "Limit") | peer_times(rows) | MEMORY)
 
 
 def cpu_table(rows: list[Row]) -> str:

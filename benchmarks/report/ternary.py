@@ -2,7 +2,7 @@
 
 from .pages import PERFORMANCE, filled
 from .results import hardware, load, split_sweep
-from .tables import case_table, cpu_table, peer_times, times
+from .tables import MEMORY, case_table, cpu_table, peer_times, times
 
 PAGE = PERFORMANCE / "ternary.md"
 
@@ -14,7 +14,7 @@ def rendered_page() -> str:
     ours, variants = times("tilewright", "Limit"), times("no dependent launch", "unfused", "portable")
     blocks = {
         "hardware": hardware("h100", "ternary"),
-        "h100": case_table(workloads, ours | variants | peer_times(workloads)),
+        "h100": case_table(workloads, ours | variants | peer_times(workloads) | MEMORY),
         "tiles": case_table(mat_vecs, {"Chosen": lambda row: row["shape"].split(", ")[1], **times(*tiles)}),
         "sweep": case_table(sweep, ours | peer_times(sweep)),
         "cpu_hardware": hardware("cpu", "ternary"),
