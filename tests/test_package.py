@@ -7,13 +7,16 @@ import os
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import tilewright
 from tests.helpers.promises import run_python
-from tilewright import ops
+from tilewright import _info, ops
+from tilewright._explain.plans import host_module
 
 
 def test_self_check(tmp_path):
@@ -27,6 +30,29 @@ def test_self_check(tmp_path):
     assert re.search(r"pq2_linear bfloat16, one token +ok", printed)
     assert re.search(r"attention, causal, training +ok", printed)
     assert printed.isascii()
+
+
+def test_info(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_PDL", "0")
+    monkeypatch.setenv("HUB_TOKEN", "a secret")
+    printed = run_python("-m", "tilewright", "--info", cwd=tmp_path)
+    facts = dict(re.split(": +", line, maxsplit=1) for line in printed.splitlines())
+    assert facts["tilewright"].startswith(f"{tilewright.__version__}, in ")
+    assert facts["back end"].split() == [host_module().backend, *host_module().architectures.split()]
+    assert re.search(r"\d\.\d.*; torch 2", facts["built with"])
+    assert facts["torch"].startswith(torch.__version__)
+    assert ("GPU 0" in facts) == torch.cuda.is_available()
+    assert "TILEWRIGHT_PDL=0" in facts["variables"].split()
+    assert "secret" not in printed
+
+
+def test_info_describes_a_gpu(monkeypatch):
+    gpu = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132, total_memory=80 * 2**30)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", Mock(side_effect=[gpu, RuntimeError("old\ndriver")]))
+    assert re.search("GPU 0: +NVIDIA H100, sm_90, 132 multiprocessors, 80 GiB\n", _info.report())
+    assert re.search("GPU: +unusable: old driver\n", _info.report())
 
 
 def test_import_is_light():

@@ -27,6 +27,7 @@ from . import (
     segment_matmul,
 )
 from ._explain.plans import host_module
+from ._info import report
 from ._timing import median_microseconds
 
 
@@ -137,8 +138,7 @@ def agrees(trial: Trial) -> bool:
     return all(close(ours, theirs) for ours, theirs in zip(trial.ours(), trial.pytorch(), strict=True))
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="python -m tilewright", description=__doc__).parse_args()
+def check_and_time() -> bool:
     host = host_module()
     device = torch.device("cuda" if torch.cuda.is_available() and host.backend != "cpu" else "cpu")
     build = f"{host.backend} {host.architectures}".strip()
@@ -156,7 +156,16 @@ def main() -> int:
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()
         verdict = "ok" if passed[-1] else "WRONG"
         print(f"{trial.name:34}{verdict:>6}{ours:11.1f}{theirs:12.1f}{theirs / ours:9.2f}x")
-    return 0 if all(passed) else 1
+    return all(passed)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tilewright", description=__doc__)
+    parser.add_argument("--info", action="store_true", help="only print what a bug report needs")
+    if parser.parse_args().info:
+        print(report())
+        return 0
+    return 0 if check_and_time() else 1
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from setuptools.command.build_ext import build_ext
 
-from . import ninja_file
+from . import ninja_file, record
 from .settings import ROOT, read_settings
 
 
@@ -30,3 +30,4 @@ class NinjaBuild(build_ext):
             # A new file, so that a process that has the old one mapped keeps running.
             (package / name).unlink(missing_ok=True)
             shutil.copy(folder / name, package / name)
+        (package / record.FILE).write_text(record.render(settings))

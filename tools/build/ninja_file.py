@@ -1,12 +1,11 @@
 """Writes the ninja file that builds libtilewright.so and the pybind11 module."""
 
-import os
 import shlex
 import sysconfig
 from pathlib import Path
 
 from . import dependencies, embedding, hipify
-from .settings import CSRC, SHARED_KERNELS, Settings
+from .settings import CSRC, SHARED_KERNELS, Settings, host_compiler
 
 LIBRARY = "libtilewright.so"
 MODULE = "_host" + sysconfig.get_config_var("EXT_SUFFIX")
@@ -95,7 +94,7 @@ def hip_edges(settings: Settings, common: list[str]) -> dict[str, str]:
 def render(settings: Settings) -> str:
     common = ["-std=c++20", "-O3", "-DNDEBUG", f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}"]
     common += [f"-DTILEWRIGHT_{name.upper()}={settings.backend == name:d}" for name in ("cuda", "hip")]
-    cxx = shlex.split(os.environ.get("CXX", "c++"))
+    cxx = host_compiler()
     host = [*cxx, *common, f"-I{CSRC}", *HOST_FLAGS, "-Wextra", "-isystem", str(dependencies.host_headers())]
     host.append("-fno-trapping-math")  # lets loops with a choice between floats be vectorised; changes no result
     host.append(f"-DTORCH_TARGET_VERSION={OLDEST_TORCH[0] << 56 | OLDEST_TORCH[1] << 48:#x}ULL")

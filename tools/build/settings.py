@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -45,6 +46,10 @@ class Settings:
     def __str__(self) -> str:
         targets = f" for {', '.join(self.targets)}" if self.targets else ""
         return f"{self.backend} back end{targets}; families: {', '.join(self.families)}; jobs: {self.jobs}"
+
+
+def host_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "c++"))
 
 
 def find_compiler(name: str, home_variable: str, usual_home: str) -> str | None:
