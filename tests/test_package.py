@@ -71,6 +71,7 @@ def test_version_matches_the_metadata():
     "module",
     [
         ops.gemm,
+        ops.gemm_lists,
         ops.moe,
         ops.moe_routing,
         ops.moe_fp8,

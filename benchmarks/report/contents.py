@@ -12,11 +12,12 @@ from . import (
     overview,
     pyg,
     readme,
+    scaling,
     speed_ups,
     ternary,
     tile_order,
 )
 
 # Each has a PAGE, and a rendered_page() that returns its text with the tables filled in.
-PAGES = [readme, overview, gemm, moe, fp8, mxfp8, hadamard, ternary, attention, pyg, float8, examples]
+PAGES = [readme, overview, gemm, moe, fp8, mxfp8, hadamard, ternary, attention, pyg, float8, scaling, examples]
 CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, tile_order.chart]

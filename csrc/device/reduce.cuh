@@ -32,6 +32,16 @@ TW_DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
+// The same for a power of two up to 32 that is known only at run time.
+TW_DEVICE float sum_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float other = from_other_lane(value, distance);
+    if (distance < lanes) value += other;
+  }
+  return value;
+}
+
 // Gives each run of `lanes` lanes its maximum.
 TW_DEVICE uint32_t max_over_lanes(uint32_t value, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2) value = max(value, from_other_lane(value, distance));

@@ -42,14 +42,10 @@ Tensor segment_matmul_fp8(const Tensor& inputs, const Tensor& inputs_scale, cons
                ", N = ", n, " and G = ", groups);
   }
 
-  Plane weights = plane_of(other);
-  // A lone layer gets the stride 0, which the planner would take for a broadcast that the copy engine cannot read.
-  if (groups == 1) weights.layer_stride = n * weights.col_stride;
-
   Executor executor(check.op, inputs);
   const Tensor out = Allocator::like(inputs).of(type).empty(m, n);
   executor.run(moe::Fp8Product{place_offsets(ptr, executor), fnuz ? Fp8::kE4M3Fnuz : Fp8::kE4M3, k, plane_of(inputs),
-                               plane_of(inputs_scale), weights, plane_of(other_scale), as_matrix(out)});
+                               plane_of(inputs_scale), plane_of(other), plane_of(other_scale), as_matrix(out)});
   return out;
 }
 

@@ -15,7 +15,8 @@ from .ops.fp8_casts import (
 )
 from .ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
 from .ops.gather_sum import gather_sum
-from .ops.gemm import grouped_matmul, segment_matmul
+from .ops.gemm import segment_matmul
+from .ops.gemm_lists import grouped_matmul
 from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from .ops.library import LIBRARY_PATH
 from .ops.moe import moe_experts

@@ -165,17 +165,22 @@ class Formula:
         )
 
 
-def assert_accurate(problem, results=None):
-    """Holds all five results to the error rule, and returns them. lse must be as good as the model's float32."""
-    results, formula = results or problem.run(), Formula(problem)
-    sees = formula.sees[..., 0].expand(-1, problem.q.shape[-2], -1).reshape(results[1].shape)
-    assert torch.equal(results[1] == -torch.inf, ~sees)
+def references(problem):
+    """Where lse is finite, and the error rule's arguments for each result. lse's baseline is the model's float32."""
+    formula, rules = Formula(problem), []
     allowance = 2**-20 if (formula.mask.sum(-1) >= 16).any() else 2**-10
-
-    actual = [results[0], results[1].where(sees, 0), *results[2:]]
-    references = formula.plain(torch.float64), formula.plain(problem.q.dtype), formula.model(), formula.magnitudes()
-    for name, ours, exact, plain, model, magnitude in zip(NAMES, actual, *references, strict=True):
+    evaluated = formula.plain(torch.float64), formula.plain(problem.q.dtype), formula.model(), formula.magnitudes()
+    for name, exact, plain, model, magnitude in zip(NAMES, *evaluated, strict=True):
         baselines = [model] if name == "lse" else [plain, model]
         worse = max(baselines, key=lambda baseline, exact=exact: largest(baseline.double() - exact))
-        assert_error_rule(ours, exact, worse, magnitude, 2**-20 if name == "lse" else allowance, name)
+        rules.append((exact, worse, magnitude, 2**-20 if name == "lse" else allowance))
+    return formula.sees[..., 0].expand(-1, problem.q.shape[-2], -1).reshape(rules[1][0].shape), rules
+
+
+def assert_accurate(problem, results=None):
+    """Holds all five results to the error rule, and returns them."""
+    results, (sees, rules) = results or problem.run(), references(problem)
+    assert torch.equal(results[1] == -torch.inf, ~sees)
+    for name, ours, rule in zip(NAMES, [results[0], results[1].where(sees, 0), *results[2:]], rules, strict=True):
+        assert_error_rule(ours, *rule, name)
     return results

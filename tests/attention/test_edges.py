@@ -8,7 +8,7 @@ from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocatio
 
 from .reference import Problem, assert_accurate, cumulative, int32
 
-each_dim = pytest.mark.parametrize("dim", [64, 128, 256])
+each_dim = pytest.mark.parametrize("dim", [64, 128, 192, 256])
 
 
 def poisoned_run(problem):

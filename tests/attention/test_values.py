@@ -24,14 +24,14 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_each_kernel_under_each_mask(device, dtype, dim, mask):
     length = 700 if device.type == "cuda" else 300
     assert_accurate(Problem.padded(device, 1, length, length, (2, 1), dim, dtype, **mask))
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize(("softcap", "scale"), [(50.0, 0.5), (30.0, 0.01), (0.5, -0.2)])
 def test_softcap(device, dim, softcap, scale):
     """With scores on the cap's bend, far below it, and far above."""
@@ -107,7 +107,7 @@ def test_several_cpu_tiles_each_way(mask):
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 @pytest.mark.parametrize("heads", [(12, 12), (48, 12), (24, 6), (12, 1)], ids=str)
 def test_many_items_for_each_block(gpu, heads, dim, mask):
     """With items that take a whole group, a part of it or one head."""

@@ -13,6 +13,9 @@ from tests.ternary.reference import assert_is_linear, dequantize, either_group, 
     ("rows", "width", "block", "dtype"),
     [
         (7, 96, 32, torch.float32),
+        (150, 96, 32, torch.bfloat16),
+        (61, 384, 128, torch.float32),
+        (61, 512, 512, torch.float16),
         (5, 768, 256, torch.float16),
         (3, 5120, 1024, torch.bfloat16),
         (2, 10240, 2048, torch.bfloat16),
@@ -29,7 +32,7 @@ def test_transforms_in_every_kernel(emulated, rows, width, block, dtype):
         assert_same_bits(alone, [result[:1] for result in results])
 
 
-@pytest.mark.parametrize("shape", [(19, 520), (3, 77)], ids=str)
+@pytest.mark.parametrize("shape", [(19, 520), (3, 77), (50, 24)], ids=str)
 def test_gradients(emulated, shape):
     x, grad, weight, _ = operands(shape, torch.float32, "cpu")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.helpers.promises import assert_same_bits
-from tests.moe.reference import Fp8Segments, Layer
-from tests.moe.test_gather_sum import formula, random_call
+from tests.moe.reference import Fp8Segments, Layer, gather_sum_formula
+from tests.moe.test_gather_sum import random_call
 
 CPU = torch.ops.tilewright
 
@@ -48,4 +48,6 @@ def test_fp8(emulated, k, n, dtype, along_depth):
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 40), (torch.float32, 35)], ids=str)
 def test_gather_sum(emulated, dtype, width):
     call = random_call("cpu", dtype, width=width, before=70, after=3)
-    torch.testing.assert_close(emulated.gather_sum(*call), formula(*call), atol=1e-4, rtol=torch.finfo(dtype).eps)
+    torch.testing.assert_close(
+        emulated.gather_sum(*call), gather_sum_formula(*call), atol=1e-4, rtol=torch.finfo(dtype).eps
+    )

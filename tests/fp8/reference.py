@@ -1,5 +1,6 @@
 """The casts by their definition, on ml_dtypes and NumPy."""
 
+import math
 from functools import partial
 
 import ml_dtypes
@@ -20,6 +21,7 @@ ACTIVATIONS = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
 FLOAT32_MAX = np.finfo(np.float32).max
+DERIVATIVE_ERROR = 4e-6  # of an activation's, in float32
 
 
 def name_of(dtype):
@@ -66,7 +68,8 @@ def cast(x, scale, dtype):
 
 
 def amax(x):
-    return scalar(np.nanmax(np.abs(as_numpy(x)), initial=0), x.device)
+    magnitudes = np.abs(as_numpy(x))
+    return scalar(np.max(magnitudes, where=~np.isnan(magnitudes), initial=0), x.device)
 
 
 @np.errstate(all="ignore")
@@ -105,3 +108,29 @@ def quantize_blockwise(x, dtype, block, power_of_two=False):
 def dequantize(data, scale_inv, dtype):
     values = data.cpu().view(torch.uint8).numpy().view(getattr(ml_dtypes, name_of(data.dtype))).astype(np.float32)
     return canonical_nan(torch.from_numpy(np.asarray(values * as_numpy(scale_inv))).to(dtype)).to(data.device)
+
+
+def updated(amax, history, scale, scale_inv, *rule):
+    """One step for a single tensor, on Python numbers."""
+    if not 0 < amax < math.inf:
+        return history, scale, scale_inv
+    history = [amax, *history[:-1]]
+    scale = scale_from_amax(torch.tensor(max(history)), *rule)
+    return history, scale.item(), (1 / scale).item()
+
+
+def input_gradient(activation, grad, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(ACTIVATIONS[activation](x), x, grad)[0]
+
+
+def assert_between(codes, low, high):
+    codes, low, high = codes.float(), low.float(), high.float()
+    assert codes.shape == low.shape
+    assert torch.equal(codes.isnan(), low.isnan())
+    assert not ((codes < low) | (codes > high)).any()
+
+
+def assert_casts_within(data, exact, slack, scale):
+    """Each code is the rounding of a value within `slack` of the exact one."""
+    assert_between(data, *(cast(exact + step, scale, data.dtype) for step in (-slack, slack)))

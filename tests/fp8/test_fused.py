@@ -11,6 +11,7 @@ from tests.fp8.reference import (
     as_matrix,
     assert_sums_columns,
     every_input,
+    input_gradient,
     random_values,
     scalar,
     transposed,
@@ -19,11 +20,6 @@ from tests.helpers.accuracy import assert_error_rule
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 
 SHAPES = [(0, 64), (5, 0), (1, 1), (1481, 677), (512, 384), (3, 50, 48), (20000, 16)]
-
-
-def input_gradient(activation, grad, x):
-    x = x.detach().requires_grad_()
-    return torch.autograd.grad(ACTIVATIONS[activation](x), x, grad)[0]
 
 
 @every_input
@@ -46,10 +42,8 @@ def test_activation_gradient(place, source, activation, shape):
     with poisoned_allocations():
         data, data_t, sums = tw.fp8_cast_transpose_dact_dbias(grad, x, activation, scale, amax=amax)
 
-    # Each code is the rounding of a value within float32's error of the exact one.
-    exact, slack = input_gradient(activation, grad.double(), x.double()), 4e-6 * grad.double().abs()
-    low, high = (reference.cast(exact + step, scale, data.dtype).float() for step in (-slack, slack))
-    assert ((low <= data.float()) & (data.float() <= high)).all()
+    exact = input_gradient(activation, grad.double(), x.double())
+    reference.assert_casts_within(data, exact, reference.DERIVATIVE_ERROR * grad.double().abs(), scale)
     assert_same_bits([data_t], [transposed(data)])
     torch.testing.assert_close(amax, reference.amax(exact), rtol=1e-5, atol=0)
     baseline = as_matrix(input_gradient(activation, grad, x)).sum(0)

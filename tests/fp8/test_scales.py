@@ -1,7 +1,5 @@
 """Scales from amaxes, and the histories of delayed scaling."""
 
-import math
-
 import pytest
 import torch
 
@@ -27,15 +25,6 @@ def test_scale_from_amax(device, dtype, margin, power_of_two):
     assert_same_bits([tw.fp8_scale_from_amax(amax[0, 0, 0], dtype, margin, power_of_two)], [expected[0, 0, 0]])
 
 
-def updated(amax, history, scale, scale_inv, *rule):
-    """One step for a single tensor, on Python numbers."""
-    if not 0 < amax < math.inf:
-        return history, scale, scale_inv
-    history = [amax, *history[:-1]]
-    scale = reference.scale_from_amax(torch.tensor(max(history)), *rule)
-    return history, scale.item(), (1 / scale).item()
-
-
 @pytest.mark.parametrize("length", [1, 3, 256, 700])
 @pytest.mark.parametrize("rule", [(reference.E4M3, 0, False), (E5M2, 2, True)], ids=["plain", "margin"])
 def test_delayed_scaling(device, length, rule):
@@ -45,7 +34,7 @@ def test_delayed_scaling(device, length, rule):
     for _ in range(5):
         amax.copy_(torch.tensor([0, torch.inf, torch.nan, *torch.randn(2).exp()])[torch.randperm(5)])
         states = zip(amax.tolist(), history.tolist(), scale.tolist(), scale_inv.tolist(), strict=True)
-        expected = [updated(*state, *rule) for state in states]
+        expected = [reference.updated(*state, *rule) for state in states]
         tw.fp8_update_scales(*([part[:4], part[4]] for part in (amax, history, scale, scale_inv)), *rule)
         assert list(zip(history.tolist(), scale.tolist(), scale_inv.tolist(), strict=True)) == expected
         assert not amax.any()

@@ -12,6 +12,7 @@ from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocatio
 # Every block, narrow rows that share a GPU block, rows of several pieces, and widths that leave part of a warp idle.
 BLOCKS_AND_WIDTHS = [
     *[(32, 32), (32, 288), (64, 1088), (128, 128), (256, 2816), (512, 2560), (512, 9728), (1024, 5120)],
+    *[(32, 96), (256, 256), (128, 384), (512, 512)],
     *[(1024, 17408), (2048, 6144), (4096, 12288), (8192, 8192), (8192, 32768), (32, 32768)],
 ]
 every_block_and_width = pytest.mark.parametrize(("block", "width"), BLOCKS_AND_WIDTHS)
@@ -125,7 +126,7 @@ def test_gradients(device, dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize("shape", [(1,), (0, 8), (4, 0), (3, 1001), (5000, 8), (70, 2056)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (0, 8), (4, 0), (3, 1001), (5000, 8), (999, 72), (70, 2056)], ids=str)
 def test_gradients_of_any_shape_and_layout(device, dtype, shape):
     *leaves, _ = operands(shape, dtype, device)
     grads = list(torch.randn(2, *shape, device=device).to(dtype))

@@ -11,18 +11,21 @@ def largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
-def assert_error_rule(actual, exact, baseline, magnitude, relative_allowance=2**-20, name="result"):
+def error_bound(exact, baseline, magnitude, relative_allowance=2**-20):
     """`exact` is the formula in float64, and `magnitude` the same on absolute values.
 
     The allowance covers cases so small that the baseline is exact by luck.
     """
+    rounding = torch.finfo(baseline.dtype).eps / 2 * largest(exact)
+    if baseline.dtype == torch.float64:
+        relative_allowance = 2**-45
+    return 2 * largest(baseline.double() - exact) + rounding + relative_allowance * largest(magnitude)
+
+
+def assert_error_rule(actual, exact, baseline, magnitude, relative_allowance=2**-20, name="result"):
     assert actual.shape == exact.shape, name
     assert actual.dtype == baseline.dtype, name
-    rounding = torch.finfo(actual.dtype).eps / 2 * largest(exact)
-    if actual.dtype == torch.float64:
-        relative_allowance = 2**-45
-    bound = 2 * largest(baseline.double() - exact) + rounding + relative_allowance * largest(magnitude)
-    error = largest(actual.double() - exact)
+    error, bound = largest(actual.double() - exact), error_bound(exact, baseline, magnitude, relative_allowance)
     assert error <= bound, f"{name}: error {error:.3g} is over the bound {bound:.3g}"
 
 

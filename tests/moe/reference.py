@@ -15,6 +15,24 @@ ACTIVATIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": partial(gelu, approximat
 NAMES = ["out", "hidden", "top_k_weights", "gate_up", "down", "gate_up_bias", "down_bias"]
 
 
+def stable_sort(hidden, index, experts):
+    buckets = torch.where((index >= 0) & (index < experts), index, experts).flatten()
+    order = buckets.argsort(stable=True)
+    ptr = torch.searchsorted(buckets[order], torch.arange(experts + 1, device=index.device))
+    positions = torch.where(buckets < experts, order.argsort(), -1).view(index.shape)
+    rows = hidden.repeat_interleave(index.shape[1], 0)[order]
+    rows[ptr[-1] :] = 0
+    return rows, ptr.int(), positions.int()
+
+
+def gather_sum_formula(values, index, ptr, weights):
+    read = slice(int(ptr[0]), int(ptr[-1]))
+    wide = torch.promote_types(values.dtype, torch.float32)
+    terms = values.to(wide)[index[read]] * weights[read, None]
+    out = terms.new_zeros(len(ptr) - 1, values.shape[1])
+    return out.index_add(0, torch.repeat_interleave(ptr.diff()), terms).to(values.dtype)
+
+
 def experts_formula(index, hidden, weights, gate_up, down, *biases, activation="silu", limit=None):
     """`activation` may also be a function."""
     slots = hidden.new_zeros(*index.shape, hidden.shape[1]) + 0 * hidden[:0].sum()
@@ -98,14 +116,14 @@ class Fp8Segments:
         of_other = self.other_scale.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :k, :n]
         return self.inputs.double() * of_inputs, self.other.double() * of_other
 
+    def references(self, out_dtype):
+        """The exact result, the baseline and the magnitude."""
+        inputs, other = self.values()
+        baseline = segment_formula(inputs.bfloat16(), self.ptr, other.bfloat16()).to(out_dtype)
+        return segment_formula(inputs, self.ptr, other), baseline, segment_formula(inputs.abs(), self.ptr, other.abs())
+
     def check(self, out_dtype=torch.bfloat16, result=None):
         if result is None:
             with poisoned_allocations():
                 (result,) = self.run(out_dtype)
-        inputs, other = self.values()
-        baseline = segment_formula(inputs.bfloat16(), self.ptr, other.bfloat16()).to(out_dtype)
-        exact, magnitude = (
-            segment_formula(inputs, self.ptr, other),
-            segment_formula(inputs.abs(), self.ptr, other.abs()),
-        )
-        assert_error_rule(result, exact, baseline, magnitude)
+        assert_error_rule(result, *self.references(out_dtype))

@@ -3,6 +3,7 @@ import torch
 
 from tests.helpers import promises
 from tests.helpers.accuracy import assert_matches_formula
+from tests.moe.reference import gather_sum_formula
 from tilewright import H100, explain, gather_sum
 
 # Around the chunks of 64 entries that long segments are summed from.
@@ -19,17 +20,11 @@ def random_call(device, dtype, lengths=LENGTHS, rows=50, width=24, before=0, aft
     return values, index.to(device, integers), ptr.to(device, integers), weights
 
 
-def formula(values, index, ptr, weights):
-    read = slice(int(ptr[0]), int(ptr[-1]))
-    wide = torch.promote_types(values.dtype, torch.float32)
-    terms = values.to(wide)[index[read]] * weights[read, None]
-    out = terms.new_zeros(len(ptr) - 1, values.shape[1])
-    return out.index_add(0, torch.repeat_interleave(ptr.diff()), terms).to(values.dtype)
-
-
 def check(values, index, ptr, weights):
     grad = torch.randn(len(ptr) - 1, values.shape[1]).to(values)
-    functions = (lambda v, w, function=function: [function(v, index, ptr, w)] for function in (gather_sum, formula))
+    functions = (
+        lambda v, w, function=function: [function(v, index, ptr, w)] for function in (gather_sum, gather_sum_formula)
+    )
     with promises.poisoned_allocations():
         assert_matches_formula(*functions, [values, weights], [grad])
 

@@ -5,17 +5,8 @@ import torch
 
 from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
+from tests.moe.reference import stable_sort
 from tilewright import moe_combine, moe_dispatch
-
-
-def stable_sort(hidden, index, experts):
-    buckets = torch.where((index >= 0) & (index < experts), index, experts).flatten()
-    order = buckets.argsort(stable=True)
-    ptr = torch.searchsorted(buckets[order], torch.arange(experts + 1, device=index.device))
-    positions = torch.where(buckets < experts, order.argsort(), -1).view(index.shape)
-    rows = hidden.repeat_interleave(index.shape[1], 0)[order]
-    rows[ptr[-1] :] = 0
-    return rows, ptr.int(), positions.int()
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.fp8.reference import ACTIVATIONS, E4M3, E5M2, canonical_nan, name_of
+from tests.fp8.reference import ACTIVATIONS, DERIVATIVE_ERROR, E4M3, E5M2, assert_between, canonical_nan, name_of
 
 E8M0 = torch.float8_e8m0fnu
 LARGEST_EXPONENT = {E4M3: 8, E5M2: 15}
@@ -86,3 +86,26 @@ def gated(x, activation):
 def gated_backward(grad, x, activation):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(gated(x, activation), x, grad)[0]
+
+
+def gated_within(x, activation):
+    """The exact values, and float32's error in them."""
+    gate, up = x.double().abs().tensor_split(2, dim=-1)
+    return gated(x.double(), activation), 1e-6 * gate * up
+
+
+def gated_backward_within(grad, x, activation):
+    gate, up = x.double().abs().tensor_split(2, dim=-1)
+    slack = torch.cat([DERIVATIVE_ERROR * up * grad.abs(), 1e-6 * gate * grad.abs()], dim=-1)
+    return gated_backward(grad.double(), x.double(), activation), slack
+
+
+def assert_quantizes(data, scales, exact, slack, dtype=E4M3, rounding="ceil", swizzle=False):
+    """The pair is the quantisation of values within `slack` of the exact ones."""
+    assert (data.dtype, scales.dtype) == (dtype, E8M0)
+    magnitudes = ((exact.abs() + step).clamp(min=0) for step in (-slack, slack))
+    least, most = (quantize(values, dtype, -1, rounding, swizzle)[1].view(torch.uint8) for values in magnitudes)
+    assert_between(scales.view(torch.uint8), least, most)
+    factor = dequantize(torch.ones_like(exact).to(dtype), scales, torch.float32, swizzle=swizzle).double()
+    limit = torch.finfo(dtype).max
+    assert_between(data, *(((exact + step) / factor).clamp(-limit, limit).to(dtype) for step in (-slack, slack)))

@@ -27,23 +27,6 @@ def test_bias_gradient(device, source, shape, swizzle):
         assert_sums_columns(sums, grad)
 
 
-def assert_quantizes(results, exact, slack, swizzle):
-    """Both pairs are the quantisation of values within `slack`, float32's error, of the exact ones."""
-    for data, scales, values, error in [(*results[:2], exact, slack), (*results[2:], exact.mT, slack.mT)]:
-        assert data.shape == values.shape
-        least, most = (
-            reference.quantize((values.abs() + step).clamp(min=0), swizzle=swizzle)[1] for step in (-error, error)
-        )
-        assert scales.shape == least.shape
-        assert (
-            (least.view(torch.uint8) <= scales.view(torch.uint8)) & (scales.view(torch.uint8) <= most.view(torch.uint8))
-        ).all()
-        ones = torch.ones_like(values).to(data.dtype)
-        factor = reference.dequantize(ones, scales, torch.float32, swizzle=swizzle).double()
-        low, high = (((values + step) / factor).clamp(-448, 448).to(data.dtype).float() for step in (-error, error))
-        assert ((low <= data.float()) & (data.float() <= high)).all()
-
-
 def gated_inputs(shape, source, device):
     """`shape` is that of the gradient."""
     return torch.randn(shape).to(device, source), (2 * torch.randn(*shape[:-1], 2 * shape[-1])).to(device, source)
@@ -55,11 +38,10 @@ def check_gated(grad, x, activation, swizzle):
         backward = tw.mxfp8_quantize_both_gated_backward(grad, x, activation, swizzle=swizzle)
         assert_same_bits(tw.mxfp8_quantize_gated(x, activation, swizzle=swizzle), forward[:2])
         assert_same_bits(tw.mxfp8_quantize_gated_backward(grad, x, activation, swizzle=swizzle), backward[:2])
-    grad, x = grad.double(), x.double()
-    gate, up = x.abs().tensor_split(2, dim=-1)
-    assert_quantizes(forward, reference.gated(x, activation), 1e-6 * gate * up, swizzle)
-    slack = torch.cat([4e-6 * up * grad.abs(), 1e-6 * gate * grad.abs()], dim=-1)
-    assert_quantizes(backward, reference.gated_backward(grad, x, activation), slack, swizzle)
+    expected = reference.gated_within(x, activation), reference.gated_backward_within(grad, x, activation)
+    for results, (exact, slack) in zip((forward, backward), expected, strict=True):
+        reference.assert_quantizes(*results[:2], exact, slack, swizzle=swizzle)
+        reference.assert_quantizes(*results[2:], exact.mT, slack.mT, swizzle=swizzle)
 
 
 @every_input

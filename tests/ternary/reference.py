@@ -11,10 +11,10 @@ either_group = pytest.mark.parametrize("group", [128, 64])
 
 
 def quantize(weight, group=128):
-    groups = weight.float().cpu().numpy().reshape(len(weight), -1, group)
+    groups = weight.float().cpu().numpy().reshape(len(weight), weight.shape[1] // group, group)
     largest = np.abs(groups).max(-1, keepdims=True)
     scaled = (groups * np.divide(1, largest, out=np.zeros_like(largest), where=largest > 0)).astype(np.float64)
-    codes = (np.trunc(scaled + np.copysign(0.5, scaled)) + 1).astype(np.uint8).reshape(*groups.shape[:2], -1, 4)
+    codes = (np.trunc(scaled + np.copysign(0.5, scaled)) + 1).astype(np.uint8).reshape(*groups.shape[:2], group // 4, 4)
     code_bytes = (codes << np.uint8([0, 2, 4, 6])).sum(-1, dtype=np.uint8)
     packed = np.concatenate([largest.astype("<f2").view(np.uint8), code_bytes], axis=-1)
     return torch.from_numpy(packed).flatten(1).to(weight.device)

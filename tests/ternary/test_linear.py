@@ -42,6 +42,14 @@ def test_row_counts_with_the_weights_at_the_end_of_their_allocation(device, dtyp
         check(*operands(tokens, rows, cols, dtype, device))
 
 
+@pytest.mark.parametrize("groups", [21, 22])
+def test_unaligned_rows_too_many_to_be_padded(gpu, groups):
+    for tokens in [1, 9, 129]:
+        args = operands(tokens, 70_003, groups * 128, torch.bfloat16, gpu)
+        assert tw.explain(tw.pq2_linear, *args)["forward"].name in ("mma_sm80", "slabs")
+        check(*args)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes(gpu, seed):
     choose = random.Random(seed)
@@ -153,7 +161,7 @@ def test_second_gradients(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_several_slabs(device, dtype):
-    rows, cols = (20_003, 640) if device.type == "cpu" else (70_003, 1152)
+    rows, cols = (20_003, 640) if device.type == "cpu" else (100_003, 2176)
     x, packed, bias, _ = operands(33 if device.type == "cpu" else 300, rows, cols, dtype, device)
     with poisoned_allocations():
         out = tw.pq2_linear(x.requires_grad_(), packed, bias)

@@ -28,7 +28,12 @@ def plan(rows, cols, tokens=1, gpu=tw.H100, dtype=torch.bfloat16, group=128):
         ({"tokens": 2048}, "wgmma_sm90"),
         ({"cols": 2560}, "mma_sm80"),
         ({"cols": 2560, "tokens": 2048}, "wgmma_sm90"),
-        ({"cols": 2688, "tokens": 2048}, "slabs"),
+        ({"cols": 2688}, "mma_sm90"),
+        ({"cols": 2816}, "mma_sm80"),
+        ({"cols": 2816, "tokens": 9}, "mma_sm90"),
+        ({"cols": 2688, "tokens": 2048}, "wgmma_sm90"),
+        ({"cols": 2688, "rows": 70_003}, "mma_sm80"),
+        ({"cols": 2688, "rows": 70_003, "tokens": 2048}, "slabs"),
         ({"group": 64, "tokens": 128}, "mma_sm90"),
         ({"group": 64, "tokens": 129}, "slabs"),
         ({"dtype": torch.float32}, "fma"),
@@ -55,8 +60,9 @@ def test_up_to_eight_tokens_share_a_kernel_and_no_workspace_passes_64_mb():
         rows, cols = int(2 ** choose.uniform(0, 20)), 128 * int(2 ** choose.uniform(0, 10))
         options = {"gpu": choose.choice([tw.H100, A100, MI300]), "dtype": choose.choice([torch.float16, torch.float32])}
         alone, eight, many = (plan(rows, cols, tokens, **options) for tokens in (1, 8, choose.randint(9, 5000)))
-        assert alone["forward"] == eight["forward"] and alone["forward"].workspace_bytes == 0
-        assert all(choice.workspace_bytes <= 64e6 for choice in many.values())
+        assert alone["forward"] == eight["forward"]
+        assert alone["forward"].workspace_bytes == 0 or cols // 128 % 2
+        assert all(choice.workspace_bytes <= 64e6 for choice in [*alone.values(), *many.values()])
 
 
 def test_transform_kernels():
@@ -67,8 +73,8 @@ def test_transform_kernels():
         str(choice(meta(1, 5120), block=1024))
         == "short, bfloat16, tile 1x2048, 3 blocks of 256 threads, 0.0 MiB workspace"
     )
-    shapes = [(8192, 5120), (1, 16384), (100_000, 128)]
-    assert [choice(meta(*shape)).name for shape in shapes] == ["long", "long", "short"]
+    shapes = [(8192, 5120), (1, 16384), (600, 128), (100_000, 128), (100_000, 640)]
+    assert [choice(meta(*shape)).name for shape in shapes] == ["long", "long", "short", "narrow", "long"]
     assert choice(meta(5120, 4).T).name == "any layout"
     assert choice(meta(8192, 5120), MI300).threads == 192
     assert tw.explain("swiglu", torch.ones(3), torch.ones(3))["forward"].name == "cpu"

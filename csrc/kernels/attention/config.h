@@ -15,10 +15,13 @@ enum class Kernel { kHopper, kPortable, kDecoding };
 
 // Shorter heads are padded with zeros to one of these.
 constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
+constexpr int hopper_forward_dim(int dim) { return dim > 128 && dim <= 192 ? 192 : padded_dim(dim); }
 
 // A warpgroup takes 64 queries. At 64 features the exponentials take as long as the products, and a third warpgroup
-// keeps both units busy. At 256, shared memory holds two stages of 80 keys.
-TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int dim) { return {dim == 64 ? 192 : 128, dim == 256 ? 80 : 128}; }
+// keeps both units busy. Beyond 128, two stages of keys fill the shared memory.
+TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int dim) {
+  return {dim == 64 ? 192 : 128, dim == 256 ? 80 : dim == 192 ? 112 : 128};
+}
 
 // A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. At 256 features both
 // warpgroups take the same keys.
@@ -85,7 +88,7 @@ inline int closing_width(const Layout& layout, const Schedule& schedule, int rou
 
 // The longest items come first. Sections hold K and V, at 2 bytes an element.
 inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
-  const int dim = padded_dim(layout.dim);
+  const int dim = device.hopper_kernels ? hopper_forward_dim(layout.dim) : padded_dim(layout.dim);
   Schedule schedule{device.hopper_kernels ? hopper_forward_tile(dim) : portable_forward_tile(dim, device.amd)};
   schedule.descending = layout.reach.right <= layout.reach.left;
   int64_t head_bytes = int64_t{layout.max_keys} * layout.dim * 4;
@@ -96,7 +99,9 @@ inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
     head_bytes *= 4;
   }
   schedule.sections.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
-  return plan_for(training_kernel(device), layout, schedule, device);
+  Plan plan = plan_for(training_kernel(device), layout, schedule, device);
+  plan.dim = dim;
+  return plan;
 }
 
 // The most keys that `queries` neighbouring queries see.

@@ -17,8 +17,9 @@ struct ForwardKernel {
   static constexpr int kQueries = hopper_forward_tile(kDim).queries, kKeys = hopper_forward_tile(kDim).keys;
   static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
-  // At 256 features the output fills the registers, and K and V the shared memory. It leaves straight from registers.
-  static constexpr bool kWide = kDim == 256;
+  // Beyond 128 features the output fills the registers, and K and V the shared memory. It leaves straight from
+  // registers.
+  static constexpr bool kWide = kDim > 128;
   // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
   static constexpr bool kQueriesInRegisters = kDim == 128, kTurns = kGroups > 2;
   static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
@@ -300,8 +301,9 @@ void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bou
 }  // namespace
 
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
-  with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
-    launch_kernel<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu);
+  with_constant<64, 128, 192, 256>(plan.dim, [&]<int kDim>() {
+    with_half_type(problem.layout.dtype,
+                   [&]<class T>() { launch_kernel<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu); });
   });
 }
 

@@ -19,7 +19,7 @@ struct SharedTile : SwizzledTile<kRows, kCols> {
   TW_DEVICE SharedOperand<kTransposed> operand(int row = 0, int box = 0) const {
     SharedOperand<kTransposed> first(shared_address(this), kBoxBytes);
     // Keeps the compiler from computing every descriptor of so wide a tile ahead of the loop, and spilling them.
-    if constexpr (kCols == 256) asm volatile("" : "+r"(first.low_word));
+    if constexpr (kCols > 128) asm volatile("" : "+r"(first.low_word));
     return first.shifted(box * kBoxBytes + row * 128);
   }
 

@@ -1,5 +1,6 @@
-// FP8 back to a wider type. Rows are cut into runs of eight elements, which never cross a block's edge.
+// FP8 back to a wider type, in runs of eight elements of the contiguous result.
 #include "device/dependent_launch.cuh"
+#include "device/eight_values.cuh"
 #include "device/fp8_words.cuh"
 #include "kernels/fp8/launchers.cuh"
 
@@ -8,52 +9,103 @@ namespace {
 
 constexpr int kRun = 8, kRunsPerThread = 4, kThreads = 256;
 
-template <Element kOutput, bool kAligned>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize problem) {
-  constexpr int kBytes = element_bytes(kOutput);
-  const uint64_t runs_per_row = ceil_div(problem.cols, kRun), rows = problem.rows;
+struct Position {
+  int64_t layer;
+  int64_t row;
+  int64_t col;
+
+  TW_DEVICE static Position of(const Dequantize& problem, uint64_t index) {
+    const uint64_t cols = problem.cols, rows = problem.rows;
+    const uint64_t line = index / cols, layer = line < rows ? 0 : line / rows;
+    return {int64_t(layer), int64_t(line - layer * rows), int64_t(index - line * cols)};
+  }
+
+  TW_DEVICE char* code(const Dequantize& problem) const { return problem.data.at(layer, row, col); }
+
+  TW_DEVICE float scale_inv(const Dequantize& problem, int ahead = 0) const {
+    return problem.scale_inv.float_at(layer, row >> problem.row_shift, (col + ahead) >> problem.col_shift);
+  }
+
+  TW_DEVICE void advance(const Dequantize& problem) {
+    if (++col < problem.cols) return;
+    col = 0;
+    if (++row == problem.rows) row = 0, ++layer;
+  }
+};
+
+template <Element kOutput>
+TW_DEVICE void store_run(const Dequantize& problem, int64_t index, const EightValues& values) {
+  EightElements<kOutput>::nearest(values).template store<true>(problem.out + index * element_bytes(kOutput), kRun);
+}
+
+// A run crosses the edge of neither a row nor a block.
+template <Element kOutput>
+__global__ void __launch_bounds__(kThreads) aligned_kernel(const Dequantize problem, int64_t elements) {
+  const auto index_of = [](int run) {
+    return ((int64_t{blockIdx.x} * kRunsPerThread + run) * kThreads + threadIdx.x) * kRun;
+  };
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  Patch<1, kRun, 1> codes[kRunsPerThread];
+  uint32_t codes[kRunsPerThread][kRun / 4];
   float scale_inv[kRunsPerThread];
-  Window out[kRunsPerThread];
 #pragma unroll
   for (int run = 0; run < kRunsPerThread; ++run) {
-    const uint64_t index = (uint64_t{blockIdx.x} * kRunsPerThread + run) * kThreads + threadIdx.x;
-    const uint64_t line = index / runs_per_row, col = (index - line * runs_per_row) * kRun;
-    const int64_t layer = line < rows ? 0 : line / rows, row = line - layer * rows;
-    const int cols = layer < problem.layers ? at_most(problem.cols - col, 2 * kRun) : 0;
-    codes[run].template load<kAligned ? kRun : kAnyAlignment>(
-        {problem.data.at(layer, row, col), 0, problem.data.col_stride, 1, cols});
-    scale_inv[run] = cols ? problem.scale_inv.float_at(layer, row >> problem.row_shift, col >> problem.col_shift) : 0;
-    out[run] = {problem.out + (line * problem.cols + col) * kBytes, 0, kBytes, 1, cols};
+    const Position at = Position::of(problem, index_of(run) < elements ? index_of(run) : 0);
+    load_words<kRun>(codes[run], at.code(problem));
+    scale_inv[run] = at.scale_inv(problem);
   }
 #pragma unroll
   for (int run = 0; run < kRunsPerThread; ++run) {
-    float values[kRun];
-    decode_fp8_words(codes[run].words[0], problem.format, values);
-    Patch<1, kRun, kBytes> result{};
+    EightValues values;
+    decode_fp8_words(codes[run], problem.format, values.values);
 #pragma unroll
-    for (int col = 0; col < kRun; ++col) {
-      const uint32_t bits = narrow<kOutput>(values[col] * scale_inv[run]);
-      result.words[0][col * kBytes / 4] |= bits << col * kBytes % 4 * 8;
-      if (!kAligned && col < out[run].cols) bits_at<kBytes>(out[run].at(0, col)) = bits;
-    }
-    if (kAligned) result.template store<16>(out[run]);
+    for (float& value : values.values) value *= scale_inv[run];
+    if (index_of(run) < elements) store_run<kOutput>(problem, index_of(run), values);
+  }
+}
+
+template <Element kOutput>
+__global__ void __launch_bounds__(kThreads) any_layout_kernel(const Dequantize problem, int64_t elements) {
+  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kRun;
+  Position at = Position::of(problem, index);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  if (index < elements && at.col + kRun <= problem.cols) {
+    Patch<1, kRun, 1> codes;
+    codes.template load<kAnyAlignment>(
+        {at.code(problem), 0, problem.data.col_stride, 1, at_most(problem.cols - at.col, 2 * kRun)});
+    // A block is no narrower than a run, so there are two scales at most.
+    const float first = at.scale_inv(problem), last = at.scale_inv(problem, kRun - 1);
+    const int under_first = at_most((((at.col >> problem.col_shift) + 1) << problem.col_shift) - at.col, kRun);
+    EightValues values;
+    decode_fp8_words(codes.words[0], problem.format, values.values);
+#pragma unroll
+    for (int col = 0; col < kRun; ++col) values[col] *= col < under_first ? first : last;
+    return store_run<kOutput>(problem, index, values);
+  }
+#pragma unroll 1
+  for (int64_t own = index; own < smaller(index + kRun, elements); ++own, at.advance(problem)) {
+    const uint32_t code[] = {bits_at<1>(at.code(problem))};
+    float values[4];
+    decode_fp8_words(code, problem.format, values);
+    store_element<kOutput>(problem.out + own * element_bytes(kOutput), values[0] * at.scale_inv(problem));
   }
 }
 
 }  // namespace
 
 void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
-  const int64_t runs = problem.layers * problem.rows * ceil_div(problem.cols, kRun);
-  if (runs == 0) return;
-  const LaunchShape shape = early_launch(ceil_div(runs, kRunsPerThread * kThreads), kThreads);
-  const bool aligned = row_alignment(problem.data, problem.layers, problem.rows, problem.cols, 1) >= kRun;
+  const int64_t elements = problem.layers * problem.rows * problem.cols;
+  if (elements == 0) return;
+  const int64_t blocks = ceil_div(elements, kRun * kThreads);
   with_float_element(problem.output, [&]<Element kOutput>() {
-    with_constant<false, true>(
-        aligned, [&]<bool kAligned>() { launch<dequantize_kernel<kOutput, kAligned>>(gpu, shape, problem); });
+    if (row_alignment(problem.data, problem.layers, problem.rows, problem.cols, 1) >= kRun) {
+      launch<aligned_kernel<kOutput>>(gpu, early_launch(ceil_div(blocks, kRunsPerThread), kThreads), problem, elements);
+    } else {
+      launch<any_layout_kernel<kOutput>>(gpu, early_launch(blocks, kThreads), problem, elements);
+    }
   });
 }
 

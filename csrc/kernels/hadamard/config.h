@@ -1,6 +1,8 @@
 // How the rows are shared among threads, and why. No choice here changes a bit of the result.
 #pragma once
 
+#include <bit>
+
 #include "kernels/common/casts.h"
 #include "kernels/hadamard/hadamard.h"
 
@@ -15,12 +17,20 @@ inline constexpr int kRunCols = kMaxChunks * kChunkCols;
 inline constexpr int kMaxTeams = kMaxBlock / kRunCols;
 
 enum class Config {
-  kShort,      // one chunk a team: spreads a few rows over many multiprocessors, and wastes least on narrow ones
+  kShort,      // one chunk a team: spreads a few rows over many multiprocessors
   kLong,       // four: two more butterflies stay within a thread
   kAnyLayout,  // four, moved element by element
+  kNarrow,     // several rows to a team
 };
 
 TW_HOST_DEVICE constexpr int chunks_of(Config config) { return config == Config::kShort ? 1 : kMaxChunks; }
+
+inline constexpr int kNarrowThreads = 128;
+
+// The fewest that hold a row, up to a team.
+inline int lanes_of_row(int64_t cols) {
+  return std::bit_ceil<unsigned>(at_most(ceil_div(cols, kLaneCols), kTeamLanes));
+}
 
 // A block takes one piece of `slots` rows at a time. Every piece of a norm reads the whole row, for its mean square.
 struct Plan {
@@ -53,8 +63,11 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   const bool norm = is_norm(problem.source);
   plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= 5 * device.multiprocessors;
   const bool fits_short = problem.block <= kMaxTeams * kChunkCols && (!norm || problem.cols <= kMaxTeams * kRunCols);
-  const bool is_short = fits_short && (plan.few || problem.cols <= kRunCols / 2);
-  plan.config = !is_aligned(problem) ? Config::kAnyLayout : is_short ? Config::kShort : Config::kLong;
+  plan.config = !is_aligned(problem) ? Config::kAnyLayout : fits_short && plan.few ? Config::kShort : Config::kLong;
+  if (plan.config == Config::kLong && problem.cols <= 2 * kChunkCols) {
+    const int slots = kNarrowThreads / lanes_of_row(problem.cols) * kMaxChunks / ceil_div(problem.cols, kChunkCols);
+    return {Config::kNarrow, false, 1, slots, 1, ceil_div(problem.rows, slots), kNarrowThreads, false};
+  }
 
   const int team_cols = chunks_of(plan.config) * kChunkCols, teams_per_run = ceil_div(problem.block, team_cols);
   const int64_t row_teams = ceil_div(problem.cols, team_cols);

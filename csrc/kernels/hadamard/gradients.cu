@@ -4,11 +4,12 @@
 
 #include "device/eight_values.cuh"
 #include "kernels/common/launchers.cuh"
+#include "kernels/hadamard/config.h"
 
 namespace tilewright::hadamard {
 namespace {
 
-constexpr int kThreads = 256, kLanes = 32, kMostParts = 256;
+constexpr int kThreads = 256, kMostParts = 256;
 
 // Eight columns of a row, as far as it reaches.
 template <Element kElement>
@@ -60,14 +61,15 @@ __global__ void __launch_bounds__(kThreads) swiglu_kernel(const SwigluBackward p
   place.store(problem.grad_up, up);
 }
 
-// A team of 32 lanes reads its row twice, the second time from the cache.
+// Up to 32 lanes read their row twice, the second time from the cache.
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads)
-    norm_input_kernel(const NormBackward problem, bool aligned, float* factors) {
-  const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
+    norm_input_kernel(const NormBackward problem, bool aligned, int lanes, float* factors) {
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / lanes) + threadIdx.x / lanes;
+  const int lane = threadIdx.x & (lanes - 1);
   const auto for_each_eight = [&](auto body) {
 #pragma unroll 2
-    for (int col = threadIdx.x % kLanes * 8; col < problem.cols && row < problem.rows; col += kLanes * 8) {
+    for (int col = lane * 8; col < problem.cols && row < problem.rows; col += lanes * 8) {
       const Place<kElement> place{row, col, problem.cols, aligned};
       EightValues weighted = place.load(problem.grad);
       const EightValues weight = place.template load<Element::kFloat32>(problem.weight);
@@ -89,8 +91,8 @@ __global__ void __launch_bounds__(kThreads)
     squares += own_squares;
     products += own_products;
   });
-  const auto statistics = RowStatistics::of(sum_over_lanes<kLanes>(squares), sum_over_lanes<kLanes>(products), problem);
-  if (factors && row < problem.rows && threadIdx.x % kLanes == 0) factors[row] = statistics.factor;
+  const auto statistics = RowStatistics::of(sum_over_lanes(squares, lanes), sum_over_lanes(products, lanes), problem);
+  if (factors && row < problem.rows && lane == 0) factors[row] = statistics.factor;
   for_each_eight([&](const auto& place, EightValues weighted, const EightValues& x) {
 #pragma unroll
     for (int index = 0; index < 8; ++index) weighted[index] = statistics.gradient(weighted[index], x[index]);
@@ -132,14 +134,15 @@ void run_on_gpu(const SwigluBackward& problem, Gpu& gpu) {
 void run_on_gpu(const NormBackward& problem, Gpu& gpu) {
   if (problem.cols == 0) return;
   const bool aligned = is_aligned(problem, problem.weight, 1, 4);
-  // Narrow rows need more parts to occupy the GPU.
-  const int parts = at_most(ceil_div(problem.rows, 8), kMostParts * larger(4096 / static_cast<int>(problem.cols), 1));
+  // Narrow rows need more parts to occupy the GPU, but leave few blocks to add them up.
+  const int parts = at_most(ceil_div(problem.rows, 8), kMostParts * larger(at_most(4096 / problem.cols, 16), 1));
+  const int lanes = lanes_of_row(problem.cols);
   const bool sums = problem.grad_weight && parts > 0;
   auto* const factors = static_cast<float*>(sums ? gpu.scratch(4 * problem.rows) : nullptr);
   auto* const partial_sums = static_cast<char*>(sums ? gpu.scratch(4 * parts * problem.cols) : nullptr);
   with_float_element(problem.element, [&]<Element kElement>() {
     if (parts > 0)
-      launch<norm_input_kernel<kElement>>(gpu, with_threads(problem.rows * kLanes), problem, aligned, factors);
+      launch<norm_input_kernel<kElement>>(gpu, with_threads(problem.rows * lanes), problem, aligned, lanes, factors);
     const LaunchShape shape = with_threads(parts * ceil_div(problem.cols, 8));
     if (sums) launch<norm_weight_kernel<kElement>>(gpu, shape, problem, aligned, factors, parts, partial_sums);
   });

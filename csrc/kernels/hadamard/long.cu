@@ -165,7 +165,7 @@ class Piece {
     float norm_factor = 1;
     if constexpr (is_norm(kSource)) norm_factor = reciprocal_rms(job_, sum_of_row(run, row, active, lap));
     if constexpr (kSource == Source::kAddNorm) store(run, problem_.sum, row, cols_left);
-    transform<kSource>(run, factors_, norm_factor, job_, team_);
+    transform<kSource>(run, factors_, {norm_factor, norm_factor, norm_factor, norm_factor}, job_, team_);
     store(run, problem_.out, row, cols_left);
   }
 
@@ -201,6 +201,7 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
                 1.f / problem.cols,
                 plan.overlaps_wait};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
+  if (plan.config == Config::kNarrow) return launch_narrow(job, shape, gpu);
   with_float_element(problem.element, [&]<Element kElement>() {
     with_source(problem.source, [&]<Source kSource>() {
       with_constant<true, false>(plan.config == Config::kLong, [&]<bool kAligned>() {

@@ -1,4 +1,4 @@
-// The arithmetic that both kernels share, and with it their bits.
+// The arithmetic that all kernels share, and with it their bits.
 #pragma once
 
 #include "kernels/common/launchers.cuh"
@@ -18,6 +18,7 @@ struct Job {
 };
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);
+void launch_narrow(const Job& job, const LaunchShape& shape, Gpu& gpu);
 
 TW_DEVICE int lane_col() { return threadIdx.x % kTeamLanes * kLaneCols; }
 
@@ -37,15 +38,18 @@ TW_DEVICE EightElements<kElement> combined(const EightElements<kElement>& x, con
   return EightElements<kElement>::nearest(values);
 }
 
+template <Element kElement>
+TW_DEVICE float own_squares(const EightElements<kElement>& chunk) {
+  float sum = 0;
+  for (const float value : chunk.widened().values) sum = math::multiply_add(value, value, sum);
+  return sum;
+}
+
 // Squares are summed by runs of four chunks, and the runs in order, so the bits depend on the width alone.
 template <Element kElement>
 TW_DEVICE float sum_of_squares(const EightElements<kElement> (&run)[kMaxChunks]) {
-  float sums[kMaxChunks] = {};
-#pragma unroll
-  for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-    for (const float value : run[chunk].widened().values) sums[chunk] = math::multiply_add(value, value, sums[chunk]);
-  }
-  return sum_over_lanes<kTeamLanes>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  return sum_over_lanes<kTeamLanes>((own_squares(run[0]) + own_squares(run[1])) +
+                                    (own_squares(run[2]) + own_squares(run[3])));
 }
 
 TW_DEVICE float reciprocal_rms(const Job& job, float total) {
@@ -61,7 +65,7 @@ TW_DEVICE float factor_without_norm(const Job& job) {
 // From the source to the result. The whole block calls it.
 template <Source kSource, Element kElement, int kChunks>
 TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const EightValues (&factors)[kChunks],
-                         float norm_factor, const Job& job, int team) {
+                         const float (&norm_factors)[kChunks], const Job& job, int team) {
   EightValues chunks[kChunks];
   const auto scale = [&](auto factor) {
 #pragma unroll
@@ -82,7 +86,7 @@ TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const Eig
 
   if constexpr (is_norm(kSource)) {
     widen_all();
-    scale([=](int) { return norm_factor; });
+    scale([&](int index) { return norm_factors[index / kLaneCols]; });
     scale(by_column);
     round_all();
   }

@@ -108,7 +108,9 @@ inline Matrix input_pairs(const Fp8Product& problem) {
 }
 
 inline MatrixStack weight_pairs(const Fp8Product& problem) {
-  return {code_pairs(problem.weights.transposed(), problem.out.cols, problem.depth), problem.weights.layer_stride / 2};
+  const Matrix first = code_pairs(problem.weights.transposed(), problem.out.cols, problem.depth);
+  // A lone layer has the stride 0, which the copy engine refuses.
+  return {first, problem.ptr.groups == 1 ? first.rows * first.row_stride : problem.weights.layer_stride / 2};
 }
 
 // FP8 tensor cores read both operands along the depth only.
@@ -116,7 +118,7 @@ inline gemm::Plan plan_for(const Fp8Product& problem, const DeviceInfo& device) 
   const Matrix& out = problem.out;
   const bool hopper = device.hopper_kernels && problem.format == Fp8::kE4M3 && problem.ptr.groups > 0 &&
                       gemm::tma_reads(input_pairs(problem)) && gemm::tma_reads(weight_pairs(problem).first) &&
-                      problem.weights.layer_stride > 0 && problem.weights.layer_stride % 16 == 0 && out.cols % 8 == 0;
+                      weight_pairs(problem).stride > 0 && problem.weights.layer_stride % 16 == 0 && out.cols % 8 == 0;
   gemm::Plan plan{gemm::Kernel::kTiled, gemm::Math::kBFloat16, kFp8Tile, kFp8Tile, 1, device.multiprocessors};
   if (hopper) plan = gemm::stream_plan(plan.math, out.cols, device);
   return gemm::with_even_tiles(plan, out.rows, out.cols, larger(problem.ptr.groups, 1));

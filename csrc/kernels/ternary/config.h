@@ -118,7 +118,8 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
       // For 16 columns, as an H100 takes them: bound by latency, by unpacking, or by the tensor cores.
       const int step = std::max({30 + tile_tokens * 3 / 10, 14 + warpgroups * (17 + tile_tokens * 3 / 16),
                                  warpgroups * tile_tokens * 5 / 16});
-      plan.nanoseconds = ceil_div(plan.tiles, plan.blocks) * (problem.packed.cols / 16 * step + 2000);
+      plan.nanoseconds =
+          ceil_div(plan.tiles, plan.blocks) * (round_up(problem.packed.cols, kChunkCols) / 16 * step + 2000);
       if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
     }
   }
@@ -139,6 +140,19 @@ inline int64_t slab_lines(int64_t count, int64_t line_bytes, int64_t slab_bytes)
   return smaller(round_up(ceil_div(count, ceil_div(count, room / granule * granule)), granule), count);
 }
 
+// ---- Padding. Only a multiple of four groups makes rows that the GEMM can read, and an odd number makes rows that no
+// asynchronous copy can. Making a padded copy takes about as long as one pass over it. A pass over rows in 4-byte
+// pieces takes twice as long, and over halfwords ten times.
+
+inline int64_t padded_row_bytes(const Packed& packed) { return round_up(packed.row_bytes(), line_bytes(packed.group)); }
+
+// For the kernels on tensor cores.
+inline bool needs_padding(const Linear& problem) {
+  const Packed& packed = problem.packed;
+  return packed.alignment() < (problem.tokens > kPassTokens ? 8 : 4) &&
+         packed.rows * padded_row_bytes(packed) <= kGpuSlabBytes;
+}
+
 // Takes a problem whose output is not empty.
 inline Kernel kernel_for(const Linear& problem, const DeviceInfo& device) {
   const Packed& packed = problem.packed;
@@ -146,14 +160,14 @@ inline Kernel kernel_for(const Linear& problem, const DeviceInfo& device) {
   const int64_t passes = ceil_div(problem.tokens, kPassTokens);
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as so many passes.
   if (device.amd || problem.element == Element::kFloat32) return passes <= 4 ? Kernel::kFma : Kernel::kSlabs;
-  const bool has_gemm =
-      device.hopper_kernels && packed.group == 128 && packed.cols % kChunkCols == 0 && packed.alignment() >= 8;
+  const int alignment = needs_padding(problem) ? 16 : packed.alignment();
+  const bool has_gemm = device.hopper_kernels && packed.group == 128 && alignment >= 8;
   if (!has_gemm && passes > 16) return Kernel::kSlabs;
   if (has_gemm && passes > 1 &&
       gemm_plan(problem, device).nanoseconds / passes < mat_vec_plan(problem, device).nanoseconds()) {
     return Kernel::kWgmmaSm90;
   }
-  return device.hopper_kernels && packed.alignment() == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80;
+  return device.hopper_kernels && alignment == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80;
 }
 
 }  // namespace tilewright::ternary

@@ -3,8 +3,10 @@
 
 namespace tilewright::ternary {
 
-void run_on_gpu(const Linear& problem, Gpu& gpu) {
-  [[maybe_unused]] const Kernel kernel = kernel_for(problem, gpu.info);
+void run_on_gpu(const Linear& given, Gpu& gpu) {
+  const Kernel kernel = kernel_for(given, gpu.info);
+  Linear problem = given;
+  if (kernel != Kernel::kFma && needs_padding(given)) problem.packed = padded_copy(given.packed, gpu);
 #if TILEWRIGHT_HOPPER
   if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec_plan(problem, gpu.info), gpu);
   if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm_plan(problem, gpu.info), gpu);

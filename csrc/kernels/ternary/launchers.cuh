@@ -6,6 +6,9 @@
 
 namespace tilewright::ternary {
 
+// In the call's workspace.
+Packed padded_copy(const Packed& packed, Gpu& gpu);
+
 void launch_fma(const Linear& problem, Gpu& gpu);
 void launch_mma_sm80(const Linear& problem, const MatVecPlan& plan, Gpu& gpu);
 void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu);

@@ -51,7 +51,7 @@ void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
       line_words,
       stage_x_bytes(packed.group, job.tokens),
       plan.tile_rows * line_bytes(packed.group),
-      TensorMap::of_words({packed.data, packed.row_stride, 4, 0}, {job.row_bytes / 4, packed.rows, 1},
+      TensorMap::of_words({packed.data, packed.row_stride, 4, 0}, {ceil_div(job.row_bytes, 4), packed.rows, 1},
                           {line_words, plan.tile_rows, 1}),
       TensorMap::of_words({problem.x.data, problem.x.row_stride, 4, 4 * group_words},
                           {group_words, problem.tokens, packed.groups()}, {group_words, job.tokens, kMatVecWarps})};

@@ -1,4 +1,4 @@
-// Packs and unpacks weights. Each thread takes the eight of one halfword.
+// Packs, unpacks and pads weights. Each thread takes the eight of one halfword, or pads eight halfwords.
 #include "device/eight_values.cuh"
 #include "kernels/ternary/launchers.cuh"
 
@@ -71,7 +71,25 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
   EightElements<kElement>::nearest(weights).template store<true>(out, kHalfwordCodes);
 }
 
+__global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
+  const auto [row, halfword] = place_of_thread(out.row_stride / 2);
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (row >= packed.rows) return;
+  Patch<1, 8, 2> patch;
+  patch.load<kAnyAlignment>({packed.row(row) + 2 * halfword, 0, 2, 1, int(packed.row_bytes() / 2 - halfword)});
+  store_words<16>(out.row(row) + 2 * halfword, patch.words[0]);
+}
+
 }  // namespace
+
+Packed padded_copy(const Packed& packed, Gpu& gpu) {
+  const int64_t stride = padded_row_bytes(packed);
+  const Packed out{
+      static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols, packed.group, true};
+  launch<pad_kernel>(gpu, shape_for(packed.rows, stride / 2), packed, out);
+  return out;
+}
 
 void run_on_gpu(const Quantize& problem, Gpu& gpu) {
   const Packed& out = problem.out;

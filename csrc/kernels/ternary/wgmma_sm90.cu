@@ -211,7 +211,8 @@ void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   check_tile_count(plan.tiles);
   const int64_t cols = problem.packed.cols;
   const Matrix x{problem.x.data, DType::kFloat16, problem.tokens, cols, problem.x.row_stride / 2, 1};
-  const Job job{TensorMap::of_stack({x, 0}, 1, plan.tile_tokens), problem, plan, static_cast<int>(cols / kChunkCols)};
+  const Job job{TensorMap::of_stack({x, 0}, 1, plan.tile_tokens), problem, plan,
+                static_cast<int>(ceil_div(cols, kChunkCols))};
   LaunchShape shape = early_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
   with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
     with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {

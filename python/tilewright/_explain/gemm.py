@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops.gemm import _is_transposed, grouped_matmul, segment_matmul
+from ..ops.gemm import is_transposed, segment_matmul
+from ..ops.gemm_lists import grouped_matmul
 from ..ops.library import tf32_allowed
 from .plans import Explanation, Gpu, KernelChoice, device_info, dtype_name, host_module, stand_in_address
 
@@ -52,7 +53,7 @@ def _explain_segment(
         args = (groups, view(rows), view(weights), weights.stride(0), view(added), tf32)
         return planner.choose(rows.shape[0] * weights.shape[2], gemm.plan_product, *args)
 
-    left, right = (grad, inputs) if _is_transposed(other) else (inputs, grad)
+    left, right = (grad, inputs) if is_transposed(other) else (inputs, grad)
     explanation = Explanation(forward=product(inputs, other, bias))
     explanation["input gradient"] = product(grad, other.mT, None)
     explanation["weight gradient"] = planner.choose(

@@ -1,6 +1,7 @@
 """Loads libtilewright.so, and supplies what the stable ABI leaves to Python."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,18 @@ from torch.utils._pytree import tree_leaves
 LIBRARY_PATH = Path(__file__).parents[1] / "libtilewright.so"
 torch.ops.load_library(str(LIBRARY_PATH))
 
+# Looked up once, since every eager call passes them.
+_is_transforming, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_is_any_autocast_enabled, _BelowAutograd = torch._C._is_any_autocast_enabled, torch._C._AutoDispatchBelowAutograd
+
 _registrations = torch.library.Library("tilewright", "IMPL")
 _recorders: dict[OpOverload, Callable[..., Any]] = {}
 
 
 def tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """Reads torch.backends.cuda.matmul.fp32_precision, whose own way here takes a sixth of a whole call."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 # What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
@@ -26,12 +33,8 @@ tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def below_autograd(op: OpOverload, *args: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
+    with _BelowAutograd():
         return op._op(*args)
-
-
-def _needs_gradient(args: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
 def _refuse_tangents(op: OpOverload, args: tuple[Any, ...]) -> None:
@@ -49,28 +52,35 @@ def call(op: OpOverload, *args: Any) -> Any:
     """
     if forward_ad._current_level >= 0:
         _refuse_tangents(op, args)
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or _is_transforming() or _is_tracing():
         return op(*args)
-    if not _needs_gradient(args):
-        return below_autograd(op, *args)
+    if not (_is_grad_enabled() and _any_requires_grad(*args)):
+        with _BelowAutograd():
+            return op._op(*args)
     record = _recorders.get(op)
-    if record is None or torch._C._is_any_autocast_enabled():
+    if record is None or _is_any_autocast_enabled():
         return op(*args)
     return record(*args)
 
 
-def register_function(op: OpOverload, function: type[torch.autograd.Function]) -> None:
-    """Makes `function`, whose forward calls `op` below autograd, the gradient of an operator without lists.
+def register_function(
+    op: OpOverload, function: type[torch.autograd.Function], adapt: Callable[..., Any] | None = None
+) -> None:
+    """Makes `function`, whose forward calls `op` below autograd, the gradient of that operator.
 
-    torch.library.register_autograd does the same, at several times the host time.
+    torch.library.register_autograd does the same, at several times the host time. An operator with lists needs
+    `adapt(apply, *args)`, to pass their tensors one by one.
     """
     # Function.apply is this, after preparing for functorch, which `call` has ruled out.
-    _recorders[op] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    direct, apply = super(torch.autograd.Function, function).apply, function.apply  # type: ignore[misc]
+    if adapt:
+        direct, apply = partial(adapt, direct), partial(adapt, apply)
+    _recorders[op] = direct
     defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
     def kernel(*args: Any) -> Any:
-        if _needs_gradient(args):
-            return function.apply(*args, *defaults[len(args) :])
+        if _is_grad_enabled() and _any_requires_grad(*args):
+            return apply(*args, *defaults[len(args) :])
         return below_autograd(op, *args)
 
     _registrations.impl(op, kernel, "Autograd")

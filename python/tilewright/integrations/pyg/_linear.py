@@ -8,7 +8,7 @@ from torch_geometric.index import Index
 from torch_geometric.nn import Linear
 
 from ...nn.hetero_linear import hetero_linear
-from ...ops.gemm import grouped_matmul
+from ...ops.gemm_lists import grouped_matmul
 
 # With fewer, the host spends longer on a grouped call than on the separate ones.
 _FEWEST_GROUPED = 16

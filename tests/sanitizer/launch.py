@@ -1,0 +1,55 @@
+"""The program that the sanitizer runs: the tour's calls and then further ones, on a GPU and without references."""
+
+import argparse
+import itertools
+
+import torch
+
+from tests.properties import catalogue
+from tests.properties.paths import Run, available_paths, taking
+from tests.sanitizer.tour import TOUR, Stop, in_other_dtypes
+
+BEGINS, RAISED = "call:", "raised:"
+
+
+def stops(random_cases, match=""):
+    names = itertools.islice(catalogue.case_names(catalogue.BUILDERS), random_cases)
+    paths = itertools.cycle(["cuda", "cuda", "cuda-portable"])
+    random = [Stop(name, path, {"large": False}) for name, path in zip(names, paths, strict=False)]
+    # The time may run out, so the two kinds of further call take turns, in runs that every process has a share of.
+    others = list(in_other_dtypes())
+    runs = range(0, max(len(random), len(others)), 24)
+    every = TOUR + [stop for first in runs for kind in (random, others) for stop in kind[first : first + 24]]
+    return [stop for stop in every if match in str(stop)]
+
+
+def visit(stop):
+    case, _ = catalogue.build(stop.name, **stop.fixed)
+    if not case.cpu_only and stop.path in available_paths():
+        with taking(stop.path):
+            Run.of(case, "cuda", pinned=False)
+        torch.cuda.synchronize()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("random_cases", "first", "step"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("match")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if "cuda" not in available_paths():
+        raise SystemExit("this needs a GPU, and a build for it")
+    torch.cuda.synchronize()
+    for index, stop in list(enumerate(stops(options.random_cases, options.match)))[options.first :: options.step]:
+        print(BEGINS, index, flush=True)
+        try:
+            visit(stop)
+        except Exception as error:
+            # The context may be lost, so a new process takes over.
+            print(RAISED, type(error).__name__, str(error).partition("\n")[0], flush=True)
+            raise SystemExit(1) from None
+
+
+if __name__ == "__main__":
+    main()
