@@ -27,6 +27,16 @@ TW_DEVICE void arrive_at_threads(int id, int threads) {
 // Orders this thread's stores to shared memory before later reads by wgmma or the copy engine.
 TW_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// One lane arrives for its warp. racecheck does not follow the others' accesses through __syncwarp to that arrival, so
+// in a build for it every lane arrives, and a lone thread as often as a warp.
+#ifdef TILEWRIGHT_RACECHECK
+inline constexpr int kWarpArrivals = 32;
+#else
+inline constexpr int kWarpArrivals = 1;
+#endif
+
+TW_DEVICE bool arrives_for_warp() { return threadIdx.x % 32 < kWarpArrivals; }
+
 template <int kMaxStages>
 struct RingBarriers {
   Barrier full[kMaxStages];
@@ -36,18 +46,18 @@ struct RingBarriers {
   TW_DEVICE void initialise(int consumers, int producers = 1) {
     for (int stage = 0; stage < kMaxStages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(consumers);
+      empty[stage].init(consumers * kWarpArrivals);
     }
     cutlass::arch::fence_barrier_init();
   }
 
   TW_DEVICE void wait_empty(const RingPosition& at) { empty[at.stage].wait(at.phase ^ 1); }
-  // One arrival for the calling warp.
+  // For a whole warp, whose lanes are done with the stage.
   TW_DEVICE void arrive_full(const RingPosition& at) {
     if (threadIdx.x % 32 == 0) full[at.stage].arrive();
   }
   TW_DEVICE void arrive_empty(const RingPosition& at) {
-    if (threadIdx.x % 32 == 0) empty[at.stage].arrive();
+    if (arrives_for_warp()) empty[at.stage].arrive();
   }
 
   // Waits for room, and returns the barrier on which the stage's `bytes` are to be loaded.

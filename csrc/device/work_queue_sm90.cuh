@@ -42,7 +42,8 @@ struct WorkQueue {
   template <bool kWholeWarp = true>
   TW_DEVICE void pop(RingPosition& position) {
     if constexpr (kWholeWarp) __syncwarp();
-    ring.empty[position.stage].arrive(0, !kWholeWarp || threadIdx.x % 32 == 0);
+    for (int arrival = 0; arrival < (kWholeWarp ? 1 : kWarpArrivals); ++arrival)
+      ring.empty[position.stage].arrive(0, !kWholeWarp || arrives_for_warp());
     position.advance(kSlots);
   }
 

@@ -26,7 +26,8 @@ def stops(random_cases, match=""):
 def visit(stop):
     case, _ = catalogue.build(stop.name, **stop.fixed)
     if not case.cpu_only and stop.path in available_paths():
-        with taking(stop.path):
+        # initcheck does not see the copy engine's stores. It does see what is saved for backward return from the CPU.
+        with taking(stop.path), torch.autograd.graph.save_on_cpu():
             Run.of(case, "cuda", pinned=False)
         torch.cuda.synchronize()
 

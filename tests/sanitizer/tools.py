@@ -32,7 +32,7 @@ class ToolRun:
 
     def command(self, first, step, port):
         # Each process needs ports of its own, and longer to start than the sanitizer waits by default.
-        shared = ["--port", port, "--launch-timeout", 0, "--show-backtrace", "device", "--print-limit", 5000]
+        shared = ["--port", port, "--launch-timeout", 0, "--show-backtrace", "device", "--print-limit", 1000]
         program = [sys.executable, "-m", "tests.sanitizer.launch", self.options.random_cases, first, step]
         words = [self.options.sanitizer, "--tool", self.tool, *shared, *TOOL_OPTIONS[self.tool], *program]
         return [*map(str, words), self.options.match]

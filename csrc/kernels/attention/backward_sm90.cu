@@ -32,7 +32,7 @@ struct BackwardKernel {
 
     TW_DEVICE void initialise() {
       Inputs::Signals::initialise(kConsumerWarps);
-      outgoing_ring.initialise(1, kConsumerWarps);
+      outgoing_ring.initialise(1, kConsumerWarps * kWarpArrivals);
     }
   };
 
@@ -72,7 +72,7 @@ struct BackwardKernel {
 
     TW_DEVICE void release() {
       wait_for_box_stores<0>();
-      shared_.outgoing_ring.empty[stage_].arrive();
+      for (int arrival = 0; arrival < kWarpArrivals; ++arrival) shared_.outgoing_ring.empty[stage_].arrive();
     }
 
     // The stage holds two slabs of 64 rows, or one of 128.

@@ -43,7 +43,7 @@ struct BackwardInputs {
     WorkQueue<Item> queue;
 
     TW_DEVICE void initialise(int warps_with_grad_scores) {
-      for (Barrier& stored : grad_scores_stored) stored.init(warps_with_grad_scores);
+      for (Barrier& stored : grad_scores_stored) stored.init(warps_with_grad_scores * kWarpArrivals);
       key_ring.initialise(kConsumerWarps);
       query_ring.initialise(kConsumerWarps, 1 + 32);
       queue.initialise(kConsumerWarps + 1 + kTicketWarps);
@@ -144,7 +144,7 @@ struct BackwardInputs {
 TW_DEVICE void publish(Barrier& stored) {
   fence_for_async_readers();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) stored.arrive();
+  if (arrives_for_warp()) stored.arrive();
 }
 
 // In the first warpgroup one warp claims items and loads the query blocks, one loads K and V, and two see to tickets.

@@ -117,6 +117,7 @@ struct WideKernel {
         shared_.grad_scores_stored[stage].wait(queries_at_.phase);
         start_query_sums(0);
         wgmma_wait<0>();
+        __syncwarp();  // every lane has read its totals
         shared_.query_ring.arrive_empty(queries_at_);
       }
       shared_.turn_ring.wait_full(turn_at_);

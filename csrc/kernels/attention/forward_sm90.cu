@@ -107,12 +107,8 @@ struct ForwardKernel {
           pass_turn();
           wgmma_wait<1>();
           weigh_scores(rescale);
-          // The wait stands in each branch, or the assembler would move it ahead of the softmax.
-          if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) {
-            wait_for_sums();
-            scale_rows(sums_, rescale);
-          }
-          finish_sums();
+          finish_sums_after_softmax();
+          if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) scale_rows(sums_, rescale);
           round_to_fragments<T>(scores_, weights_);
         }
 
@@ -129,12 +125,8 @@ struct ForwardKernel {
         pass_turn();
         wgmma_wait<1>();
         weigh_scores(rescale, true);
-        if (finished.count > 0) {
-          finish_sums();
-          store_output(finished, finished_softmax);
-        }
-        wait_for_sums();
-        if (finished.count <= 0) release_values();
+        finish_sums_after_softmax();
+        if (finished.count > 0) store_output(finished, finished_softmax);
         round_to_fragments<T>(scores_, weights_);
       }
       wait_for_box_stores<0>();
@@ -198,19 +190,18 @@ struct ForwardKernel {
       start_weighted_sums<T>(sums_, weights_, shared_.v[v_at_.stage], accumulate);
     }
 
-    TW_DEVICE void wait_for_sums() {
+    TW_DEVICE void finish_sums() {
       wgmma_wait<0>();
       pin_registers<kDim / 2>(sums_);
-    }
-
-    TW_DEVICE void finish_sums() {
-      wait_for_sums();
-      release_values();
-    }
-
-    TW_DEVICE void release_values() {
       shared_.v_ring.arrive_empty(v_at_);
       v_at_.advance(kValueStages);
+    }
+
+    // Only a branch keeps the assembler from moving the wait ahead of the softmax, and all four warps must reach the
+    // same wait. Polling a barrier that has already opened is such a branch.
+    TW_DEVICE void finish_sums_after_softmax() {
+      shared_.v_ring.wait_full(v_at_);
+      finish_sums();
     }
 
     // Each warp sends off its own rows, and so waits for no other.

@@ -21,7 +21,7 @@ class MmaOperand {
     const Matrix lines = kTransposed ? operand.transposed() : operand;
     line_stride_ = lines.row_stride;
     element_stride_ = lines.col_stride;
-    access_bytes_ = lines.rows_aligned(16) ? 16 : lines.rows_aligned(8) ? 8 : 4;
+    access_bytes_ = lines.rows_aligned(16) ? 16 : sizeof(T) == 4 || lines.rows_aligned(4) ? 4 : 2;
     next_ = &element<T>(lines, first_line(), unit() * kPerUnit);
   }
 
@@ -29,17 +29,16 @@ class MmaOperand {
   TW_DEVICE void copy_chunk(uint32_t stage, int64_t depth_left) {
     const int depth = at_most(depth_left, kDepth);
     const int lines = kTransposed ? depth : outer_;
-    const int length = kTransposed ? outer_ : depth;
+    const int valid = min(max((kTransposed ? outer_ : depth) - unit() * kPerUnit, 0), kPerUnit);
     const T* source = next_;
     if (access_bytes_ == 16) {
-      const int valid = min(max(length - unit() * kPerUnit, 0), kPerUnit);
 #pragma unroll
       for (int pass = 0; pass < kLines / kLineStep; ++pass, source += kLineStep * line_stride_) {
         const int line = first_line() + pass * kLineStep;
         copy_async<16>(stage + offset(line, unit()), source, line < lines ? valid * sizeof(T) : 0);
       }
     } else {
-      copy_unaligned(stage, source, line_stride_, element_stride_, lines, length, access_bytes_);
+      copy_in_words(stage, source, line_stride_, element_stride_, lines, valid, access_bytes_);
     }
     next_ += kDepth * (kTransposed ? line_stride_ : element_stride_);
   }
@@ -101,55 +100,34 @@ class MmaOperand {
   }
 
   // Not inlined, so that its addresses take no registers from the main loop.
-  static __device__ __noinline__ void copy_unaligned(uint32_t stage, const T* own_unit, int64_t line_stride,
-                                                     int64_t element_stride, int lines, int length, int access_bytes) {
-    const T* const corner = own_unit - first_line() * line_stride - unit() * kPerUnit * element_stride;
-    if (access_bytes == 8) {
-      copy_pieces<8>(stage, corner, line_stride, 1, lines, length);
-    } else {
-      copy_pieces<4>(stage, corner, line_stride, element_stride, lines, length);
-    }
-  }
-
-  // Neighbouring lanes take neighbouring pieces of a line. A thread takes even lines and then odd ones: with an odd
-  // stride, one of the two kinds starts in the middle of a word, and must pass through registers.
-  template <int kBytes>
-  static TW_DEVICE void copy_pieces(uint32_t stage, const T* corner, int64_t line_stride, int64_t element_stride,
-                                    int lines, int length) {
-    constexpr int kPerPiece = kBytes / sizeof(T), kPieces = kUnits * 16 / kBytes;
-    constexpr int kStep = 2 * kThreads / kPieces, kPasses = kLines / kStep;
-    static_assert(kThreads % kPieces == 0 && kLines % kStep == 0);
-    const int piece = threadIdx.x % kPieces, valid = min(max(length - piece * kPerPiece, 0), kPerPiece);
+  static __device__ __noinline__ void copy_in_words(uint32_t stage, const T* source, int64_t line_stride,
+                                                    int64_t element_stride, int lines, int valid_in_line,
+                                                    int access_bytes) {
+    constexpr int kPerWord = 4 / sizeof(T);
 #pragma unroll 1
-    for (int odd = 0; odd < 2; ++odd) {
-      const int line = threadIdx.x / kPieces * 2 + odd, lines_left = valid > 0 ? lines - line : 0;
-      const T* source = corner + line * line_stride + piece * kPerPiece * element_stride;
-      const auto target = [&](int pass) {
-        return stage + offset(line + pass * kStep, piece * kBytes / 16) + piece * kBytes % 16;
-      };
-      if (kBytes == 8 || sizeof(T) == 4 || (element_stride == 1 && reinterpret_cast<uintptr_t>(source) % 4 == 0)) {
+    for (int line = first_line(); line < kLines; line += kLineStep, source += kLineStep * line_stride) {
+      const uint32_t address = stage + offset(line, unit());
+      const int valid = line < lines ? valid_in_line : 0;
+      if (element_stride == 0 && valid == kPerUnit) {  // a broadcast, such as the gradient of a sum
+        const uint32_t word = sizeof(T) == 4 ? __ldg(reinterpret_cast<const uint32_t*>(source))
+                                             : __ldg(reinterpret_cast<const uint16_t*>(source)) * 0x10001u;
+        store_shared(address, {word, word, word, word});
+      } else if (sizeof(T) == 4 || access_bytes == 4) {
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass, source += kStep * line_stride) {
-          copy_async<kBytes>(target(pass), source, pass * kStep < lines_left ? valid * sizeof(T) : 0);
+        for (int word = 0; word < 4; ++word) {
+          copy_async<4>(address + 4 * word, source + word * kPerWord * element_stride,
+                        min(max(valid - word * kPerWord, 0), kPerWord) * sizeof(T));
         }
       } else {
-        uint16_t halves[kPasses][2] = {};
+        uint32_t words[4] = {};
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass, source += kStep * line_stride) {
-          if (pass * kStep < lines_left) halves[pass][0] = load_halfword_ahead(source);
-          if (pass * kStep < lines_left && valid == 2) halves[pass][1] = load_halfword_ahead(source + element_stride);
+        for (int index = 0; index < 8; ++index) {
+          const auto* half = reinterpret_cast<const uint16_t*>(source + index * element_stride);
+          if (index < valid) words[index / 2] |= uint32_t{__ldg(half)} << index % 2 * 16;
         }
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) store_shared(target(pass), halves[pass][0] | halves[pass][1] << 16);
+        store_shared(address, words);
       }
     }
-  }
-
-  // Also brings what follows into L2, since the warp waits for each of these loads.
-  static TW_DEVICE uint16_t load_halfword_ahead(const T* source) {
-    uint16_t halfword;
-    asm volatile("ld.global.nc.L2::256B.b16 %0, [%1];" : "=h"(halfword) : "l"(source));
-    return halfword;
   }
 
   const T* next_;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/numeric.cuh"
-#include "device/plane.h"
 #include "kernels/gemm/gemm.h"
 
 namespace tilewright::gemm {
@@ -24,66 +23,25 @@ class StagedOutput {
  private:
   template <class Out>
   static TW_DEVICE void write_as(const Product& tile, const Sum* staged) {
-    if (tile.out.cols % 4 == 0 && tile.out.rows_aligned(larger<int>(16, 4 * sizeof(Out)))) {
-      write_fours<Out>(tile, staged);
-    } else {
-      write_words<Out>(tile, staged);
-    }
-  }
-
-  static TW_DEVICE Sum bias_of(const Product& tile, int col) {
-    return tile.bias.data ? static_cast<Sum>(element<T>(tile.bias, 0, col)) : 0;
-  }
-
-  template <class Out>
-  static TW_DEVICE void write_fours(const Product& tile, const Sum* staged) {
-    const int col = threadIdx.x % (kTile / 4) * 4;
-    if (col >= tile.out.cols) return;
-    Sum bias[4];
+    const int col = threadIdx.x % (kTile / 4) * 4, valid = at_most(tile.out.cols - col, 4);
+    if (valid <= 0) return;
+    Sum bias[4] = {};
 #pragma unroll
-    for (int index = 0; index < 4; ++index) bias[index] = bias_of(tile, col + index);
+    for (int index = 0; index < 4; ++index) {
+      if (tile.bias.data && index < valid) bias[index] = static_cast<Sum>(element<T>(tile.bias, 0, col + index));
+    }
+    const bool whole = valid == 4 && tile.out.rows_aligned(4 * sizeof(Out));
 #pragma unroll 2
     for (int row = threadIdx.x / (kTile / 4); row < tile.out.rows; row += kThreads / (kTile / 4)) {
       const auto sums = *reinterpret_cast<const Vector<Sum, 4>*>(staged + row * kStride + col);
       Vector<Out, 4> result;
+      Out* const out = reinterpret_cast<Out*>(tile.out.data) + row * tile.out.row_stride + col;
 #pragma unroll
-      for (int index = 0; index < 4; ++index) result.values[index] = static_cast<Out>(sums.values[index] + bias[index]);
-      *reinterpret_cast<Vector<Out, 4>*>(reinterpret_cast<Out*>(tile.out.data) + row * tile.out.row_stride + col) =
-          result;
-    }
-  }
-
-  // The threads step through a line in which each row of the tile starts at the same place within a sector as it does
-  // in memory. A warp then writes whole sectors, also across the ends of rows that follow each other.
-  template <class Out>
-  static TW_DEVICE void write_words(const Product& tile, const Sum* staged) {
-    constexpr int kPerSector = kSectorBytes / sizeof(Out), kPerWord = sizeof(Out) == 2 ? 2 : 1;
-    const int rows = tile.out.rows, cols = tile.out.cols;
-    const int pitch = cols + ((tile.out.row_stride - cols) & (kPerSector - 1));
-    const int first = threadIdx.x * kPerWord - reinterpret_cast<uintptr_t>(tile.out.data) % kSectorBytes / sizeof(Out);
-    const int rows_per_step = kThreads * kPerWord / pitch, cols_per_step = kThreads * kPerWord % pitch;
-    int row = (first + kPerSector * pitch) / pitch - kPerSector, col = first - row * pitch;
-    while (row < rows) {
-      Vector<Out, kPerWord> word;
-      Out* targets[kPerWord];
-      bool present[kPerWord];
-#pragma unroll
-      for (int index = 0; index < kPerWord; ++index) {
-        const int own_row = row + (col + index == pitch), own_col = col + index == pitch ? 0 : col + index;
-        present[index] = own_row >= 0 && own_row < rows && own_col < cols;
-        targets[index] = reinterpret_cast<Out*>(tile.out.data) + own_row * tile.out.row_stride + own_col;
-        word.values[index] =
-            static_cast<Out>(present[index] ? staged[own_row * kStride + own_col] + bias_of(tile, own_col) : 0);
+      for (int index = 0; index < 4; ++index) {
+        result.values[index] = static_cast<Out>(sums.values[index] + bias[index]);
+        if (!whole && index < valid) out[index] = result.values[index];
       }
-      if (present[0] && present[kPerWord - 1] && targets[kPerWord - 1] == targets[0] + (kPerWord - 1)) {
-        *reinterpret_cast<Vector<Out, kPerWord>*>(targets[0]) = word;
-      } else if (kPerWord == 2) {
-        if (present[0]) *targets[0] = word.values[0];
-        if (present[kPerWord - 1]) *targets[kPerWord - 1] = word.values[kPerWord - 1];
-      }
-      col += cols_per_step;
-      row += rows_per_step + (col >= pitch);
-      col -= col >= pitch ? pitch : 0;
+      if (whole) *reinterpret_cast<Vector<Out, 4>*>(out) = result;
     }
   }
 };

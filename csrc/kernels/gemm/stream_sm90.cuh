@@ -89,7 +89,11 @@ struct StreamRing {
 
   // Each block writes into the other's stages, so both must hear that a stage is free.
   TW_DEVICE void release(int stage) const {
-    storage.ring.empty[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < shape.cluster);
+    if constexpr (kWarpArrivals == 1) {
+      storage.ring.empty[stage].arrive(threadIdx.x % 32, threadIdx.x % 32 < shape.cluster);
+    } else {
+      for (int rank = 0; rank < shape.cluster; ++rank) storage.ring.empty[stage].arrive(rank, true);
+    }
   }
 };
 

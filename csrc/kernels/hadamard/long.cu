@@ -19,8 +19,10 @@ class Piece {
 
   TW_DEVICE void run() {
     int64_t first_row = int64_t{blockIdx.x / job_.pieces} * job_.slots;
-    prefetch(problem_.weight.data, problem_.weight.col_stride);
-    prefetch(problem_.signs.data, problem_.signs.stride);
+    if (first_row == 0) {  // once, since requests for the same line queue up in L2
+      prefetch(problem_.weight.data, problem_.weight.col_stride);
+      prefetch(problem_.signs.data, problem_.signs.stride);
+    }
     prefetch_row(first_row + slot_);
     wait_for_previous_kernel();
     let_next_kernel_start();

@@ -96,18 +96,21 @@ struct Fp8Policy : StreamProduct {
         wgmma_commit();
         wgmma_wait<0>();
         pin_registers<kStripSums>(product);
-        if (strip == kStrips - 1) ring.release(ring.position.stage);
+        if (strip == kStrips - 1) release(ring);
 #pragma unroll
         for (int index = 0; index < kStripSums; ++index) {
           float& sum = sums[strip * kStripSums + index];
           sum = fmaf(product[index], factors[index / 2 % 2], sum);
         }
       }
-      if constexpr (kStrips == 0) {
-        __syncwarp();
-        ring.release(ring.position.stage);
-      }
+      if constexpr (kStrips == 0) release(ring);
     }
+  }
+
+  // Once every lane has read its scales.
+  TW_DEVICE static void release(const StreamRing& ring) {
+    __syncwarp();
+    ring.release(ring.position.stage);
   }
 
   TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {

@@ -66,19 +66,6 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     return patch;
   }
 
-  // For a patch of the gradients that lies within one half: both start at the inputs' first column.
-  TW_DEVICE Input load_within_half(const Plane& plane, bool of_gate) const {
-    Window window = own_patch(plane);
-    if (of_gate) {
-      window.cols = at_most(problem_.input_cols() - quantizer_.tile().col - first_col(), window.cols);
-    } else {
-      window.corner -= problem_.input_cols() * plane.col_stride;
-    }
-    Input patch;
-    patch.template load<kAnyAlignment>(window);
-    return patch;
-  }
-
   // Element by element, from inputs that start again after the `first_half` columns of this patch that are the gate's.
   TW_DEVICE void gather(int first_half, Input& grad, Input& gate, Input& up) const {
     const Tile tile = quantizer_.tile();
@@ -131,10 +118,6 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     Input grad{}, gate{}, up{};
     if constexpr (kAligned) {
       grad = load(problem_.grad), gate = load(problem_.x), up = load(problem_.up);
-    } else if (first_half % kPatchCols == 0) {
-      grad = load_within_half(problem_.grad, first_half > 0);
-      gate = load_within_half(problem_.x, first_half > 0);
-      up = load_within_half(problem_.up, first_half > 0);
     } else {
       gather(first_half, grad, gate, up);
     }
