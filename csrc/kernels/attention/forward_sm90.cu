@@ -176,13 +176,30 @@ struct ForwardKernel {
         q_at_.advance(kQueryStages);
       }
       const Mask mask{queries_, keys_, call_.layout.reach};
-      if (!call_.scoring.plain() || !mask.shows_all({query_, query_ + kFragment}, {key_, key_ + kKeys})) {
-        apply_inner(scores_, call_.scoring);
-        hide_outside(scores_, [&](int row) { return mask.keys_of({query_ + row, query_ + row + 1}); }, key_, -INFINITY);
+      const bool shown = mask.shows_all({query_, query_ + kFragment}, {key_, key_ + kKeys});
+      if (!call_.scoring.plain() || !shown) {
+        if (!call_.scoring.capped || !cap_small_scores()) apply_inner(scores_, call_.scoring);
+        if (!shown) {
+          hide_outside(
+              scores_, [&](int row) { return mask.keys_of({query_ + row, query_ + row + 1}); }, key_, -INFINITY);
+        }
       }
       softmax_.absorb(scores_, call_.scoring.outer, rescale);
       pin_registers<kKeys / 2>(scores_);
       key_ += kKeys;
+    }
+
+    // Most blocks lie far inside the cap, where the same bits need no exponential. Returns whether this one does.
+    TW_DEVICE bool cap_small_scores() {
+      float largest[4] = {};
+#pragma unroll
+      for (int index = 0; index < kKeys / 2; ++index)
+        largest[index % 4] = fmaxf(largest[index % 4], fabsf(scores_[index]));
+      const float of_lane = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+      if (!__all_sync(~0u, call_.scoring.is_small(of_lane))) return false;
+#pragma unroll
+      for (float& score : scores_) score = call_.scoring.tanh_of_small(score);
+      return true;
     }
 
     TW_DEVICE void start_sums(bool accumulate) {
@@ -198,9 +215,9 @@ struct ForwardKernel {
     }
 
     // Only a branch keeps the assembler from moving the wait ahead of the softmax, and all four warps must reach the
-    // same wait. Polling a barrier that has already opened is such a branch.
+    // same wait. Polling a barrier that has already opened is such a branch; waiting on it is not.
     TW_DEVICE void finish_sums_after_softmax() {
-      shared_.v_ring.wait_full(v_at_);
+      while (!shared_.v_ring.full[v_at_.stage].test_wait(v_at_.phase)) continue;
       finish_sums();
     }
 

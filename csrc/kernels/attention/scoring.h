@@ -29,13 +29,24 @@ struct Scoring {
 
   TW_HOST_DEVICE bool plain() const { return !capped && inner == 1; }
 
-  // Within a few roundings. The hardware's own is off by 2^-11, which a cap of 50 would make 2% of a weight.
-  TW_HOST_DEVICE float tanh_of(float product) const {
+  TW_HOST_DEVICE bool is_small(float product) const {
+    const float x = math::multiply(product, inner);
+    return math::multiply(x, x) < 1.f / 16;
+  }
+
+  TW_HOST_DEVICE float tanh_of_small(float product) const {
     using namespace math;
     const float x = multiply(product, inner), square = multiply(x, x);
     const float series = multiply_add(square, multiply_add(square, -17.f / 315, 2.f / 15), -1.f / 3);
-    const float far = multiply_add(reciprocal(1 + math::exp2(multiply(x, 2 * kLog2E))), -2, 1);
-    return square < 1.f / 16 ? multiply_add(multiply(x, square), series, x) : far;
+    return multiply_add(multiply(x, square), series, x);
+  }
+
+  // Within a few roundings. The hardware's own is off by 2^-11, which a cap of 50 would make 2% of a weight.
+  TW_HOST_DEVICE float tanh_of(float product) const {
+    using namespace math;
+    const float near = tanh_of_small(product);
+    const float far = multiply_add(reciprocal(1 + math::exp2(multiply(multiply(product, inner), 2 * kLog2E))), -2, 1);
+    return is_small(product) ? near : far;
   }
 };
 
