@@ -2,7 +2,7 @@
 channels:
   - conda-forge
 dependencies:
-  - cuda-nvcc-impl=12.8.93  # its runtime is linked in, and CUDA 13's would refuse a driver for CUDA 12
+  - cuda-nvcc-impl=13.0.88  # 12.8 would serve older drivers too, but serialises attention's matrix instructions
   - sysroot_linux-64=2.28  # the glibc of torch's own wheels
   - gxx_impl_linux-64=12.4
   - auditwheel

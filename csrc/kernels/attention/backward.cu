@@ -132,9 +132,11 @@ class BackwardBlock {
     }
   }
 
+  // The columns of scores that the registers have room for. As a local constant it crashes CUDA 12.8's compiler.
+  static constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 ? 64 : 32);
+
   // Of the query block that starts at `query`.
   TW_DEVICE void exchange_scores(int query) {
-    constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 ? 64 : 32);  // what the registers have room for
     const int row = ScorePart::row();
 #pragma unroll 1
     for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
