@@ -7,7 +7,7 @@ import torch
 
 from tests.fp8.reference import E4M3
 
-BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 BOTH_PATHS = ["cuda", "cuda-portable"]
 PLAIN = {"dense": True, "aligned": True, "large": False, "special": False, "spread": "normal", "gradient_chance": 1}
 
