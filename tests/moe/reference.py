@@ -42,7 +42,9 @@ def experts_formula(index, hidden, weights, gate_up, down, *biases, activation="
         token, choice = torch.where(index == expert)
         gate, up = linear(hidden[token], first, first_bias).tensor_split(2, dim=1)
         if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            # A value on the limit keeps its gradient, which clamp alone drops from torch 2.14 on.
+            gate = gate.where(gate <= limit, gate.clamp(max=limit))
+            up = up.where(up.abs() <= limit, up.clamp(-limit, limit))
         rows = linear(ACTIVATIONS.get(activation, activation)(gate) * up, second, second_bias)
         slots = slots.index_put((token, choice), (rows * weights[token, choice, None]).to(hidden.dtype))
     return [slots.sum(1)]

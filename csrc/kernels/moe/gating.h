@@ -24,7 +24,7 @@ class GatedUnit {
 
   TW_HOST_DEVICE Real forward(Real gate, Real up) const { return activation(capped(gate)).value * clamped(up); }
 
-  // As in torch.clamp, a value on the limit has a gradient.
+  // A value on the limit has a gradient, as in torch.clamp before 2.14.
   TW_HOST_DEVICE GateGradients<Real> backward(Real gate, Real up, Real grad) const {
     const auto [value, slope] = activation(capped(gate));
     return {value * clamped(up), gate > limit_ ? 0 : grad * clamped(up) * slope,
