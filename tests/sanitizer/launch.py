@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +13,7 @@ from tests.sanitizer.tour import TOUR, Stop, in_other_dtypes
 BEGINS, RAISED = "call:", "raised:"
 
 
-def stops(random_cases, match=""):
+def stops(tool, random_cases, match):
     names = itertools.islice(catalogue.case_names(catalogue.BUILDERS), random_cases)
     paths = itertools.cycle(["cuda", "cuda", "cuda-portable"])
     random = [Stop(name, path, {"large": False}) for name, path in zip(names, paths, strict=False)]
@@ -20,14 +21,20 @@ def stops(random_cases, match=""):
     others = list(in_other_dtypes())
     runs = range(0, max(len(random), len(others)), 24)
     every = TOUR + [stop for first in runs for kind in (random, others) for stop in kind[first : first + 24]]
-    return [stop for stop in every if match in str(stop)]
+    return [as_seen_by(tool, stop) for stop in every if match in str(stop)]
+
+
+def as_seen_by(tool, stop):
+    """initcheck does not see the copy engine's stores, which on Hopper these operators go on to read."""
+    if tool == "initcheck" and stop.operator.startswith(("attention", "moe_experts")):
+        return replace(stop, path="cuda-portable")
+    return stop
 
 
 def visit(stop):
     case, _ = catalogue.build(stop.name, **stop.fixed)
     if not case.cpu_only and stop.path in available_paths():
-        # initcheck does not see the copy engine's stores. It does see what is saved for backward return from the CPU.
-        with taking(stop.path), torch.autograd.graph.save_on_cpu():
+        with taking(stop.path):
             Run.of(case, "cuda", pinned=False)
         torch.cuda.synchronize()
 
@@ -36,13 +43,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("random_cases", "first", "step"):
         parser.add_argument(name, type=int)
+    parser.add_argument("tool")
     parser.add_argument("match")
     options = parser.parse_args()
     torch.set_num_threads(1)
     if "cuda" not in available_paths():
         raise SystemExit("this needs a GPU, and a build for it")
     torch.cuda.synchronize()
-    for index, stop in list(enumerate(stops(options.random_cases, options.match)))[options.first :: options.step]:
+    calls = list(enumerate(stops(options.tool, options.random_cases, options.match)))
+    for index, stop in calls[options.first :: options.step]:
         print(BEGINS, index, flush=True)
         try:
             visit(stop)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.properties.paths import available_paths
 from tests.sanitizer.coverage import launched_instances
+from tests.sanitizer.findings import Findings, Reader
 from tests.sanitizer.kernels import CSRC, NVRTC_KERNEL, kernels_in_sources, template_of
 from tests.sanitizer.tools import ToolRun
 
@@ -51,3 +52,16 @@ def test_reports_are_grouped_and_a_crash_costs_one_call(tmp_path):
         ("The process ended early", None): (1, [str(run.stops[1])]),
     }
     assert run.unfinished == [run.stops[1]]
+
+
+@pytest.mark.parametrize(("place", "count"), [("inside", 0), ("3 bytes after", 1)])
+def test_a_partial_copy_must_start_in_its_tensor(place, count):
+    reader = Reader(Findings())
+    for line in [
+        "Invalid __global__ read of size 4 bytes",
+        "    at void tilewright::gemm::tile_kernel<tilewright::gemm::MmaMultiplier<(int)64>>(T2)+0x85c0",
+        f"    and is {place} the nearest allocation at 0x7f073f601a00 of size 76,826 bytes",
+    ]:
+        reader.take(f"========= {line}", "a call")
+    reader.finish()
+    assert len(reader.findings) == count

@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 
 from tests.sanitizer.findings import Findings, Reader
-from tests.sanitizer.launch import BEGINS, RAISED, stops
+from tests.sanitizer.launch import BEGINS, RAISED, as_seen_by, stops
 from tests.sanitizer.tour import TOUR
 
 _OURS = ["--kernel-name", "kns=tilewright"]
@@ -27,15 +27,16 @@ MOST_LOG_LINES = 20_000
 class ToolRun:
     def __init__(self, tool, options, deadline):
         self.tool, self.options, self.deadline = tool, options, deadline
-        self.stops = stops(options.random_cases, options.match)
+        self.stops = stops(tool, options.random_cases, options.match)
+        self.tour = [as_seen_by(tool, stop) for stop in TOUR]
         self.findings, self.seconds, self.log = Findings(), {}, []
 
     def command(self, first, step, port):
         # Each process needs ports of its own, and longer to start than the sanitizer waits by default.
-        shared = ["--port", port, "--launch-timeout", 0, "--show-backtrace", "device", "--print-limit", 1000]
+        shared = ["--port", port, "--launch-timeout", 0, "--show-backtrace", "device", "--print-limit", 200]
         program = [sys.executable, "-m", "tests.sanitizer.launch", self.options.random_cases, first, step]
         words = [self.options.sanitizer, "--tool", self.tool, *shared, *TOOL_OPTIONS[self.tool], *program]
-        return [*map(str, words), self.options.match]
+        return [*map(str, words), self.tool, self.options.match]
 
     def run_share(self, first, step, port):
         while first is not None and first < len(self.stops) and time.monotonic() < self.deadline:
@@ -91,10 +92,10 @@ class ToolRun:
     @property
     def unfinished(self):
         """Of the tour. The further calls just fill the time that is left."""
-        return [stop for index, stop in enumerate(self.stops) if index not in self.seconds and stop in TOUR]
+        return [stop for index, stop in enumerate(self.stops) if index not in self.seconds and stop in self.tour]
 
     def __str__(self):
-        tour = sum(stop in TOUR for stop in self.stops)
+        tour = sum(stop in self.tour for stop in self.stops)
         done = tour - len(self.unfinished)
         lines = [
             f"{self.tool}: {done} of the tour's {tour} calls, "

@@ -26,11 +26,25 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
   for (int begin = share * length; begin < end; begin += lanes) {
     const int unit = begin + threadIdx.x % lanes;
     Unit total = {};
-    if (unit < end && team < teams) {
-      if (team == 0) total = reinterpret_cast<const Unit*>(first.data)[unit];
+    const auto add_parts = [&](auto load) {
+      if (team == 0) total = load(reinterpret_cast<const Unit*>(first.data)[unit]);
 #pragma unroll 4
       for (int part = team; part < count; part += teams)
-        add(total, reinterpret_cast<const Unit*>(rest[part].data)[unit]);
+        add(total, load(reinterpret_cast<const Unit*>(rest[part].data)[unit]));
+    };
+    if (unit < end && team < teams) {
+      if (const int present = elements - unit * kPerUnit; present >= kPerUnit) {
+        add_parts([](const Unit& whole) { return whole; });
+      } else {  // nothing wrote the padding
+        add_parts([&](const Unit& padded) {
+          Unit values = {};
+#pragma unroll
+          for (int index = 0; index < kPerUnit; ++index) {
+            if (index < present) values.values[index] = padded.values[index];
+          }
+          return values;
+        });
+      }
     }
     if (teams > 1) totals[threadIdx.x] = total;
     __syncthreads();
