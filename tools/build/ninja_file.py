@@ -118,7 +118,8 @@ def render(settings: Settings) -> str:
     linker = [*linker, "-shared", "-Xlinker", "--exclude-libs=ALL", "-Xlinker", "-zdefs"]
     edges = [*compiled.values(), edge(LIBRARY, "link", list(compiled), linker=linker, libraries=libraries)]
 
-    module = [*host, "-isystem", sysconfig.get_path("include")]
+    # No operator runs in the module, and optimising pybind11's templates would double the time to compile it.
+    module = [*host, "-Og", "-isystem", sysconfig.get_path("include")]
     module.append(f'-DTILEWRIGHT_ARCHITECTURES="{" ".join(settings.targets)}"')
     objects = list(SHARED_WITH_MODULE)
     for source in sorted((CSRC / "python").glob("*.cpp")):
