@@ -1,14 +1,3 @@
-import faulthandler
-import sys
+from tests.helpers.time_limit import time_limit_fixture
 
-import pytest
-
-TIME_LIMIT_SECONDS = 240
-
-
-@pytest.fixture(autouse=True)
-def time_limit():
-    """A wrong ticket hangs in native code, where only ending the process helps."""
-    faulthandler.dump_traceback_later(TIME_LIMIT_SECONDS, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
+time_limit = time_limit_fixture(seconds=240)

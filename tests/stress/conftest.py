@@ -1,17 +1,8 @@
-import faulthandler
-import sys
-
 import pytest
 
-TIME_LIMIT_SECONDS = 600
+from tests.helpers.time_limit import time_limit_fixture
 
-
-@pytest.fixture(autouse=True)
-def time_limit():
-    """A deadlock is in native code, where only ending the process helps."""
-    faulthandler.dump_traceback_later(TIME_LIMIT_SECONDS, exit=True, file=sys.__stderr__)
-    yield
-    faulthandler.cancel_dump_traceback_later()
+time_limit = time_limit_fixture(seconds=600)
 
 
 @pytest.fixture(autouse=True)

@@ -40,9 +40,8 @@ SIZEABLE = {
 
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_a_result_that_no_memory_holds(device, name):
-    def ones(*shape, dtype=torch.bfloat16, distinct=False):
-        stored = [shape[0] if distinct else 1, *[1] * (len(shape) - 1)]
-        return torch.ones(stored, dtype=dtype, device=device).expand(shape)
+    def ones(*shape, dtype=torch.bfloat16):
+        return torch.ones([1] * len(shape), dtype=dtype, device=device).expand(shape)
 
     cases = [repeatable(case) for case in names_of(name.partition(",")[0], 1)]
     expected = [results_of(case, device) for case in cases]

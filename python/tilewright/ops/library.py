@@ -55,7 +55,7 @@ def call(op: OpOverload, *args: Any) -> Any:
     if torch.compiler.is_compiling() or _is_transforming() or _is_tracing():
         return op(*args)
     if not (_is_grad_enabled() and _any_requires_grad(*args)):
-        with _BelowAutograd():
+        with _BelowAutograd():  # below_autograd, without the cost of another call
             return op._op(*args)
     record = _recorders.get(op)
     if record is None or _is_any_autocast_enabled():
