@@ -12,7 +12,7 @@ namespace tilewright {
 
 // The counter of items claimed beyond each worker's first, or null if there are none.
 inline uint32_t* claim_counter(int64_t items, int64_t workers, Gpu& gpu) {
-  return items > workers ? zeroed_counter(gpu) : nullptr;
+  return items > workers ? zeroed_counters(gpu, 1) : nullptr;
 }
 
 // A kernel with a queue runs in clusters, if only of one block, and overlaps the clearing of its counter.

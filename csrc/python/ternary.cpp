@@ -26,10 +26,11 @@ py::dict plan_linear(Element element, int64_t tokens, Plane weights, int64_t row
   const Kernel kernel = kernel_for(problem, device);
   if (kernel == Kernel::kSlabs) return plan_slabs(element, tokens, rows, cols);
   if (kernel == Kernel::kFma) return describe("fma", kFmaRows, kPassTokens, ceil_div(rows, kFmaRows) * passes);
-  const int64_t copy_bytes = needs_padding(problem) ? rows * padded_row_bytes(problem.packed) : 0;
+  const int64_t copy_bytes = padded_copy_bytes(problem);
   if (kernel == Kernel::kWgmmaSm90) {
     const GemmPlan plan = gemm_plan(problem, device);
-    return describe("wgmma_sm90", plan.warpgroups * kWarpgroupRows, plan.tile_tokens, plan.blocks, copy_bytes);
+    return describe("wgmma_sm90", plan.warpgroups * kWarpgroupRows, plan.tile_tokens, plan.blocks,
+                    copy_bytes + plan.handover_bytes());
   }
   const MatVecPlan plan = mat_vec_plan(problem, device);
   return describe(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80", plan.row_tile, kPassTokens,

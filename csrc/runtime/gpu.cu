@@ -26,15 +26,15 @@ void check_cuda(cudaError_t status, const char* action) {
   throw std::runtime_error(message);
 }
 
-static __global__ void clear_counter(uint32_t* counter) {
+static __global__ void clear_counters(uint32_t* counters) {
   let_next_kernel_start();
-  *counter = 0;
+  counters[threadIdx.x] = 0;
 }
 
 // The chip does not tell: it may be running code that the driver compiled from sm_80's PTX, which has no wait in it.
 static bool loaded_code_waits() {
   cudaFuncAttributes attributes{};
-  check_cuda(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(clear_counter)), "loading the kernels");
+  check_cuda(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(clear_counters)), "loading the kernels");
   return attributes.ptxVersion >= 90;
 }
 
@@ -110,10 +110,10 @@ void clear(const Gpu& gpu, void* data, size_t bytes) {
   check_cuda(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(gpu.stream)), "clearing memory");
 }
 
-uint32_t* zeroed_counter(Gpu& gpu) {
-  auto* counter = static_cast<uint32_t*>(gpu.scratch(sizeof(uint32_t)));
-  launch<clear_counter>(gpu, {dim3(1), 1}, counter);
-  return counter;
+uint32_t* zeroed_counters(Gpu& gpu, int count) {
+  auto* counters = static_cast<uint32_t*>(gpu.scratch(count * sizeof(uint32_t)));
+  launch<clear_counters>(gpu, {dim3(1), count}, counters);
+  return counters;
 }
 
 }  // namespace tilewright

@@ -52,7 +52,7 @@ const void* nvrtc_kernel(Gpu& gpu, const std::string& source, bool required);
 
 void clear(const Gpu& gpu, void* data, size_t bytes);
 
-// Launches a kernel that clears a new counter. The next may start early, and need wait only before it counts.
-uint32_t* zeroed_counter(Gpu& gpu);
+// Launches a kernel that clears up to 1024 new counters. The next may start early, and need wait only before it counts.
+uint32_t* zeroed_counters(Gpu& gpu, int count);
 
 }  // namespace tilewright

@@ -143,6 +143,7 @@ def ternary():
         (300, 4000, 512),
         (1100, 4000, 512),
         (2048, 2048, 1024),
+        (250, 17_000, 1536),  # blocks share tiles
     ]:
         yield from linear(BF16, tokens, rows, cols)
     yield from linear(BF16, 140, 77, 384, gradient_chance=1)

@@ -104,6 +104,23 @@ def test_every_row_tile_gives_the_same_bits(gpu, dtype, group, tile):
             assert_same_bits(pinned, [expected[:, :rows]] * len(pinned))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "rows_per_block"), [(60, 256), (100, 128), (129, 256), (1001, 32)])
+def test_tiles_that_two_blocks_share_keep_their_bits(gpu, dtype, tokens, rows_per_block):
+    rows = rows_per_block * torch.cuda.get_device_properties(gpu).multi_processor_count + 515
+    x, packed, bias, _ = args = operands(tokens, rows, 5120, dtype, gpu)
+    whole = tw.explain(tw.pq2_linear, *args)["forward"]
+    if whole.name != "wgmma_sm90":
+        pytest.skip("only Hopper's GEMM shares tiles")
+    parts = list(zip(packed.tensor_split(8), bias.tensor_split(8), strict=True))
+    part = tw.explain(tw.pq2_linear, x, *parts[0])["forward"]
+    assert (whole.workspace_bytes > 0, part.name, part.workspace_bytes) == (True, "wgmma_sm90", 0)
+    with poisoned_allocations():
+        out = tw.pq2_linear(*args)
+    assert_is_linear(out, *args)
+    assert_same_bits([out], [torch.cat([tw.pq2_linear(x, *weights) for weights in parts], 1)])
+
+
 def packed_layouts(packed):
     rows, width = packed.shape
     for offset, padding in [(1, 0), (2, 0), (4, 4), (8, 8), (16, 16), (0, 1)]:

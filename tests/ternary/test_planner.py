@@ -54,6 +54,11 @@ def test_the_row_tile_is_the_smallest_that_holds_a_blocks_share():
     assert [plan(rows, 5120)["forward"].tile[0] for rows in (6337, 10240, 17408, 248320)] == [32, 40, 48, 48]
 
 
+def test_the_gemm_shares_tiles_only_where_the_last_round_would_be_nearly_empty():
+    workspaces = [plan(128 * tiles, 5120, 256)["forward"].workspace_bytes for tiles in (132, 136, 260, 264)]
+    assert workspaces == [0, 132 * 128 * 256 * 4, 0, 0]
+
+
 def test_up_to_eight_tokens_share_a_kernel_and_no_workspace_passes_64_mb():
     choose = random.Random(0)
     for _ in range(500):

@@ -1,7 +1,6 @@
 // Which kernel and tile a product gets, and why.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
 #include "kernels/ternary/ternary.h"
@@ -91,41 +90,6 @@ inline constexpr int kFmaTeams = 4;
 inline constexpr int kFmaTeamRows = 4;
 inline constexpr int kFmaRows = kFmaTeams * kFmaTeamRows;
 
-// ---- The GEMM. A warpgroup takes 64 rows, in chunks of four groups: the fewest whose bytes are a multiple of 8.
-
-inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kChunkCols = 512;
-
-// As many as the registers allow, beside the producer's.
-TW_HOST_DEVICE constexpr int most_warpgroups(int tile_tokens) { return tile_tokens > 128 ? 2 : 4; }
-
-struct GemmPlan {
-  int warpgroups;
-  int tile_tokens;
-  int64_t row_tiles;
-  int64_t tiles;
-  int blocks;
-  int64_t nanoseconds;
-};
-
-inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
-  GemmPlan best{};
-  for (int tile_tokens = 32; tile_tokens <= 256; tile_tokens *= 2) {
-    for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
-      GemmPlan plan{warpgroups, tile_tokens, ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows), 0, 0, 0};
-      plan.tiles = plan.row_tiles * ceil_div(problem.tokens, tile_tokens);
-      plan.blocks = at_most(plan.tiles, device.multiprocessors);
-      // For 16 columns, as an H100 takes them: bound by latency, by unpacking, or by the tensor cores.
-      const int step = std::max({30 + tile_tokens * 3 / 10, 14 + warpgroups * (17 + tile_tokens * 3 / 16),
-                                 warpgroups * tile_tokens * 5 / 16});
-      plan.nanoseconds =
-          ceil_div(plan.tiles, plan.blocks) * (round_up(problem.packed.cols, kChunkCols) / 16 * step + 2000);
-      if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
-    }
-  }
-  return best;
-}
-
 // ---- Slabs.
 
 inline constexpr int64_t kGpuSlabBytes = 48 << 20;
@@ -146,11 +110,95 @@ inline int64_t slab_lines(int64_t count, int64_t line_bytes, int64_t slab_bytes)
 
 inline int64_t padded_row_bytes(const Packed& packed) { return round_up(packed.row_bytes(), line_bytes(packed.group)); }
 
-// For the kernels on tensor cores.
-inline bool needs_padding(const Linear& problem) {
+// Of the padded copy that the kernels on tensor cores read, or 0 if they read the weights as they are.
+inline int64_t padded_copy_bytes(const Linear& problem) {
   const Packed& packed = problem.packed;
-  return packed.alignment() < (problem.tokens > kPassTokens ? 8 : 4) &&
-         packed.rows * padded_row_bytes(packed) <= kGpuSlabBytes;
+  const int64_t bytes = packed.rows * padded_row_bytes(packed);
+  return packed.alignment() < (problem.tokens > kPassTokens ? 8 : 4) && bytes <= kGpuSlabBytes ? bytes : 0;
+}
+
+// ---- The GEMM. A warpgroup takes 64 rows, in chunks of four groups: the fewest whose bytes are a multiple of 8.
+
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kChunkCols = 512;
+
+// As many as the registers allow, beside the producer's.
+TW_HOST_DEVICE constexpr int most_warpgroups(int tile_tokens) { return tile_tokens > 128 ? 2 : 4; }
+
+// Some chunks of a tile.
+struct Piece {
+  uint32_t tile;
+  int begin;
+  int end;
+
+  TW_HOST_DEVICE bool empty() const { return begin >= end; }
+};
+
+// Blocks take whole tiles in rounds. If the last round would leave most of them idle, they share the chunks of the last
+// two evenly. A block then starts with the first chunks of its last tile, and hands their sums to the next block, which
+// ends by going on from them. So no block waits long, and the bits are those of a whole tile.
+struct GemmPlan {
+  int warpgroups;
+  int tile_tokens;
+  int loaded_tokens;  // of a tile, as even as can be: the copy engine is slow to fill rows past the end
+  int chunks;         // of a tile
+  int blocks;
+  int64_t row_tiles;
+  int64_t tiles;
+  int shared_tiles;
+  int share;  // of their chunks, for each block; more than a tile's
+  int64_t nanoseconds;
+
+  TW_HOST_DEVICE int tile_bytes() const { return warpgroups * kWarpgroupRows * tile_tokens * 4; }
+  int64_t handover_bytes() const { return shared_tiles ? int64_t{blocks} * tile_bytes() : 0; }
+
+  // Empty after the block's last.
+  TW_HOST_DEVICE Piece piece(int block, uint32_t index) const {
+    const uint32_t whole_tiles = tiles - shared_tiles, tile = index * blocks + block;
+    if (tile < whole_tiles) return {tile, 0, chunks};
+    const int begin = block * share, end = smaller(begin + share, shared_tiles * chunks);
+    const int shared_tile = (end - 1) / chunks - static_cast<int>(index - whole_tiles / blocks);
+    if (begin >= end) return {};
+    return {whole_tiles + shared_tile, larger(begin - shared_tile * chunks, 0),
+            smaller(end - shared_tile * chunks, chunks)};
+  }
+};
+
+inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int warpgroups, int tile_tokens,
+                          bool shares) {
+  GemmPlan plan{};
+  plan.warpgroups = warpgroups;
+  plan.tile_tokens = tile_tokens;
+  plan.chunks = ceil_div(problem.packed.cols, kChunkCols);
+  plan.row_tiles = ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows);
+  const int64_t token_tiles = ceil_div(problem.tokens, tile_tokens);
+  plan.loaded_tokens = ceil_div(problem.tokens, token_tiles);
+  plan.tiles = plan.row_tiles * token_tiles;
+  plan.blocks = at_most(plan.tiles, device.multiprocessors);
+  if (shares && plan.tiles % plan.blocks) {
+    plan.shared_tiles = plan.blocks + plan.tiles % plan.blocks;
+    plan.share = ceil_div(plan.shared_tiles * plan.chunks, plan.blocks);
+  }
+  // For 16 columns, as an H100 takes them.
+  const int step = 14 + warpgroups * (16 + tile_tokens * 7 / 32);
+  const int64_t chunk = kChunkCols / 16 * step;
+  plan.nanoseconds = ceil_div(plan.tiles - plan.shared_tiles, plan.blocks) * (plan.chunks * chunk + 2000);
+  if (plan.shared_tiles) plan.nanoseconds += plan.share * chunk + 6000 + plan.tile_bytes() / 32;
+  return plan;
+}
+
+inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
+  GemmPlan best{};
+  for (int tile_tokens = 32; tile_tokens <= 256; tile_tokens *= 2) {
+    for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
+      for (const bool shares : {false, true}) {
+        const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, shares);
+        if (padded_copy_bytes(problem) + plan.handover_bytes() > kGpuSlabBytes) continue;
+        if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
+      }
+    }
+  }
+  return best;
 }
 
 // Takes a problem whose output is not empty.
@@ -160,7 +208,7 @@ inline Kernel kernel_for(const Linear& problem, const DeviceInfo& device) {
   const int64_t passes = ceil_div(problem.tokens, kPassTokens);
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as so many passes.
   if (device.amd || problem.element == Element::kFloat32) return passes <= 4 ? Kernel::kFma : Kernel::kSlabs;
-  const int alignment = needs_padding(problem) ? 16 : packed.alignment();
+  const int alignment = padded_copy_bytes(problem) ? 16 : packed.alignment();
   const bool has_gemm = device.hopper_kernels && packed.group == 128 && alignment >= 8;
   if (!has_gemm && passes > 16) return Kernel::kSlabs;
   if (has_gemm && passes > 1 &&

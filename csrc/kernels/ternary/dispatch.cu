@@ -6,10 +6,10 @@ namespace tilewright::ternary {
 void run_on_gpu(const Linear& given, Gpu& gpu) {
   const Kernel kernel = kernel_for(given, gpu.info);
   Linear problem = given;
-  if (kernel != Kernel::kFma && needs_padding(given)) problem.packed = padded_copy(given.packed, gpu);
+  if (kernel != Kernel::kFma && padded_copy_bytes(given)) problem.packed = padded_copy(given.packed, gpu);
 #if TILEWRIGHT_HOPPER
   if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec_plan(problem, gpu.info), gpu);
-  if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm_plan(problem, gpu.info), gpu);
+  if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm_plan(given, gpu.info), gpu);
 #endif
 #if !TILEWRIGHT_HIP
   if (kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, mat_vec_plan(problem, gpu.info), gpu);

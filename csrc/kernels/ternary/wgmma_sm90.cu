@@ -5,6 +5,7 @@
 //                                     fragment while the tensor cores multiply the one before it
 //
 // A thread's two rows are neighbours, so that it stores them together.
+#include "device/counters.cuh"
 #include "device/dependent_launch.cuh"
 #include "device/permute_sm80.cuh"
 #include "device/tma_sm90.cuh"
@@ -31,7 +32,8 @@ struct Job {
   TensorMap x;
   Linear problem;
   GemmPlan plan;
-  int chunks;
+  float4* handovers;      // a tile's sums for each block, if the plan shares tiles
+  uint32_t* handed_over;  // by how many of each block's warps
 };
 
 // A group's four values, as a table for byte permutations.
@@ -61,10 +63,12 @@ class GemmBlock {
 
   TW_DEVICE void produce() {
     RingPosition position;
-    for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
-      const int token = first_token(tile);
-      for (int col = 0; col < job_.chunks * kChunkCols; col += kBoxCols, position.advance(kStages)) {
-        Barrier& full = storage_.ring.begin_loads(position, sizeof storage_.boxes[0]);
+    Piece piece;
+    for (uint32_t index = 0; !(piece = job_.plan.piece(blockIdx.x, index)).empty(); ++index) {
+      const int token = first_token(piece.tile);
+      for (int col = piece.begin * kChunkCols; col < piece.end * kChunkCols;
+           col += kBoxCols, position.advance(kStages)) {
+        Barrier& full = storage_.ring.begin_loads(position, job_.plan.loaded_tokens * kBoxCols * 2);
         job_.x.load(storage_.boxes[position.stage], {col, token, 0}, full);
       }
     }
@@ -72,24 +76,35 @@ class GemmBlock {
 
   TW_DEVICE void consume() {
     uint32_t parity = 0;
-    int row = first_row(blockIdx.x);
-    copy_weights(row, 0, parity);
-    for (uint32_t tile = blockIdx.x; tile < job_.plan.tiles; tile += gridDim.x) {
-      const int next_row = tile + gridDim.x < job_.plan.tiles ? first_row(tile + gridDim.x) : INT32_MAX;
+    Piece piece = job_.plan.piece(blockIdx.x, 0);
+    int row = first_row(piece);
+    copy_weights(row, piece.begin, parity);
+    for (uint32_t index = 1; !piece.empty(); ++index) {
+      const Piece next = job_.plan.piece(blockIdx.x, index);
+      const int next_row = first_row(next);
       float sums[kTokens / 2] = {};
+      if (piece.begin > 0) take_over(sums);
       pin_registers<kTokens / 2>(sums);
+      // The assembler would serialise the products of a loop that it sees a way around.
 #pragma unroll 1
-      for (int chunk = 0; chunk < job_.chunks; ++chunk, parity ^= 1) {
+      for (int chunk = piece.begin;; ++chunk) {
         wait_for_copies<0>();
         __syncwarp();
-        const bool last = chunk + 1 == job_.chunks;
-        copy_weights(last ? next_row : row, last ? 0 : chunk + 1, parity ^ 1);
-        multiply_chunk(sums, parity, chunk > 0);
+        const bool last = chunk + 1 == piece.end;
+        copy_weights(last ? next_row : row, last ? next.begin : chunk + 1, parity ^ 1);
+        multiply_chunk(sums, parity, chunk > piece.begin);
+        parity ^= 1;
+        if (last) break;
       }
       wgmma_wait<0>();
       pin_registers<kTokens / 2>(sums);
       storage_.ring.arrive_empty({kStages - 1});
-      store(sums, row + lane() / 4 * 2, first_token(tile) + lane() % 4 * 2);
+      if (piece.end < job_.plan.chunks) {
+        hand_over(sums);
+      } else {
+        store(sums, row + lane() / 4 * 2, first_token(piece.tile));
+      }
+      piece = next;
       row = next_row;
     }
   }
@@ -100,9 +115,39 @@ class GemmBlock {
   TW_DEVICE static int lane() { return threadIdx.x % 32; }
 
   // Neighbouring blocks share their tokens, which are many more bytes than their weights.
-  TW_DEVICE int first_token(uint32_t tile) const { return tile / uint32_t(job_.plan.row_tiles) * kTokens; }
-  TW_DEVICE int first_row(uint32_t tile) const {
-    return tile % uint32_t(job_.plan.row_tiles) * job_.plan.warpgroups * kWarpgroupRows + warp_ * kMmaRows;
+  TW_DEVICE int first_token(uint32_t tile) const {
+    return tile / uint32_t(job_.plan.row_tiles) * job_.plan.loaded_tokens;
+  }
+  TW_DEVICE int first_row(const Piece& piece) const {
+    if (piece.empty()) return INT32_MAX;
+    return piece.tile % uint32_t(job_.plan.row_tiles) * job_.plan.warpgroups * kWarpgroupRows + warp_ * kMmaRows;
+  }
+
+  // This lane's first four sums. The next four follow those of the warp's other lanes.
+  TW_DEVICE float4* handover_of(int block) const {
+    return job_.handovers + (block * 4 * job_.plan.warpgroups + warp_) * (kTokens / 8 * 32) + lane();
+  }
+
+  TW_DEVICE void hand_over(const float (&sums)[kTokens / 2]) const {
+    float4* const runs = handover_of(blockIdx.x);
+#pragma unroll
+    for (int run = 0; run < kTokens / 8; ++run)
+      runs[run * 32] = {sums[4 * run], sums[4 * run + 1], sums[4 * run + 2], sums[4 * run + 3]};
+    __syncwarp();
+    if (lane() == 0) count_up(job_.handed_over + blockIdx.x);
+    __syncwarp();
+  }
+
+  // The block before started no later than this one, and waits for no other until it has handed over.
+  TW_DEVICE void take_over(float (&sums)[kTokens / 2]) const {
+    wait_for_count(job_.handed_over + blockIdx.x - 1, 4 * job_.plan.warpgroups);
+    __syncwarp();
+    const float4* const runs = handover_of(blockIdx.x - 1);
+#pragma unroll
+    for (int run = 0; run < kTokens / 8; ++run) {
+      const float4 four = __ldcg(runs + run * 32);
+      sums[4 * run] = four.x, sums[4 * run + 1] = four.y, sums[4 * run + 2] = four.z, sums[4 * run + 3] = four.w;
+    }
   }
 
   // Rows past the end keep whatever was there, and their sums are not stored.
@@ -157,9 +202,11 @@ class GemmBlock {
     }
   }
 
-  TW_DEVICE void store(const float (&sums)[kTokens / 2], int row, int token) const {
+  // The sums of tokens that were not loaded hold anything.
+  TW_DEVICE void store(const float (&sums)[kTokens / 2], int row, int tile_token) const {
     const Linear& problem = job_.problem;
-    const int rows = static_cast<int>(problem.packed.rows) - row, tokens = at_most(problem.tokens - token, kTokens);
+    const int rows = static_cast<int>(problem.packed.rows) - row, token = tile_token + lane() % 4 * 2;
+    const int tokens = at_most(problem.tokens - tile_token, job_.plan.loaded_tokens) - lane() % 4 * 2;
     if (rows <= 0) return;
     const float biases[] = {problem.bias_of<kElement>(row), problem.bias_of<kElement>(row + (rows > 1))};
     char* const first = as_base_address(problem.out_at(token, row, 2));
@@ -211,8 +258,11 @@ void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   check_tile_count(plan.tiles);
   const int64_t cols = problem.packed.cols;
   const Matrix x{problem.x.data, DType::kFloat16, problem.tokens, cols, problem.x.row_stride / 2, 1};
-  const Job job{TensorMap::of_stack({x, 0}, 1, plan.tile_tokens), problem, plan,
-                static_cast<int>(ceil_div(cols, kChunkCols))};
+  Job job{TensorMap::of_stack({x, 0}, 1, plan.loaded_tokens), problem, plan, nullptr, nullptr};
+  if (plan.shared_tiles) {
+    job.handovers = static_cast<float4*>(gpu.scratch(plan.handover_bytes()));
+    job.handed_over = zeroed_counters(gpu, plan.blocks);
+  }
   LaunchShape shape = early_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
   with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
     with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {
