@@ -94,23 +94,12 @@ struct ForwardKernel {
       start_scores();
       pass_turn();
       wgmma_wait<0>();
-      float rescale[2];
-      weigh_scores(rescale, true);
+      weigh_scores(true);
       round_to_fragments<T>(scores_, weights_);
 
       while (true) {
-        bool accumulate = false;
-#pragma unroll 1
-        for (; key_ < key_end_; accumulate = true) {
-          start_scores();
-          start_sums(accumulate);
-          pass_turn();
-          wgmma_wait<1>();
-          weigh_scores(rescale);
-          finish_sums_after_softmax();
-          if (__any_sync(~0u, rescale[0] != 1 || rescale[1] != 1)) scale_rows(sums_, rescale);
-          round_to_fragments<T>(scores_, weights_);
-        }
+        const bool accumulate = key_ < key_end_;
+        if (accumulate) take_later_blocks();
 
         const HeadRows finished = rows_;
         const RunningSoftmax finished_softmax = softmax_;
@@ -120,12 +109,10 @@ struct ForwardKernel {
           if (finished.count > 0) store_output(finished, finished_softmax);
           break;
         }
-        start_scores();
-        start_sums(accumulate);
-        pass_turn();
-        wgmma_wait<1>();
-        weigh_scores(rescale, true);
-        finish_sums_after_softmax();
+        take_step(accumulate, true);
+        // A branch, as in take_later_blocks. Polling a barrier that has already opened is one; waiting on it is not.
+        while (!shared_.v_ring.full[v_at_.stage].test_wait(v_at_.phase)) continue;
+        finish_sums();
         if (finished.count > 0) store_output(finished, finished_softmax);
         round_to_fragments<T>(scores_, weights_);
       }
@@ -153,6 +140,28 @@ struct ForwardKernel {
       return true;
     }
 
+    // Only a branch keeps the assembler from moving the wait for the sums ahead of the softmax, and all four warps must
+    // reach the same wait. So the loop's exit stands between the two.
+    TW_DEVICE void take_later_blocks() {
+#pragma unroll 1
+      for (bool accumulate = false;; accumulate = true) {
+        take_step(accumulate, false);
+        if (key_ == key_end_) break;
+        finish_sums();
+        round_to_fragments<T>(scores_, weights_);
+      }
+      finish_sums();
+      round_to_fragments<T>(scores_, weights_);
+    }
+
+    TW_DEVICE void take_step(bool accumulate, bool first_block) {
+      start_scores();
+      start_sums(accumulate);
+      pass_turn();
+      wgmma_wait<1>();
+      weigh_scores(first_block);
+    }
+
     TW_DEVICE void pass_turn() {
       if (kTurns) arrive_at_threads(1 + (group_ + 1) % kGroups, 2 * kWarpgroupThreads);
     }
@@ -167,7 +176,7 @@ struct ForwardKernel {
       }
     }
 
-    TW_DEVICE void weigh_scores(float (&rescale)[2], bool first_block = false) {
+    TW_DEVICE void weigh_scores(bool first_block) {
       pin_registers<kKeys / 2>(scores_);
       shared_.k_ring.arrive_empty(k_at_);
       k_at_.advance(kKeyStages);
@@ -184,7 +193,8 @@ struct ForwardKernel {
               scores_, [&](int row) { return mask.keys_of({query_ + row, query_ + row + 1}); }, key_, -INFINITY);
         }
       }
-      softmax_.absorb(scores_, call_.scoring.outer, rescale);
+      softmax_.absorb(scores_, call_.scoring.outer, rescale_);
+      rescales_ = !first_block && __any_sync(~0u, rescale_[0] != 1 || rescale_[1] != 1);
       pin_registers<kKeys / 2>(scores_);
       key_ += kKeys;
     }
@@ -203,6 +213,7 @@ struct ForwardKernel {
     }
 
     TW_DEVICE void start_sums(bool accumulate) {
+      if (rescales_) scale_rows(sums_, rescale_);  // only now, while the tensor cores have the next scores to form
       shared_.v_ring.wait_full(v_at_);
       start_weighted_sums<T>(sums_, weights_, shared_.v[v_at_.stage], accumulate);
     }
@@ -212,13 +223,6 @@ struct ForwardKernel {
       pin_registers<kDim / 2>(sums_);
       shared_.v_ring.arrive_empty(v_at_);
       v_at_.advance(kValueStages);
-    }
-
-    // Only a branch keeps the assembler from moving the wait ahead of the softmax, and all four warps must reach the
-    // same wait. Polling a barrier that has already opened is such a branch; waiting on it is not.
-    TW_DEVICE void finish_sums_after_softmax() {
-      while (!shared_.v_ring.full[v_at_.stage].test_wait(v_at_.phase)) continue;
-      finish_sums();
     }
 
     // Each warp sends off its own rows, and so waits for no other.
@@ -255,6 +259,8 @@ struct ForwardKernel {
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
     RunningSoftmax softmax_;
+    PerRow rescale_;
+    bool rescales_;
     uint32_t query_fragments_[kDim / kFragment][4];
     float scores_[kKeys / 2];
     uint32_t weights_[kKeys / kFragment][4];

@@ -44,9 +44,9 @@ struct Scoring {
   // Within a few roundings. The hardware's own is off by 2^-11, which a cap of 50 would make 2% of a weight.
   TW_HOST_DEVICE float tanh_of(float product) const {
     using namespace math;
-    const float near = tanh_of_small(product);
     const float far = multiply_add(reciprocal(1 + math::exp2(multiply(multiply(product, inner), 2 * kLog2E))), -2, 1);
-    return is_small(product) ? near : far;
+    // Computed ahead of `far`, the small case would make the portable forward pass spill at 64 features.
+    return is_small(product) ? tanh_of_small(product) : far;
   }
 };
 
