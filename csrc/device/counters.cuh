@@ -25,27 +25,34 @@ TW_DEVICE void count_up(uint32_t* counter) {
 #endif
 }
 
-// Stores two neighbouring sums in global memory. NVIDIA's compiler would split the store beside add_pair.
-TW_DEVICE void store_pair(float* sums, float first, float second) {
-#if defined(__HIP__)
-  sums[0] = first;
-  sums[1] = second;
-#else
-  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(sums), "f"(first), "f"(second) : "memory");
-#endif
+// kAddedAtOnce is the most neighbouring sums in global memory that one instruction adds to, without waiting for them.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kAddedAtOnce = 4;
+
+// The compiler would split a plain store beside add_to_sums.
+TW_DEVICE void store_sums(float* sums, const float (&values)[kAddedAtOnce]) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+               "f"(values[3])
+               : "memory");
 }
 
-// Adds to two neighbouring sums in global memory, without waiting for them.
-TW_DEVICE void add_pair(float* sums, float first, float second) {
-#if defined(__HIP__)
-  atomicAdd(sums, first);
-  atomicAdd(sums + 1, second);
-#elif __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sums), "f"(first), "f"(second) : "memory");
-#else
-  asm volatile("red.global.add.f32 [%0], %1; red.global.add.f32 [%0 + 4], %2;" ::"l"(sums), "f"(first), "f"(second)
+TW_DEVICE void add_to_sums(float* sums, const float (&values)[kAddedAtOnce]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
                : "memory");
+}
+#else
+inline constexpr int kAddedAtOnce = 1;
+
+TW_DEVICE void store_sums(float* sums, const float (&values)[kAddedAtOnce]) { *sums = values[0]; }
+
+TW_DEVICE void add_to_sums(float* sums, const float (&values)[kAddedAtOnce]) {
+#if defined(__HIP__)
+  atomicAdd(sums, values[0]);
+#else
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums), "f"(values[0]) : "memory");
 #endif
 }
+#endif
 
 }  // namespace tilewright

@@ -41,7 +41,7 @@ class BackwardBlock {
     SwizzledTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
     alignas(16) float log2_totals[kQueries], deltas[kQueries];
     Item item;
-    Turn turn;
+    Turn turns[2];  // of even and odd steps
   };
 
   TW_DEVICE BackwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
@@ -63,7 +63,7 @@ class BackwardBlock {
   using ScorePart = WarpPart<kKeys, kQueries, kFragment>;
   using KeyPart = WarpPart<kKeys, kDim, 2 * kFragment>;
   using QueryPart = WarpPart<kQueries, kDim, 2 * kFragment>;
-  // Both stall their warp, so they are in different ones.
+  // Both stall their warp, so they are in different ones, and stall before the same barrier.
   static constexpr int kAwaitingThread = 0, kPassingThread = kThreads - 1;
 
   TW_DEVICE HeadRows own_keys() const { return key_rows(item_.sequence, item_.key_head, item_.block * kKeys); }
@@ -80,22 +80,22 @@ class BackwardBlock {
       finish_copies();
       if (ScorePart::exists()) exchange_scores(block * kQueries);
       // By now the step before has added its sums, and this need not wait for them.
-      if (threadIdx.x == kPassingThread && step > 0) shared_.turn.pass_on();
+      if (threadIdx.x == kPassingThread && step > 0) shared_.turns[(step - 1) % 2].pass_on();
+      if (threadIdx.x == kAwaitingThread)
+        (shared_.turns[step % 2] = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
       __syncthreads();
 
       const int row = KeyPart::row(), col = KeyPart::col();
       add_products<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
       add_products<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
-      if (threadIdx.x == kAwaitingThread)
-        (shared_.turn = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
       __syncthreads();
 
       if (++partner == item_.partners) partner = 0, ++head;
       if (step + 1 < steps) start_queries(item_.partner(partner), head);
-      add_query_sums();
+      add_query_sums(step);
     }
     __syncthreads();
-    if (threadIdx.x == kPassingThread) shared_.turn.pass_on();
+    if (threadIdx.x == kPassingThread) shared_.turns[(steps - 1) % 2].pass_on();
   }
 
   template <class Tile>
@@ -154,13 +154,13 @@ class BackwardBlock {
     }
   }
 
-  TW_DEVICE void add_query_sums() {
+  TW_DEVICE void add_query_sums(int step) {
     const int col = QueryPart::col();
     if (col >= call_.layout.dim) return;
     typename QueryPart::Sums sums = {};
     add_products<T, kKeys>(sums, shared_.exchange.template left<true>(kQueries + QueryPart::row()),
                            shared_.k.template right<true>(col));
-    const Turn turn = shared_.turn;
+    const Turn turn = shared_.turns[step % 2];
 #pragma unroll
     for (int strip = 0; strip < QueryPart::kStrips; ++strip) {
       add_strip<QueryPart::kWidth>(sums[strip], call_.workspace.query_sums, turn, QueryPart::row(strip), col);

@@ -77,7 +77,8 @@ struct BackwardKernel {
 
     // The stage holds two slabs of 64 rows, or one of 128.
     TW_DEVICE void add_in_turn(const Sums& sums, int first_slab, int slabs, const Turn& turn) {
-      float* const destination = sums.at(first_slab, turn.rows.batch, turn.rows.first, turn.rows.head);
+      float* const destination =
+          RowOrder::row(sums, first_slab, sums.row_index(turn.rows.batch, turn.rows.first, turn.rows.head));
       const int bytes = smaller(turn.rows.count, 2 * kGroupRows / slabs) * kSlabCols * sizeof(float);
       const bool first = turn.first();
       if (turn.counter && !first) {
@@ -199,7 +200,7 @@ struct BackwardKernel {
     TW_DEVICE void send_sums(const float* sums, int first_row) {
       const int lane = threadIdx.x % 32, row = warp_row_ + lane / 4;
       const uint32_t first = shared_address(&shared_.outgoing[outgoing_at_.stage]) + row * kSlabCols * sizeof(float) +
-                             stored_run(first_row + row, 0) * 32 + lane % 4 * 8;
+                             RowOrder::stored_run(first_row + row, 0) * 32 + lane % 4 * 8;
       shared_.outgoing_ring.wait_empty(outgoing_at_);
 #pragma unroll
       for (int pair = 0; pair < kSlabCols / 4; ++pair) {

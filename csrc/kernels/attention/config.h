@@ -65,14 +65,13 @@ struct Plan {
 };
 
 // Hopper's blocks stay and take item after item. The others take one each.
-inline Plan plan_for(Kernel kernel, const Layout& layout, Schedule schedule, const DeviceInfo& device) {
+inline Plan plan_for(Kernel kernel, int dim, const Layout& layout, Schedule schedule, const DeviceInfo& device) {
   const int64_t items = schedule.count_items(layout);
   check_tile_count(items);
   schedule.items = items;
   schedule.sections.width =
       at_most(int64_t{layout.batch} * layout.query_heads / schedule.heads_per_item, schedule.sections.width);
-  return {kernel, padded_dim(layout.dim), schedule,
-          kernel == Kernel::kHopper ? at_most(items, device.multiprocessors) : schedule.items};
+  return {kernel, dim, schedule, kernel == Kernel::kHopper ? at_most(items, device.multiprocessors) : schedule.items};
 }
 
 inline Kernel training_kernel(const DeviceInfo& device) {
@@ -99,9 +98,7 @@ inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
     head_bytes *= 4;
   }
   schedule.sections.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
-  Plan plan = plan_for(training_kernel(device), layout, schedule, device);
-  plan.dim = dim;
-  return plan;
+  return plan_for(training_kernel(device), dim, layout, schedule, device);
 }
 
 // The most keys that `queries` neighbouring queries see.
@@ -117,7 +114,7 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
   while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
   schedule.tile.queries /= schedule.heads_per_item;
   schedule.sections.width = INT32_MAX;
-  Plan plan = plan_for(Kernel::kDecoding, layout, schedule, device);
+  Plan plan = plan_for(Kernel::kDecoding, dim, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
   constexpr int kFewestKeys = 256, kLongKeys = 2048, kRounds = 4;
@@ -145,6 +142,7 @@ inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
 
 // Sums in float32 are kept, and sent, in slabs of so many features.
 inline constexpr int kSlabCols = 64;
+inline constexpr int kSlabRowMultiple = 8;  // for the bands of sums.cuh
 
 struct BackwardPlan : Plan {
   int parts;  // the items that share a key block, and add to its dK and dV in head order
@@ -199,18 +197,18 @@ inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& o
 
 inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
   BackwardPlan plan{};
-  static_cast<Plan&>(plan) =
-      plan_for(training_kernel(device), layout, backward_schedule(layout, options, device), device);
+  static_cast<Plan&>(plan) = plan_for(training_kernel(device), padded_dim(layout.dim), layout,
+                                      backward_schedule(layout, options, device), device);
   const Tile tile = plan.schedule.tile;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
   plan.query_counters = CounterIndex::for_queries(layout, tile);
   plan.key_counters = CounterIndex::for_keys(layout, tile);
   plan.statistics = layout.statistics();
-  plan.query_sums = plan.statistics * plan.dim;
+  plan.query_sums = round_up(plan.statistics, kSlabRowMultiple) * plan.dim;
   plan.query_tickets = options.deterministic ? query_heads * plan.query_counters.slots : 0;
   if (plan.parts > 1) {
-    plan.key_sums = 2 * key_heads * layout.key_rows * plan.dim;
+    plan.key_sums = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * plan.dim;
     plan.key_tickets = 2 * key_heads * plan.key_counters.slots * (plan.dim / kSlabCols);
   }
   return plan;

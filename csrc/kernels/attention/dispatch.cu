@@ -8,7 +8,8 @@ Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu&
   const Layout& layout = problem.layout;
   float* const sums = static_cast<float*>(gpu.scratch(plan.workspace_bytes()));
   const auto sums_at = [&](float* data, int heads, int rows) {
-    return Sums{data, heads, rows, int64_t{layout.batch} * heads * rows * kSlabCols};
+    const int64_t slab_rows = int64_t{layout.batch} * heads * rows;
+    return Sums{data, heads, rows, slab_rows, round_up(slab_rows, kSlabRowMultiple) * kSlabCols};
   };
   Workspace workspace{};
   workspace.key_sums = sums_at(sums, layout.key_heads, layout.key_rows);

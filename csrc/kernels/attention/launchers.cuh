@@ -4,6 +4,7 @@
 #include "device/numeric.cuh"
 #include "kernels/attention/config.h"
 #include "kernels/attention/scoring.h"
+#include "kernels/attention/sums.cuh"
 #include "runtime/launch.cuh"
 #include "runtime/with_constant.h"
 
@@ -21,22 +22,6 @@ struct Partials {
   float* out;
   float* lse;
 };
-
-// A gradient in float32, before its scale: [slab, B, H, S, 64], where slab i has the features from 64 * i on.
-struct Sums {
-  float* data;
-  int heads;
-  int rows;
-  int64_t slab_stride;
-
-  TW_HOST_DEVICE float* at(int slab, int entry, int row, int head) const {
-    return data + slab * slab_stride + ((int64_t{entry} * heads + head) * rows + row) * kSlabCols;
-  }
-};
-
-// Where a row of Sums keeps a run of 8 features. Rows are copied as they lie in shared memory, where four neighbours
-// must use different banks.
-TW_HOST_DEVICE int stored_run(int row, int run) { return run ^ (row & 3); }
 
 struct Workspace {
   const uint32_t* bounds_valid;

@@ -20,7 +20,7 @@ struct Row {
   // Threads past the end get the first row.
   TW_DEVICE Row(const Sums& sums, int64_t block) {
     const int64_t index = block * (kThreads / kLanes) + threadIdx.x / kLanes;
-    present = index < sums.slab_stride / kSlabCols;
+    present = index < sums.slab_rows;
     const uint64_t kept = present ? index : 0, token = kept / sums.heads;
     head = kept - token * sums.heads;
     entry = token / sums.rows;
@@ -69,10 +69,25 @@ struct Conversion {
   const float* lse;  // for dQ
 };
 
+// A run of features that a warp's lanes have added in pieces.
+TW_DEVICE EightValues gather_run(const float* row, int run) {
+  using Lanes = FragmentLayout;
+  constexpr int kPiece = smaller(kAddedAtOnce, Lanes::kRun);
+  EightValues values;
+#pragma unroll
+  for (int feature = 0; feature < kRun; feature += kPiece) {
+    const int col = run * kRun + feature, own_col = col / Lanes::kPeriod * Lanes::kRun + col % Lanes::kRun;
+    const auto piece = *reinterpret_cast<const Vector<float, kPiece>*>(
+        row + LaneOrder::offset(col % Lanes::kPeriod / Lanes::kRun, own_col));
+#pragma unroll
+    for (int index = 0; index < kPiece; ++index) values[feature + index] = piece.values[index];
+  }
+  return values;
+}
+
 // No item has written the sums of a query without keys, of a key outside the sequences, or of any row under bad bounds.
-template <Element kElement>
+template <Element kElement, bool kRowOrder>
 __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion job, const uint32_t* bounds_valid) {
-  using Run = EightElements<Element::kFloat32>;
   const Row at(job.sums, gridDim.x - 1 - blockIdx.x);  // the last sums are still in L2
   const int lane = threadIdx.x % kLanes, runs = layout.dim / kRun;
   wait_for_previous_kernel();
@@ -81,17 +96,25 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
   const bool written = valid && (job.lse ? job.lse[layout.statistic_index(at.entry, at.row, at.head)] != -INFINITY
                                          : layout.used_rows(at.entry, true).contains(at.row));
   for (int first = lane; first < runs; first += kLanes * kRunsAtOnce) {
-    Run sums[kRunsAtOnce];
+    EightValues sums[kRunsAtOnce] = {};
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      float* const address = job.sums.at(run / kLanes, at.entry, at.row, at.head) + stored_run(at.row, lane) * kRun;
-      sums[index] = Run::load<true>(reinterpret_cast<char*>(address), 4, written ? runs - run : 0);
+      const int64_t row_index = job.sums.row_index(at.entry, at.row, at.head);
+      if constexpr (kRowOrder) {
+        float* const address =
+            RowOrder::row(job.sums, run / kLanes, row_index) + RowOrder::stored_run(at.row, lane) * kRun;
+        sums[index] =
+            EightElements<Element::kFloat32>::load<true>(reinterpret_cast<char*>(address), 4, written ? runs - run : 0)
+                .widened();
+      } else if (written && run < runs) {
+        sums[index] = gather_run(LaneOrder::row(job.sums, run / kLanes, row_index), lane);
+      }
     }
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      EightValues values = sums[index].widened();
+      EightValues values = sums[index];
 #pragma unroll
       for (int feature = 0; feature < kRun; ++feature) values[feature] *= valid ? job.scale : NAN;
       EightElements<kElement>::nearest(values).template store<true>(at.in(job.gradient, run), runs - run);
@@ -100,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
 }
 
 LaunchShape launch_shape(const Sums& sums) {
-  return early_launch(ceil_div(sums.slab_stride / kSlabCols, kThreads / kLanes), kThreads);
+  return early_launch(ceil_div(sums.slab_rows, kThreads / kLanes), kThreads);
 }
 
 }  // namespace
@@ -115,7 +138,10 @@ void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu
 void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
   const auto run = [&](const Conversion& job) {
     with_half_type(problem.layout.dtype, [&]<class T>() {
-      launch<convert<kElementOf<T>>>(gpu, launch_shape(job.sums), problem.layout, job, workspace.bounds_valid);
+      with_constant<false, true>(plan.kernel == Kernel::kHopper && plan.dim <= 128, [&]<bool kRowOrder>() {
+        launch<convert<kElementOf<T>, kRowOrder>>(gpu, launch_shape(job.sums), problem.layout, job,
+                                                  workspace.bounds_valid);
+      });
     });
   };
   const float scale = problem.scale;

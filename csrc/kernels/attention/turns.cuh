@@ -65,25 +65,26 @@ template <int kCols>
 TW_DEVICE void add_strip(const float* values, const Sums& sums, const Turn& turn, int row, int col) {
   using Lanes = FragmentLayout;
   row += Lanes::row(0);
-  const int lane_col = col % kSlabCols + Lanes::first_col(), tensor_row = turn.rows.first + row;
-  float* const line = sums.at(col / kSlabCols, turn.rows.batch, tensor_row, turn.rows.head);
-  const int first = stored_run(tensor_row, lane_col / 8) * 8 + lane_col % 8;
-  const auto for_each_pair = [&](auto&& body) {
+  const int64_t row_index = sums.row_index(turn.rows.batch, turn.rows.first + row, turn.rows.head);
+  float* const first = LaneOrder::row(sums, col / kSlabCols, row_index) +
+                       LaneOrder::offset(Lanes::peer(), col % kSlabCols / kFragment * (kFragment / Lanes::kPeers));
+  const auto for_each_run = [&](auto&& body) {
 #pragma unroll
     for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
       if (row + 8 * own_row >= turn.rows.count) break;
 #pragma unroll
-      for (int own_col = 0; own_col < kCols / Lanes::kPeers; own_col += 2) {
-        const int run_col = own_col / Lanes::kRun * Lanes::kPeriod, index = Lanes::index(own_row, own_col);
-        body(line + (first ^ run_col % 32) + (run_col / 32 * 32 + own_col % Lanes::kRun + own_row * 8 * kSlabCols),
-             values[index], values[index + 1]);
+      for (int own_col = 0; own_col < kCols / Lanes::kPeers; own_col += kAddedAtOnce) {
+        float run[kAddedAtOnce];
+#pragma unroll
+        for (int index = 0; index < kAddedAtOnce; ++index) run[index] = values[Lanes::index(own_row, own_col + index)];
+        body(first + own_row * 8 * kSlabCols + LaneOrder::offset(0, own_col), run);
       }
     }
   };
   if (turn.first()) {
-    for_each_pair([](float* to, float first, float second) { store_pair(to, first, second); });
+    for_each_run([](float* to, const auto& run) { store_sums(to, run); });
   } else {
-    for_each_pair([](float* to, float first, float second) { add_pair(to, first, second); });
+    for_each_run([](float* to, const auto& run) { add_to_sums(to, run); });
   }
 }
 
