@@ -167,7 +167,7 @@ Tensor linear_with_row_tile(const Tensor& x, const Tensor& packed, const Optiona
   if (out.numel() == 0) return out;
   const ternary::Linear problem{
       element, flat.rows, flat.plane, weights, biases, data_of(out), at_most(row_tile, INT32_MAX)};
-  if (executor.on_gpu() ? kernel_for(problem, executor.info) == ternary::Kernel::kSlabs : takes_slabs_on_cpu(problem)) {
+  if (executor.on_gpu() ? takes_slabs_on_gpu(problem, executor.info) : takes_slabs_on_cpu(problem)) {
     multiply_in_slabs(executor, problem, out, /*backward=*/false);
   } else {
     executor.run(problem);

@@ -23,18 +23,16 @@ py::dict plan_linear(Element element, int64_t tokens, Plane weights, int64_t row
                      const DeviceInfo& device) {
   const Linear problem{element, tokens, {}, {weights.data, weights.row_stride, rows, cols, group}, {}, nullptr, 0};
   const int64_t passes = ceil_div(tokens, kPassTokens);
-  const Kernel kernel = kernel_for(problem, device);
-  if (kernel == Kernel::kSlabs) return plan_slabs(element, tokens, rows, cols);
+  if (takes_slabs_on_gpu(problem, device)) return plan_slabs(element, tokens, rows, cols);
+  const auto [kernel, mat_vec, gemm] = plan_for(problem, device);
   if (kernel == Kernel::kFma) return describe("fma", kFmaRows, kPassTokens, ceil_div(rows, kFmaRows) * passes);
   const int64_t copy_bytes = padded_copy_bytes(problem);
   if (kernel == Kernel::kWgmmaSm90) {
-    const GemmPlan plan = gemm_plan(problem, device);
-    return describe("wgmma_sm90", plan.warpgroups * kWarpgroupRows, plan.tile_tokens, plan.blocks,
-                    copy_bytes + plan.handover_bytes());
+    return describe("wgmma_sm90", gemm.warpgroups * kWarpgroupRows, gemm.tile_tokens, gemm.blocks,
+                    copy_bytes + gemm.handover_bytes());
   }
-  const MatVecPlan plan = mat_vec_plan(problem, device);
-  return describe(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80", plan.row_tile, kPassTokens,
-                  plan.blocks * passes, copy_bytes);
+  return describe(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80", mat_vec.row_tile, kPassTokens,
+                  mat_vec.blocks * passes, copy_bytes);
 }
 
 }  // namespace

@@ -12,7 +12,6 @@ enum class Kernel {
   kMmaSm90,    // the same, with the same bits, fed by the copy engine
   kFma,        // the portable mat-vec
   kWgmmaSm90,  // the GEMM that unpacks in registers
-  kSlabs,      // unpacks a slab at a time, for the gemm family's kernels
 };
 
 // A mat-vec multiplies this many tokens in one pass over the weights.
@@ -201,21 +200,43 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
   return best;
 }
 
-// Takes a problem whose output is not empty.
-inline Kernel kernel_for(const Linear& problem, const DeviceInfo& device) {
-  const Packed& packed = problem.packed;
-  if (packed.cols == 0) return Kernel::kSlabs;
-  const int64_t passes = ceil_div(problem.tokens, kPassTokens);
+// ---- The choice, for a problem whose output is not empty.
+
+inline bool has_mma(const Linear& problem, const DeviceInfo& device) {
+  return !device.amd && problem.element != Element::kFloat32;
+}
+
+// Of the weights that the kernels on tensor cores read.
+inline int mma_alignment(const Linear& problem) { return padded_copy_bytes(problem) ? 16 : problem.packed.alignment(); }
+
+inline bool has_gemm(const Linear& problem, const DeviceInfo& device) {
+  return has_mma(problem, device) && device.hopper_kernels && problem.packed.group == 128 &&
+         mma_alignment(problem) >= 8;
+}
+
+// Whether to unpack a slab at a time, for the gemm family's kernels.
+inline bool takes_slabs_on_gpu(const Linear& problem, const DeviceInfo& device) {
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as so many passes.
-  if (device.amd || problem.element == Element::kFloat32) return passes <= 4 ? Kernel::kFma : Kernel::kSlabs;
-  const int alignment = padded_copy_bytes(problem) ? 16 : packed.alignment();
-  const bool has_gemm = device.hopper_kernels && packed.group == 128 && alignment >= 8;
-  if (!has_gemm && passes > 16) return Kernel::kSlabs;
-  if (has_gemm && passes > 1 &&
-      gemm_plan(problem, device).nanoseconds / passes < mat_vec_plan(problem, device).nanoseconds()) {
-    return Kernel::kWgmmaSm90;
+  const int most_passes = has_mma(problem, device) ? 16 : 4;
+  return problem.packed.cols == 0 || (!has_gemm(problem, device) && problem.tokens > most_passes * kPassTokens);
+}
+
+struct Plan {
+  Kernel kernel;
+  MatVecPlan mat_vec;  // for kMmaSm80 and kMmaSm90
+  GemmPlan gemm;       // for kWgmmaSm90
+};
+
+// For a problem that does not take slabs.
+inline Plan plan_for(const Linear& problem, const DeviceInfo& device) {
+  if (!has_mma(problem, device)) return {Kernel::kFma, {}, {}};
+  const MatVecPlan mat_vec = mat_vec_plan(problem, device);
+  const int64_t passes = ceil_div(problem.tokens, kPassTokens);
+  if (passes > 1 && has_gemm(problem, device)) {
+    const GemmPlan gemm = gemm_plan(problem, device);
+    if (gemm.nanoseconds / passes < mat_vec.nanoseconds()) return {Kernel::kWgmmaSm90, {}, gemm};
   }
-  return device.hopper_kernels && alignment == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80;
+  return {device.hopper_kernels && mma_alignment(problem) == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80, mat_vec, {}};
 }
 
 }  // namespace tilewright::ternary

@@ -4,15 +4,15 @@
 namespace tilewright::ternary {
 
 void run_on_gpu(const Linear& given, Gpu& gpu) {
-  const Kernel kernel = kernel_for(given, gpu.info);
+  const auto [kernel, mat_vec, gemm] = plan_for(given, gpu.info);
   Linear problem = given;
   if (kernel != Kernel::kFma && padded_copy_bytes(given)) problem.packed = padded_copy(given.packed, gpu);
 #if TILEWRIGHT_HOPPER
-  if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec_plan(problem, gpu.info), gpu);
-  if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm_plan(given, gpu.info), gpu);
+  if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec, gpu);
+  if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm, gpu);
 #endif
 #if !TILEWRIGHT_HIP
-  if (kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, mat_vec_plan(problem, gpu.info), gpu);
+  if (kernel == Kernel::kMmaSm80) return launch_mma_sm80(problem, mat_vec, gpu);
 #endif
   launch_fma(problem, gpu);
 }
