@@ -159,6 +159,9 @@ struct BackwardPlan : Plan {
   int64_t workspace_bytes() const {
     return 4 * (2 * statistics + query_sums + key_sums + query_tickets + key_tickets + 1);
   }
+
+  // Whether the copy engine adds the sums, in RowOrder. Otherwise warps add them from registers, in LaneOrder.
+  bool copies_sums() const { return kernel == Kernel::kHopper && dim <= 128; }
 };
 
 inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {

@@ -35,9 +35,8 @@ Partials make_partials(const Layout& layout, const Plan& plan, Gpu& gpu) {
 
 void launch_items(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
-  if (plan.kernel == Kernel::kHopper) {
-    return (plan.dim == 256 ? launch_backward_wide_sm90 : launch_backward_sm90)(problem, plan, workspace, gpu);
-  }
+  if (plan.copies_sums()) return launch_backward_sm90(problem, plan, workspace, gpu);
+  if (plan.kernel == Kernel::kHopper) return launch_backward_wide_sm90(problem, plan, workspace, gpu);
 #endif
   launch_backward(problem, plan, workspace, gpu);
 }

@@ -138,7 +138,7 @@ void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu
 void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
   const auto run = [&](const Conversion& job) {
     with_half_type(problem.layout.dtype, [&]<class T>() {
-      with_constant<false, true>(plan.kernel == Kernel::kHopper && plan.dim <= 128, [&]<bool kRowOrder>() {
+      with_constant<false, true>(plan.copies_sums(), [&]<bool kRowOrder>() {
         launch<convert<kElementOf<T>, kRowOrder>>(gpu, launch_shape(job.sums), problem.layout, job,
                                                   workspace.bounds_valid);
       });
