@@ -88,6 +88,24 @@ def test_any_strides(device, precision, k, n, name):
         dataclasses.replace(case, **{name: view}).check()
 
 
+@pytest.mark.parametrize("precision", ["bf16", "tf32", "fp32"])
+@pytest.mark.parametrize(("k", "n"), [(29, 27), (61, 58), (197, 140)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rows_of_every_alignment(device, precision, k, n, transposed):
+    """Each operand's rows start `start` elements into lines of NaN that are `extra` longer than a multiple of 8."""
+    case = Segments.random(device, precision, [259, 0, 1, 66], k, n)
+
+    def placed(tensor, start, extra):
+        *outer, width = tensor.shape
+        lines = tensor.new_full([*outer, width // 8 * 8 + 16 + extra], torch.nan)
+        return lines[..., start : start + width].copy_(tensor)
+
+    for place in [(0, 1), (0, 2), (0, 4), (1, 0), (1, 1), (2, 0), (4, 0)]:
+        other = placed(case.other.mT, *place).mT if transposed else placed(case.other, *place)
+        inputs, grad = placed(case.inputs, *place), placed(case.grad, *place)
+        dataclasses.replace(case, inputs=inputs, other=other, grad=grad).check()
+
+
 @every_precision
 @pytest.mark.parametrize(("k", "n"), [(64, 32), (328, 264)])
 @pytest.mark.parametrize("name", ["inputs", "other", "bias", "grad"])

@@ -43,6 +43,7 @@ def gemm():
             yield from segments(precision, 500, 648, 264, BOTH_PATHS, transposed=transposed)
         yield from segments(precision, 300, 37, 21)
         yield from segments(precision, 300, 36, 22)
+        yield from segments(precision, 300, 133, 138)
     yield from segments("fp16", 500, 648, 128)
     yield from segments("fp64", 700, 70, 40)
     # More tiles than multiprocessors, so that a block goes on to another.
