@@ -33,6 +33,10 @@ TW_DEVICE void load_shared(uint32_t address, uint32_t (&words)[4]) {
                : "r"(address));
 }
 
+TW_DEVICE void store_shared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
 TW_DEVICE void store_shared(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]),
                "r"(words[3])

@@ -20,7 +20,7 @@ class MmaMultiplier {
   static constexpr int kSharedBytes = mma_shared_bytes(kTile);
 
   static TW_DEVICE void multiply(const Product& tile) {
-    extern __shared__ uint4 shared[];
+    extern __shared__ __align__(128) uint4 shared[];
     const int warp = threadIdx.x / 32;
     const int warp_row = warp / (kTile / 32) * kWarpRows, warp_col = warp % (kTile / 32) * 32;
     const bool has_output = warp_row < tile.out.rows && warp_col < tile.out.cols;

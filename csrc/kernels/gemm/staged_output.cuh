@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/numeric.cuh"
+#include "device/register_hints.cuh"
 #include "kernels/gemm/gemm.h"
 
 namespace tilewright::gemm {
@@ -21,16 +22,31 @@ class StagedOutput {
   }
 
  private:
+  // For rows that take no vector stores. Neighbouring lanes write neighbouring elements, and so fill whole sectors.
+  template <class Out>
+  static TW_DEVICE void write_singly(const Product& tile, const Sum* staged) {
+    static_assert(kThreads % kTile == 0);
+    const int col = not_hoisted<int>(threadIdx.x % kTile);
+    if (col >= tile.out.cols) return;
+    const Sum bias = tile.bias.data ? static_cast<Sum>(element<T>(tile.bias, 0, col)) : Sum{};
+#pragma unroll 2
+    for (int row = threadIdx.x / kTile; row < tile.out.rows; row += kThreads / kTile) {
+      reinterpret_cast<Out*>(tile.out.data)[row * tile.out.row_stride + col] =
+          static_cast<Out>(staged[row * kStride + col] + bias);
+    }
+  }
+
   template <class Out>
   static TW_DEVICE void write_as(const Product& tile, const Sum* staged) {
-    const int col = threadIdx.x % (kTile / 4) * 4, valid = at_most(tile.out.cols - col, 4);
+    if (!tile.out.rows_aligned(4 * sizeof(Out))) return write_singly<Out>(tile, staged);
+    const int col = not_hoisted<int>(threadIdx.x % (kTile / 4) * 4), valid = at_most(tile.out.cols - col, 4);
     if (valid <= 0) return;
     Sum bias[4] = {};
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       if (tile.bias.data && index < valid) bias[index] = static_cast<Sum>(element<T>(tile.bias, 0, col + index));
     }
-    const bool whole = valid == 4 && tile.out.rows_aligned(4 * sizeof(Out));
+    const bool whole = valid == 4;
 #pragma unroll 2
     for (int row = threadIdx.x / (kTile / 4); row < tile.out.rows; row += kThreads / (kTile / 4)) {
       const auto sums = *reinterpret_cast<const Vector<Sum, 4>*>(staged + row * kStride + col);
