@@ -86,6 +86,18 @@ void widened_gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Ma
   }
 }
 
+// With AMX, torch's 16-bit product can read each row of `a` up to a multiple of 32 elements, and multiply the surplus
+// by zeros (oneDNN issue 5717). A NaN or an infinity behind the row then makes the whole row of `out` NaN.
+bool may_have_leaked_nan(const Matrix& a, const Matrix& out) {
+  if (a.cols % 32 == 0) return false;
+  const uint16_t infinity = out.dtype == DType::kBFloat16 ? 0x7f80 : 0x7c00;
+  const auto* bits = reinterpret_cast<const uint16_t*>(out.data);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    if ((bits[row * out.row_stride] & 0x7fff) > infinity) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 int thread_count() { return static_cast<int>(torch::stable::get_num_threads()); }
@@ -96,8 +108,12 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 
 void gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Matrix& out) {
   if (out.rows == 0 || out.cols == 0) return;
-  const bool widen = element_bytes(out.dtype) == 2 && a.cols > 0 && !has_fast_16_bit_gemm();
-  (widen ? widened_gemm : aten_gemm)(a, b, bias, out);
+  if (element_bytes(out.dtype) != 2 || a.cols == 0) return aten_gemm(a, b, bias, out);
+  if (has_fast_16_bit_gemm()) {
+    aten_gemm(a, b, bias, out);
+    if (!may_have_leaked_nan(a, out)) return;
+  }
+  widened_gemm(a, b, bias, out);
 }
 
 void sum_rows(const Matrix& values, const Matrix& out) {
