@@ -3,6 +3,10 @@
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <cmath>
+
+#include "device/element.h"
+
 namespace tilewright::cpu {
 namespace {
 
@@ -90,10 +94,9 @@ void widened_gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Ma
 // by zeros (oneDNN issue 5717). A NaN or an infinity behind the row then makes the whole row of `out` NaN.
 bool may_have_leaked_nan(const Matrix& a, const Matrix& out) {
   if (a.cols % 32 == 0) return false;
-  const uint16_t infinity = out.dtype == DType::kBFloat16 ? 0x7f80 : 0x7c00;
-  const auto* bits = reinterpret_cast<const uint16_t*>(out.data);
+  const auto load = out.dtype == DType::kBFloat16 ? load_element<Element::kBFloat16> : load_element<Element::kFloat16>;
   for (int64_t row = 0; row < out.rows; ++row) {
-    if ((bits[row * out.row_stride] & 0x7fff) > infinity) return true;
+    if (std::isnan(load(out.slice_rows(row, 1).data))) return true;
   }
   return false;
 }

@@ -79,6 +79,19 @@ def test_nan_stays_in_its_group(device, precision, k, n):
         assert torch.equal(tensor.isnan(), expected)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("k", "n"), [(33, 23), (48, 16), (168, 144), (797, 65)])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf])
+def test_a_special_value_stays_in_its_row(device, precision, k, n, special):
+    """With AMX, torch's own product spreads it to the row before."""
+    case = Segments.random(device, precision, [256, 32, 97], k, n)
+    case.inputs[5::7, 0] = case.grad[5::7, 0] = special
+    out, grad_inputs, *_ = case.run()
+    finite = torch.arange(385, device=device) % 7 != 5
+    for result in (out, grad_inputs):
+        assert torch.equal(result.isfinite(), finite[:, None].expand_as(result))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "tf32", "fp32"])
 @pytest.mark.parametrize(("k", "n"), [(64, 128), (520, 264)])
 def test_transposed_weights_are_not_copied(gpu, precision, k, n):
