@@ -87,6 +87,21 @@ struct Patch {
     return widen<kElement>(words[row][col / kPerWord] >> col % kPerWord * 8 * kBytes);
   }
 
+  // An exponent of all ones, and no other, carries into the sign's place. That bit then sets the mantissa's lowest.
+  template <Element kElement>
+  TW_DEVICE void turn_infinities_into_nan() {
+    constexpr uint32_t kLowestBits = kBytes == 4 ? 1 : 0x00010001;
+    constexpr uint32_t kExponents = kElement == Element::kFloat32   ? kInfinityBits
+                                    : kElement == Element::kFloat16 ? 0x7c007c00
+                                                                    : 0x7f807f80;
+    constexpr uint32_t kExponentSteps = kExponents & ~(kExponents << 1);
+#pragma unroll
+    for (int index = 0; index < kRows * kWords; ++index) {
+      uint32_t& word = words[index / kWords][index % kWords];
+      word |= ((word & kExponents) + kExponentSteps) >> (8 * kBytes - 1) & kLowestBits;
+    }
+  }
+
   // Between two uses of all the values. The compiler would otherwise keep each in a register of its own.
   TW_DEVICE void forget_widened() {
 #if defined(__CUDA_ARCH__)

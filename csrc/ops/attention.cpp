@@ -40,8 +40,8 @@ class AttentionCall : public Checks {
     bounds.packed ? check_cu_seqlens() : check_key_ranges();
   }
 
-  // Without a query, a key or a sequence there is nothing for a kernel to do.
-  bool trivial() const { return q_.tensor.numel() == 0 || k_.numel() == 0 || inputs_.layout.sequences == 0; }
+  // Without a query or a key there is nothing for a kernel to do.
+  bool trivial() const { return q_.tensor.numel() == 0 || k_.numel() == 0; }
 
   ScalarType lse_type() const {
     return q_.tensor.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
@@ -62,7 +62,7 @@ class AttentionCall : public Checks {
     shape(argument, lse_shape(), "of lse");
     dtype(argument, lse_type());
     device(argument, q_);
-    return const_cast<void*>(contiguous(argument.tensor).const_data_ptr());
+    return const_cast<void*>(kept_.emplace_back(as_contiguous(argument.tensor)).const_data_ptr());
   }
 
   // Layouts that the kernels cannot read are copied.
@@ -76,21 +76,29 @@ class AttentionCall : public Checks {
     const uint64_t bits =
         reinterpret_cast<uintptr_t>(view.data) | view.batch_stride | view.row_stride | view.head_stride;
     if (tensor.stride(last) == 1 && (tensor.is_cpu() || (bits % 16 == 0 && view.row_stride > 0))) return view;
-    Tensor copy = kept_.emplace_back(dense_like(tensor));
-    return heads(torch::stable::copy_(copy, tensor));
+    return heads(Tensor(kept_.emplace_back(dense_copy(tensor))));
   }
 
   attention::Inputs inputs(Executor& executor) {
-    const auto place = [&](const OptionalTensor& tensor) -> const int32_t* {
+    const auto place = [&](const char* name, const OptionalTensor& tensor) -> const int32_t* {
       if (!tensor) return nullptr;
-      const void* const data = contiguous(*tensor).const_data_ptr();
-      const bool elsewhere = executor.on_gpu() && tensor->is_cpu();
-      return static_cast<const int32_t*>(elsewhere ? executor.upload(data, tensor->numel() * sizeof(int32_t)) : data);
+      const bool lone = bounds_.packed && tensor->numel() == 1;
+      const Tensor& entries = kept_.emplace_back(lone ? torch::stable::pad(*tensor, {1, 0}) : as_contiguous(*tensor));
+      const void* data = entries.const_data_ptr();
+      if (executor.on_gpu() && entries.is_cpu()) {
+        data = executor.upload_argument(name, data, entries.numel() * sizeof(int32_t));
+      }
+      return static_cast<const int32_t*>(data);
     };
     attention::Layout& layout = inputs_.layout;
-    (bounds_.packed ? layout.query_starts : layout.key_starts) = place(bounds_.first);
-    (bounds_.packed ? layout.key_starts : layout.key_ends) = place(bounds_.second);
-    if (bounds_.packed) layout.key_ends = layout.key_starts + 1;
+    if (bounds_.packed) {
+      layout.query_starts = place("cu_seqlens_q", bounds_.first);
+      layout.key_starts = place("cu_seqlens_k", bounds_.second);
+      layout.key_ends = layout.key_starts + 1;
+    } else {
+      layout.key_starts = place("key_start", bounds_.first);
+      layout.key_ends = place("key_end", bounds_.second);
+    }
     inputs_.q = heads(q_.tensor);
     inputs_.k = heads(k_);
     inputs_.v = heads(v_);
@@ -98,10 +106,6 @@ class AttentionCall : public Checks {
   }
 
  private:
-  const Tensor& contiguous(const Tensor& tensor) {
-    return tensor.is_contiguous() ? tensor : kept_.emplace_back(torch::stable::contiguous(tensor));
-  }
-
   void check_tensors() {
     const Tensor& q = q_.tensor;
     const Argument k{"k", k_}, v{"v", v_};
@@ -160,8 +164,7 @@ class AttentionCall : public Checks {
     if (!argument.tensor.is_cpu()) device(argument, q_);
     const OptionalTensor readable = values_to_check(argument.tensor);
     if (!readable) return nullptr;
-    const auto* entries =
-        static_cast<const int32_t*>(kept_.emplace_back(torch::stable::contiguous(*readable)).const_data_ptr());
+    const auto* entries = static_cast<const int32_t*>(kept_.emplace_back(as_contiguous(*readable)).const_data_ptr());
     for (int index = 0; index < count; ++index) {
       if (entries[index] < 0 || entries[index] > rows) {
         fail(Label{argument.name, index}, " must be within 0..", rows, ", got ", entries[index]);
@@ -189,11 +192,13 @@ class AttentionCall : public Checks {
     rank({"cu_seqlens_q", *bounds_.first}, 1, "[B + 1]");
     const int64_t count = bounds_.first->size(0);
     if (count < 1 || count > kMaxTokens) fail("cu_seqlens_q must have from 1 to 2^29 entries, got ", count);
-    layout.sequences = count - 1;
+    // A lone entry must be 0 too. The kernels check it as the end of one sequence, which may hold no token.
+    layout.sequences = larger<int64_t>(count - 1, 1);
 
     const auto check_side = [&](const Argument& argument, const char* limit_name, int64_t limit, int rows) {
       if (limit < 0) fail(limit_name, " must not be negative, got ", limit);
       const int32_t* const entries = checked_entries(argument, count, "[B + 1]", rows);
+      if (entries && entries[0] != 0) fail(Label{argument.name, 0}, " must be 0, got ", entries[0]);
       for (int index = 1; entries && index < count; ++index) {
         const int length = entries[index] - entries[index - 1];
         if (length < 0) {
@@ -203,7 +208,7 @@ class AttentionCall : public Checks {
         if (length > limit)
           fail(limit_name, " must be at least the length of sequence ", index - 1, ", ", length, ", got ", limit);
       }
-      return at_most(limit, rows);
+      return count == 1 ? 0 : at_most(limit, rows);
     };
     layout.max_queries =
         check_side({"cu_seqlens_q", *bounds_.first}, "max_seqlen_q", bounds_.max_queries, layout.query_rows);

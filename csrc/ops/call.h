@@ -33,7 +33,7 @@ class Call : public Checks {
   Flat input(const Argument& argument, Flatten form = Flatten::kToMatrix) {
     use(argument, Access::kRead);
     const Flat flat = as_flat(argument.tensor, form);
-    return flat.in_place ? flat : as_flat(copies_.emplace_back(torch::stable::contiguous(argument.tensor)), form);
+    return flat.in_place ? flat : as_flat(copies_.emplace_back(as_contiguous(argument.tensor)), form);
   }
 
   // With each row contiguous, from a multiple of `bytes` unless its length forbids that. Other layouts are copied.
@@ -45,8 +45,7 @@ class Call : public Checks {
     const bool aligned = (reinterpret_cast<uintptr_t>(flat.plane.data) | flat.plane.row_stride) % bytes == 0;
     const bool in_order = flat.plane.col_stride == element_size && (flat.rows <= 1 || flat.plane.row_stride >= length);
     if (flat.in_place && in_order && (aligned || length % bytes)) return flat;
-    Tensor& copy = copies_.emplace_back(dense_like(tensor));
-    return as_flat(torch::stable::copy_(copy, tensor));
+    return as_flat(copies_.emplace_back(dense_copy(tensor)));
   }
 
   // A tensor of the caller's to write.
@@ -67,10 +66,11 @@ class Call : public Checks {
 
   Allocator allocator(ScalarType type) const { return Allocator::like(model_.tensor).of(type); }
 
-  template <class Problem>
-  void run(const Problem& problem) {
+  template <class... Problems>
+  void run(const Problems&... problems) {
     overlap_.verify(*this);
-    Executor(op, model_.tensor).run(problem);
+    Executor executor(op, model_.tensor);
+    (executor.run(problems), ...);
   }
 
  protected:

@@ -66,6 +66,18 @@ class Executor final : public Gpu {
     return destination;
   }
 
+  // For the values of an argument, which the caller may change between the replays of a graph.
+  void* upload_argument([[maybe_unused]] const char* name, const void* data, size_t bytes) {
+#if TILEWRIGHT_CUDA || TILEWRIGHT_HIP
+    if (is_capturing(*this)) {
+      throw std::runtime_error(std::string(op_) + ": " + name + " must be on cuda:" + std::to_string(index) +
+                               " while a CUDA graph is captured, got cpu, whose values every replay would keep. Move "
+                               "it to the GPU before the capture");
+    }
+#endif
+    return upload(data, bytes);
+  }
+
   void warn(const std::string& message) override { aoti_torch_warn(__func__, "tilewright", 0, message.c_str()); }
 
  private:

@@ -132,9 +132,54 @@ void fp8_amax_out(const Tensor& x, const Tensor& amax) {
 }
 
 Tensor fp8_amax(const Tensor& x) {
-  Tensor amax = torch::stable::new_zeros(x, {}, ScalarType::Float);
+  Tensor amax = zeroed(Allocator::like(x).of(ScalarType::Float).empty());
   fp8_amax_out(x, amax);
   return amax;
+}
+
+// The cast of Float8Linear's per-tensor recipes. The first pass finds the amax, and casts too if there is a guess at
+// the scale. The second casts with the right scale, or returns at once if the guess was good. An infinity becomes NaN.
+// Returns the data, its transpose, the columns' sums, scale_inv and the amax. What is not asked for is empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fp8_quantize(const Tensor& x, ScalarType dtype,
+                                                                const OptionalTensor& guess, int64_t margin,
+                                                                bool transposed, bool with_sums) {
+  Fp8Call call("_fp8_quantize", {"x", x});
+  fp8::Cast measure{{}, operands_of(call.input({"x", x})), nullptr, pinned_candidate};
+  measure.options.mode = Mode::kScale;
+  measure.options.input = call.element({"x", x});
+  measure.options.format = call.format("dtype", dtype);
+  measure.options.infinity_is_nan = true;
+
+  const Allocator bytes = call.allocator(dtype), floats = call.allocator(ScalarType::Float);
+  const int64_t rows = measure.operands.rows, cols = measure.operands.cols;
+  const Tensor out = bytes.shaped(x.sizes()), out_t = transposed ? bytes.empty(cols, rows) : bytes.empty(0);
+  const Tensor sums = Allocator::like(x).empty(with_sums ? cols : 0);
+  const Tensor amax = zeroed(floats.empty()), scale_inv = floats.empty(), choice = floats.empty(2);
+  float *const scale = choice.mutable_data_ptr<float>(), *const kept = scale + 1;
+
+  fp8::Cast cast = measure;
+  cast.operands.out = as_flat(out).plane;
+  if (transposed) cast.operands.out_t = as_flat(out_t).plane;
+  if (guess) measure = cast;
+  measure.operands.scale = call.scalar("guess", guess);
+  measure.operands.amax = amax.mutable_data_ptr<float>();
+  cast.operands.scale = scale;
+  if (guess) cast.options.noop = kept;
+  if (with_sums) {
+    fp8::Cast& summing = guess ? measure : cast;
+    summing.options.mode = Mode::kSums;
+    summing.column_sums = as_flat(sums).plane.data;
+  }
+
+  const fp8::ScaleChoice choose{measure.operands.amax,
+                                measure.operands.scale,
+                                measure.options.format,
+                                call.rule(dtype, margin, false),
+                                scale,
+                                scale_inv.mutable_data_ptr<float>(),
+                                kept};
+  call.run(measure, choose, cast);
+  return {out, out_t, sums, scale_inv, amax};
 }
 
 // The kernels move bits, so any type stands for all of its size.
@@ -233,6 +278,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
       "Tensor? noop, Tensor(b! -> *)[] outs, Tensor(c!)[] outs_t) -> ()");
   library.def("fp8_amax(Tensor x) -> Tensor");
   library.def("fp8_amax_out(Tensor x, Tensor(a!) amax) -> ()");
+  library.def(
+      "_fp8_quantize(Tensor x, ScalarType dtype, Tensor? guess, int margin, bool transposed, bool with_sums) -> "
+      "(Tensor, Tensor, Tensor, Tensor, Tensor)");
   library.def("transpose(Tensor x) -> Tensor");
   library.def("transpose_out(Tensor x, Tensor? noop, Tensor(a!) out) -> ()");
   library.def("_fp8_pin_candidate(int index) -> ()");
@@ -249,6 +297,7 @@ STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
   library.impl("fp8_multi_cast_transpose_out", TORCH_BOX(&fp8_multi_cast_transpose_out));
   library.impl("fp8_amax", TORCH_BOX(&fp8_amax));
   library.impl("fp8_amax_out", TORCH_BOX(&fp8_amax_out));
+  library.impl("_fp8_quantize", TORCH_BOX(&fp8_quantize));
   library.impl("transpose", TORCH_BOX(&transpose));
   library.impl("transpose_out", TORCH_BOX(&transpose_out));
   library.impl("_fp8_pin_candidate", TORCH_BOX(&fp8_pin_candidate));

@@ -37,7 +37,7 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
 Tensor readable_gradient(const Tensor& grad, int64_t weight_elements) {
   const bool strided = grad.stride(1) != 1 || grad.stride(0) == 0;
   const bool affordable = grad.numel() <= 2 * weight_elements + (1 << 19);
-  return grad.is_cuda() && strided && affordable ? torch::stable::contiguous(grad) : grad;
+  return grad.is_cuda() && strided && affordable ? as_contiguous(grad) : grad;
 }
 
 // The gradients of inputs (given `other`), of other (given `inputs`) and of the bias. One that is not asked

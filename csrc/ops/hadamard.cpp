@@ -51,8 +51,9 @@ class TransformCall : Call {
     problem_.inverse = inverse;
     if (signs) {
       const Plane plane = per_column({"signs", *signs});
+      const auto [plus, minus] = bits_of_ones(*signs);
       check_signs(*signs);
-      problem_.signs = {plane.data, plane.col_stride, static_cast<int>(signs->element_size())};
+      problem_.signs = {plane.data, plane.col_stride, static_cast<int>(signs->element_size()), plus, minus};
     }
     return *this;
   }
@@ -101,14 +102,47 @@ class TransformCall : Call {
     return input(argument).plane;
   }
 
-  void check_signs(const Tensor& signs) const {
-    const std::string type = dtype_text(signs);
-    if (type.starts_with("complex") || type.starts_with("q") || type.find("e8m0") != type.npos) {
-      fail("signs must have a real dtype that has a sign, got ", type);
+  // Of +1 and of -1.
+  std::pair<uint64_t, uint64_t> bits_of_ones(const Tensor& signs) const {
+    const int bits = 8 * signs.element_size();
+    const auto floating = [bits](uint64_t one) { return std::pair{one, one | uint64_t{1} << (bits - 1)}; };
+    switch (signs.scalar_type()) {
+      using enum ScalarType;
+      case Bool:
+      case Byte:
+      case UInt16:
+      case UInt32:
+      case UInt64:
+        return {1, 1};
+      case Char:
+      case Short:
+      case Int:
+      case Long:
+        return {1, ~uint64_t{0} >> (64 - bits)};
+      case Float8_e4m3fn:
+        return floating(0x38);
+      case Float8_e5m2:
+        return floating(0x3c);
+      case Float8_e4m3fnuz:
+      case Float8_e5m2fnuz:
+        return floating(0x40);
+      case Half:
+        return floating(0x3c00);
+      case BFloat16:
+        return floating(0x3f80);
+      case Float:
+        return floating(std::bit_cast<uint32_t>(1.f));
+      case Double:
+        return floating(std::bit_cast<uint64_t>(1.));
+      default:
+        fail("signs must have a real dtype that has a sign, got ", dtype_text(signs));
     }
+  }
+
+  void check_signs(const Tensor& signs) const {
     const OptionalTensor readable = values_to_check(signs);
     if (!readable) return;
-    const Tensor values = torch::stable::contiguous(torch::stable::to(*readable, ScalarType::Double));
+    const Tensor values = as_contiguous(torch::stable::to(*readable, ScalarType::Double));
     const std::span all(values.const_data_ptr<double>(), values.numel());
     const auto bad = std::ranges::find_if(all, [](double sign) { return std::abs(sign) != 1; });
     if (bad != all.end()) fail("signs[", bad - all.begin(), "] must be +1 or -1, got ", *bad);

@@ -27,6 +27,7 @@ Tensor moe_combine(const Tensor& rows, const Tensor& positions, const OptionalTe
   RoutingCall call("moe_combine", {"rows", rows}, "[R, H]");
   check_row_count(call, rows.size(0));
   call.check_slots({"positions", positions}, -1, "weights", weights);
+  call.check_entries({"positions", positions}, rows.size(0), "rows");
   return call.combine(with_plain_rows(rows), positions, weights);
 }
 

@@ -148,8 +148,7 @@ class Backward : public ExpertsCall {
     Gradients gradients;
     auto& [of_hidden, of_weights, of_gate_up, of_down, of_gate_up_bias, of_down_bias] = gradients;
     if (wanted.down_bias) of_down_bias = sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
-    const Tensor grad_first =
-        through_down_and_gate(with_plain_rows(torch::stable::contiguous(first)), wanted, of_down, of_weights);
+    const Tensor grad_first = through_down_and_gate(with_plain_rows(as_contiguous(first)), wanted, of_down, of_weights);
     if (wanted.gate_up_bias) of_gate_up_bias = sums_by_expert(grad_first);
     if (wanted.hidden) of_hidden = combine(product(grad_first, as_stack(gate_up)), routing_.positions);
     if (hidden) of_gate_up = outer(grad_first, with_plain_rows(*hidden), std::nullopt, plan_.gate_up_gradient, false);

@@ -15,8 +15,7 @@ inline Tensor with_plain_rows(const Tensor& tensor) {
   const bool aligned = matrix.rows_aligned(16) || matrix.cols * element_bytes(matrix.dtype) % 16;
   if (matrix.col_stride == 1 && matrix.row_stride >= matrix.cols && matrix.row_stride < 1 << 30 && aligned)
     return tensor;
-  Tensor copy = dense_like(tensor);
-  return torch::stable::copy_(copy, tensor);
+  return dense_copy(tensor);
 }
 
 inline moe::Indices as_indices(const Tensor& tensor) {
@@ -70,6 +69,19 @@ class RoutingCall : public Checks {
     shape(argument, indices.tensor.sizes(), "[T, k]");
   }
 
+  // Each entry must name one of `count` things, or none.
+  void check_entries(const Argument& indices, int64_t count, const char* things) const {
+    const OptionalTensor readable = values_to_check(indices.tensor);
+    if (!readable) return;
+    const moe::Indices slots = as_indices(*readable);
+    for (int slot = 0; slot < slots.slots(); ++slot) {
+      const int token = slot / slots.per_token, choice = slot % slots.per_token;
+      if (slots.below(count, token, choice) != moe::Indices::kBad) continue;
+      fail(indices, "[", token, ", ", choice, "] must name one of the ", count, " ", things, ", or be -1 or ", count,
+           " for none, got ", slots.entry(token, choice));
+    }
+  }
+
   Allocator integers() const { return allocator.of(ScalarType::Int); }
 
   Allocator accumulators() const {
@@ -81,6 +93,7 @@ class RoutingCall : public Checks {
   }
 
   Routing sort(const Tensor& top_k_index, int experts, const OptionalTensor& weights = std::nullopt) {
+    check_entries({"top_k_index", top_k_index}, experts, "experts");
     const Routing routing{integers().empty(experts + 1), integers().shaped(top_k_index.sizes()),
                           empty_sources(top_k_index.numel(), weights.has_value())};
     executor.run(moe::Sort{as_indices(top_k_index), experts, as_matrix(weights), integers_of(routing.ptr),

@@ -53,7 +53,7 @@ inline gemm::Offsets place_offsets(const Tensor& ptr, Executor& executor) {
   if (!executor.on_gpu() || !ptr.is_cpu()) return offsets;
   std::vector<int64_t> entries(offsets.groups + 1);
   for (int index = 0; index <= offsets.groups; ++index) entries[index] = offsets[index];
-  return {executor.upload(entries.data(), entries.size() * sizeof(int64_t)), 1, offsets.groups, true};
+  return {executor.upload_argument("ptr", entries.data(), entries.size() * sizeof(int64_t)), 1, offsets.groups, true};
 }
 
 }  // namespace tilewright::ops

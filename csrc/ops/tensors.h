@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "runtime/matrix.h"
+#include "runtime/out_of_memory.h"
 
 namespace tilewright::ops {
 
@@ -88,15 +89,25 @@ struct Allocator {
     }
     AtenTensorHandle handle = nullptr;
     if (aoti_torch_empty_strided(rank, sizes.data(), strides.data(), dtype, device_type, device_index, &handle)) {
-      // The stable ABI drops torch's exception. Batch-size finders look for the words "CUDA out of memory."
+      // Some batch-size finders look for the words "CUDA out of memory."
       const std::string device = device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU";
-      throw std::runtime_error(device + " out of memory. tilewright could not allocate " + std::to_string(elements) +
-                               " elements of " + std::to_string(aoti_torch_dtype_element_size(dtype)) + " bytes");
+      throw_out_of_memory(device + " out of memory. tilewright could not allocate " + std::to_string(elements) +
+                          " elements of " + std::to_string(aoti_torch_dtype_element_size(dtype)) + " bytes");
     }
     return Tensor(handle);
   }
 };
 
 inline Tensor dense_like(const Tensor& tensor) { return Allocator::like(tensor).shaped(tensor.sizes()); }
+
+// Copies and zeros are made here too, since the stable ABI's own functions do not tell why they failed.
+inline Tensor dense_copy(const Tensor& tensor) {
+  Tensor copy = dense_like(tensor);
+  return torch::stable::copy_(copy, tensor);
+}
+
+inline Tensor as_contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : dense_copy(tensor); }
+
+inline Tensor zeroed(Tensor tensor) { return torch::stable::zero_(tensor); }
 
 }  // namespace tilewright::ops

@@ -106,7 +106,7 @@ Tensor pq2_embedding(const Tensor& ids, const Tensor& packed, std::optional<Scal
   const Packed weights = call.packed(packed);
   call.indices({"ids", ids});
   call.device({"ids", ids}, {"packed", packed});
-  const Tensor in_order = torch::stable::contiguous(ids);
+  const Tensor in_order = as_contiguous(ids);
   if (const OptionalTensor readable = values_to_check(in_order)) {
     const ternary::RowIds values = as_ids(*readable);
     for (int64_t index = 0, count = ids.numel(); index < count; ++index) {

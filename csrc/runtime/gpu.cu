@@ -76,6 +76,12 @@ DeviceInfo activate_device(int index) {
   return info;
 }
 
+bool is_capturing(const Gpu& gpu) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check_cuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(gpu.stream), &status), "examining the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel, void** arguments) {
 #if TILEWRIGHT_HIP
   const auto stream = static_cast<cudaStream_t>(gpu.stream);

@@ -36,4 +36,7 @@ class Gpu {
 // Makes the device current for this thread and describes it.
 DeviceInfo activate_device(int index);
 
+// Whether the stream's work goes into a CUDA graph.
+bool is_capturing(const Gpu& gpu);
+
 }  // namespace tilewright

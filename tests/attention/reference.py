@@ -22,8 +22,8 @@ def int32(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def cumulative(lengths, first=0):
-    return list(accumulate(lengths, initial=first))
+def cumulative(lengths):
+    return list(accumulate(lengths, initial=0))
 
 
 @dataclass

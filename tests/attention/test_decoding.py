@@ -47,7 +47,7 @@ def test_seeded_sweep(gpu, seed):
         }
         lengths = [rng.choice([0, rng.randint(1, 40), rng.randint(1, longest), longest]) for _ in range(count)]
         if rng.random() < 0.5:
-            cu_q = cumulative([rng.choice([0, 1, 1, 9, 32]) for _ in lengths], rng.choice([0, 3]))
+            cu_q = cumulative([rng.choice([0, 1, 1, 9, 32]) for _ in lengths])
             problem = Problem.packed(gpu, cu_q, cumulative(lengths), spare=2, **options)
         else:
             starts = [rng.randint(0, length) for length in lengths]

@@ -159,7 +159,7 @@ def test_empty_tensors(device, batch, queries, keys, heads):
     assert not any(result.any() for result in (out, *grads))
 
 
-@pytest.mark.parametrize("cu_seqlens", [[0], [3], [2, 2, 2]])
+@pytest.mark.parametrize("cu_seqlens", [[0], [0, 0, 0]])
 def test_no_token_in_any_sequence(device, cu_seqlens):
     out, lse, *grads = poisoned_run(Problem.packed(device, cu_seqlens, spare=4))
     assert (lse == -torch.inf).all() and not any(result.any() for result in (out, *grads))

@@ -1,12 +1,13 @@
 """Bad arguments."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 
 import tilewright as tw
-from tests.helpers.promises import poisoned_allocations
+from tests.helpers.promises import assert_refuses_capture, poisoned_allocations
 
 from .reference import Problem, int32
 
@@ -80,6 +81,9 @@ BAD_BOUNDS = [
     (([0, 200, 100, 300], GOOD, 300, 300), "cu_seqlens_q[2] must be at least the entry before it, 200, got 100"),
     ((GOOD, [0, 100, 200, 301], 300, 300), "cu_seqlens_k[3] must be within 0..300, got 301"),
     (([-(2**31), 2**31 - 1, 200, 300], GOOD, 300, 300), "cu_seqlens_q[0] must be within 0..300, got -2147483648"),
+    ((GOOD[1:], GOOD[1:], 300, 300), "cu_seqlens_q[0] must be 0, got 100"),
+    ((GOOD, [1, 100, 200, 300], 300, 300), "cu_seqlens_k[0] must be 0, got 1"),
+    (([300], [300], 300, 300), "cu_seqlens_q[0] must be 0, got 300"),
     ((GOOD, GOOD, 99, 100), "max_seqlen_q must be at least the length of sequence 0, 100, got 99"),
     ((GOOD, [0, 10, 20, 300], 100, 0), "max_seqlen_k must be at least the length of sequence 0, 10, got 0"),
     ({"key_start": [0, -1]}, "key_start[1] must be within 0..300, got -1"),
@@ -112,6 +116,36 @@ def test_bad_bounds_on_a_gpu_give_nan(gpu, bounds):
     assert all(result.isnan().all() for result in problem.run())
     with poisoned_allocations():
         assert all(result.isnan().all() for result in problem.run())
+
+
+@pytest.mark.parametrize("name", ["key_start", "key_end", "cu_seqlens_q"])
+def test_bounds_on_the_cpu_cannot_be_captured(gpu, name):
+    q, bounds = zeros(1, 5, 2, 8).to(gpu), int32([0, 5], "cpu")
+    if name == "cu_seqlens_q":
+        run = partial(tw.attention_varlen, q[0], q[0], q[0], bounds, bounds.to(gpu), 5, 5)
+    else:
+        run = partial(tw.attention, q, q, q, **{name: bounds[1:]})
+    assert_refuses_capture(run, name)
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_with_lse", "attention_varlen", "attention_varlen_with_lse"])
+def test_dropout_p_in_the_place_of_softmax_scale(name):
+    q, bounds = torch.randn(1, 5, 2, 8), int32([0, 5], "cpu")
+    first = (q[0], q[0], q[0], bounds, bounds, 5, 5) if "varlen" in name else (q, q, q)
+    run = partial(getattr(tw, name), *first)
+    for args, keywords in [
+        ((0.0,), {"causal": True}),
+        ((0,), {}),
+        ((0.1,), {"causal": True}),
+        ((0.0, None, True), {}),
+        ((0.2, 0.125), {}),
+        ((0.2,), {"softmax_scale": 0.125}),
+    ]:
+        with pytest.raises(ValueError, match=f"{name}: argument {len(first) + 1} is softmax_scale, .*dropout_p"):
+            run(*args, **keywords)
+    torch.testing.assert_close(run(0.125, causal=True), run(softmax_scale=0.125, causal=True))
+    torch.testing.assert_close(run(0.1, True), run(softmax_scale=0.1, causal=True))
+    assert run(softmax_scale=0.0)[0].isfinite().all()
 
 
 def test_float32_on_a_gpu(gpu):

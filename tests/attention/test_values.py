@@ -77,9 +77,7 @@ def random_problem(rng, device):
 
     count, kind = rng.randint(1, 3), rng.choice(["plain", "ranges", "packed"])
     if kind == "packed":
-        cu_q, cu_k = (
-            cumulative([length() * (rng.random() < 0.85) for _ in range(count)], rng.choice([0, 0, 5])) for _ in "qk"
-        )
+        cu_q, cu_k = (cumulative([length() * (rng.random() < 0.85) for _ in range(count)]) for _ in "qk")
         problem = Problem.packed(device, cu_q, rng.choice([cu_q, cu_k]), spare=rng.choice([1, 1, 70]), **options)
     else:
         queries = length()

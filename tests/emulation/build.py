@@ -33,7 +33,7 @@ def build():
         sources = [HERE / "threads.cpp", *filter(is_portable, sorted(CSRC.glob("kernels/*/*.cu")))]
         kernels = {f"{chip}/{source.parent.name}/{source.name}.o": source for source in sources}
         edges += [edge(name, "compile", [source], compiler=device + macros) for name, source in kernels.items()]
-        libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-Wl,-zdefs"]
+        libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-ldl", "-Wl,-zdefs"]
         edges.append(edge(f"{chip}.so", "link", [*operators, *kernels], linker=[*cxx, "-shared"], libraries=libraries))
 
     FOLDER.mkdir(parents=True, exist_ok=True)

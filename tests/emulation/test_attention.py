@@ -37,7 +37,7 @@ def test_items_that_take_a_whole_group(emulated):
 
 
 def test_packed_sequences(emulated):
-    check(emulated, Problem.packed("cpu", [1, 70, 70, 107], [0, 33, 40, 130], spare=3, heads=(1, 1), causal=True))
+    check(emulated, Problem.packed("cpu", [0, 70, 70, 107], [0, 33, 40, 130], spare=3, heads=(1, 1), causal=True))
 
 
 @pytest.mark.parametrize(("queries", "heads", "dim"), [(1, (4, 1), 128), (14, (5, 1), 16), (2, (1, 1), 136)], ids=str)

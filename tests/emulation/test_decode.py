@@ -27,6 +27,8 @@ def test_transforms_in_every_kernel(emulated, rows, width, block, dtype):
     results = every_operator(emulated, x, other, weight, signs, block)
     assert_meets_error_rule(results, x, other, weight, signs, block)
     assert_same_bits(results[3:4], [emulated.hadamard(results[2], block, signs)])
+    for sign_type in (torch.int64, torch.float64, torch.float8_e4m3fn):
+        assert_same_bits(results[3:4], [emulated.hadamard(results[2], block, signs.to(sign_type))])
     for first in (x[:1], layouts(x[:1])["offset"]):
         alone = every_operator(emulated, first, other[:1], weight.float(), signs.char(), block)
         assert_same_bits(alone, [result[:1] for result in results])

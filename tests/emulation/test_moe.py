@@ -18,7 +18,7 @@ def test_dispatch(emulated, tokens, experts):
 
 def test_the_gradients_of_combine(emulated):
     grad, weights, rows = (torch.randn(shape, dtype=torch.float64) for shape in [(9, 70), (9, 3), (25, 70)])
-    arguments = (grad, torch.randperm(27).view(9, 3), weights, rows, 25, True)
+    arguments = (grad, torch.randperm(27).view(9, 3) - 1, weights, rows, 25, True)
     torch.testing.assert_close(emulated._moe_combine_backward(*arguments), CPU._moe_combine_backward(*arguments))
 
 

@@ -135,7 +135,10 @@ def test_streams_and_graphs(gpu, precision, k, n, ptr_device, monkeypatch):
     case = Segments.random(gpu, precision, SIZES, k, n)
     case.ptr = case.ptr.to(ptr_device)
     promises.assert_follows_current_stream(both_operators(case), changer(case))
-    promises.assert_replays_in_graph(both_operators(case), changer(case))
+    if ptr_device == "cpu":
+        promises.assert_refuses_capture(both_operators(case), "ptr")
+    else:
+        promises.assert_replays_in_graph(both_operators(case), changer(case))
     promises.assert_never_waits(both_operators(case))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.fp8.reference import FORMATS
 from tests.hadamard import reference
 from tests.hadamard.reference import DTYPES, assert_meets_error_rule, every_dtype, every_operator, operands
 from tests.helpers.accuracy import assert_error_rule, outputs_and_gradients
@@ -64,11 +65,38 @@ def test_the_scale_comes_before_the_butterflies(device):
     assert tw.hadamard(x).tolist() == [2.0**123, 0] * 512
 
 
-def test_signs_and_weights_of_any_dtype(device):
-    x, other, weight, signs = operands([5, 2048], torch.bfloat16, device)
+SIGN_TYPES = [torch.int8, torch.int16, torch.int32, torch.int64, *DTYPES, torch.float64, *FORMATS]
+# For the kernels of few, of long and of narrow rows.
+each_kernel = pytest.mark.parametrize(("rows", "width"), [(5, 2048), (700, 2048), (1400, 512)])
+
+
+@each_kernel
+@pytest.mark.parametrize("sign_type", [*SIGN_TYPES, torch.uint8, torch.bool], ids=str)
+def test_a_bad_sign_gives_nan_on_a_gpu(gpu, monkeypatch, rows, width, sign_type):
+    monkeypatch.delenv("TILEWRIGHT_CHECK", raising=False)
+    x, other, weight, _ = operands([rows, width], torch.bfloat16, gpu)
+    in_second_block = (torch.arange(width, device=gpu) // 128 == 1).expand(rows, -1)
+    nearly_one = [1 + 2**-40] if sign_type == torch.float64 else [1 + 2**32] if sign_type == torch.int64 else []
+    for place, value in enumerate([0, *([] if sign_type == torch.bool else [2, -2]), *nearly_one], start=133):
+        values = torch.ones(width, dtype=torch.float64)
+        values[place] = value
+        signs = (values if sign_type.is_floating_point else values.long()).to(sign_type).to(gpu)
+        for view in (signs, signs.view(torch.uint8).view(width, -1).repeat(1, 2).view(sign_type)[:, 0]):
+            for result in [
+                tw.hadamard(x, 128, view),
+                tw.rms_norm_hadamard(x, weight, block=128, signs=view),
+                tw.add_rms_norm_hadamard(x, other, weight, block=128, signs=view)[0],
+                tw.swiglu_hadamard(x, other, 128, view),
+            ]:
+                assert torch.equal(result.isnan(), in_second_block)
+            assert tw.hadamard(x, 128, view, inverse=True)[:, place].isnan().all()
+
+
+@each_kernel
+def test_signs_and_weights_of_any_dtype(device, rows, width):
+    x, other, weight, signs = operands([5 if device.type == "cpu" else rows, width], torch.bfloat16, device)
     expected = every_operator(tw, x, other, weight, signs, 512)
-    floats = [*DTYPES, torch.float64, torch.float8_e4m3fn]
-    for sign_type in [torch.int8, torch.int16, torch.int32, torch.int64, *floats]:
+    for sign_type in SIGN_TYPES:
         for view in (signs.to(sign_type), signs.repeat_interleave(2).to(sign_type)[::2]):
             assert_same_bits(every_operator(tw, x, other, weight, view, 512), expected)
     for weight_type in DTYPES:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import warnings
 
+import pytest
 import torch
 
 
@@ -108,6 +109,18 @@ def assert_replays_in_graph(run, change_inputs):
         expected = run()
         graph.replay()
         assert_same_bits(captured, expected)
+
+
+def assert_refuses_capture(run, argument):
+    """A graph would keep the values that an argument on the CPU has now."""
+    run()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")  # torch warns of an empty graph
+        with pytest.raises(
+            RuntimeError, match=f"{argument} must be on cuda:0 while a CUDA graph is captured.* Move it"
+        ):
+            run()
+    run()
 
 
 def launches(run):

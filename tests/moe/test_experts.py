@@ -49,7 +49,7 @@ def test_random_layers(device, seed):
         rng.choice(DTYPES[:1] * 3 + DTYPES),
         *(rng.randint(20, 90 * scale), experts, rng.randint(1, 5), width, inner),
         bias=rng.random() < 0.5,
-        ids=rng.choice([None, (-2, experts + 2), (experts - 1, experts)]),
+        ids=rng.choice([None, (-1, experts + 1), (experts - 1, experts)]),
         activation=rng.choice(list(ACTIVATIONS)),
     )
     layer.index = layer.index.to(rng.choice([torch.int32, torch.int64]))
@@ -65,18 +65,18 @@ def test_empty_sizes(device, dtype, empty):
 
 def test_no_experts(device):
     with poisoned_allocations():
-        results = Layer.random(device, torch.bfloat16, 5, 0, 2, 16, 8, bias=True, ids=(0, 3)).run()
+        results = Layer.random(device, torch.bfloat16, 5, 0, 2, 16, 8, bias=True, ids=(-1, 1)).run()
     assert results[0].shape == (5, 16)
     assert not any(result.any() for result in results)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("bad_id", [-1, 4, 2**32 + 1, -(2**63)])
-def test_other_ids_add_nothing_whatever_their_weight(device, dtype, bad_id):
+@pytest.mark.parametrize("no_expert", [-1, 4])
+def test_the_ids_of_no_expert_add_nothing_whatever_their_weight(device, dtype, no_expert):
     layer = Layer.random(device, dtype, 70, 4, 3, 64, 32, bias=True)
     bad = torch.rand(layer.index.shape, device=device) < 0.4
     bad[0] = True
-    layer.index[bad] = bad_id
+    layer.index[bad] = no_expert
     layer.check()
     expected = layer.run()
     layer.operands[0][0], layer.operands[1][bad] = torch.nan, torch.nan

@@ -57,12 +57,16 @@ def test_gradcheck(device, wanted):
     assert torch.autograd.gradcheck(lambda *args: layer.operator(*args)[0], leaves)
 
 
-def test_no_second_derivative(device):
-    layer = Layer.random(device, torch.float32, 4, 2, 2, 3, 2)
-    hidden = layer.operands[0].requires_grad_()
-    (grad,) = torch.autograd.grad(layer.operator(*layer.operands)[0].square().sum(), hidden, create_graph=True)
+@pytest.mark.parametrize("leaf", [0, 1, 2, 3, 4], ids=["hidden", "weights", "gate_up", "down", "gate_up_bias"])
+def test_no_second_derivative(device, leaf):
+    """Of a linear loss, with everything else frozen: no gradient then leads back to the leaf."""
+    layer = Layer.random(device, torch.float32, 4, 2, 2, 3, 2, bias=True)
+
+    def loss(value):
+        return layer.operator(*layer.operands[:leaf], value, *layer.operands[leaf + 1 :])[0].sum()
+
     with pytest.raises(RuntimeError, match="moe_experts has no second derivative"):
-        grad.sum().backward()
+        torch.autograd.functional.hessian(loss, layer.operands[leaf])
 
 
 def test_keeps_only_its_arguments_and_the_first_product(device):
@@ -81,7 +85,7 @@ def test_opcheck(device):
     torch.library.opcheck(ops.moe_experts, (hidden, layer.index, weights, *parameters, "gelu", 2.0))
     torch.library.opcheck(ops.moe_experts, (hidden, layer.index, weights.detach(), *parameters[:2]))
     torch.library.opcheck(ops.moe_dispatch, (hidden, layer.index, 3))
-    positions = torch.tensor([[0, 4], [2, -1], [9, 1], [3, -1], [7, 7]], device=device)
+    positions = torch.tensor([[0, 4], [2, -1], [5, 1], [3, -1], [5, 5]], device=device)
     torch.library.opcheck(ops.moe_combine, (hidden, positions, weights))
     torch.library.opcheck(ops.moe_combine, (hidden, positions))
     fp8 = tuple(vars(Fp8Segments.random(device, [2, 3], 16, 8)).values())

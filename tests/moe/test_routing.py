@@ -6,7 +6,8 @@ import torch
 from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 from tests.moe.reference import stable_sort
-from tilewright import moe_combine, moe_dispatch
+from tilewright import moe_combine, moe_dispatch, moe_experts
+from tilewright.nn import Experts
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,7 @@ from tilewright import moe_combine, moe_dispatch
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_dispatch_is_a_stable_sort(device, tokens, k, experts, index_dtype):
     hidden = torch.randn(tokens, 12, device=device)
-    index = torch.randint(-1, experts + 2, (k, tokens), device=device, dtype=index_dtype).T
+    index = torch.randint(-1, experts + 1, (k, tokens), device=device, dtype=index_dtype).T
     with poisoned_allocations():
         results = moe_dispatch(hidden, index, experts)
     expected = stable_sort(hidden, index, experts)
@@ -46,7 +47,7 @@ def test_values_and_gradients(device, dtype, width):
 
 @pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True), (True,)])
 def test_first_and_second_derivatives(device, wanted):
-    index = torch.tensor([[1, 0], [7, 1], [1, 1]], device=device)
+    index = torch.tensor([[1, 0], [2, 1], [1, 1]], device=device)
     operands = [torch.randn(3, 2, device=device, dtype=torch.float64, requires_grad=flag) for flag in wanted]
 
     def there_and_back(hidden, *weights):
@@ -63,12 +64,32 @@ def test_combine_adds_in_float32_in_slot_order(device):
     assert moe_combine(rows, positions).flatten().tolist() == [1, 0, 1]
 
 
-def test_positions_out_of_range_add_nothing(device):
+def test_the_positions_of_no_row_add_nothing(device):
     rows = torch.tensor([[3.0], [torch.nan]], device=device, requires_grad=True)
     weights = torch.tensor([[2, torch.nan, torch.inf, torch.nan]], device=device, requires_grad=True)
-    out = moe_combine(rows, torch.tensor([[0, 2, -1, 2**32]], device=device), weights)
+    out = moe_combine(rows, torch.tensor([[0, 2, -1, 2]], device=device), weights)
     out.backward()
     assert (out.item(), rows.grad.tolist(), weights.grad.tolist()) == (6, [[2], [0]], [[3, 0, 0, 0]])
+
+
+@pytest.mark.parametrize("bad", [5, 7, -2, 2**32 + 1, -(2**63)])
+@pytest.mark.parametrize("way", ["layer", "moe_experts", "moe_dispatch", "moe_combine"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_any_other_index_is_a_mistake(device, monkeypatch, way, bad, dtype):
+    layer, hidden = Experts(4, 64, 64, device=device, dtype=dtype), torch.randn(4, 64, device=device, dtype=dtype)
+    index, weights = torch.tensor([[0, -1], [1, 4], [2, bad], [3, 4]], device=device), torch.ones_like(hidden[:, :2])
+    run = {
+        "layer": lambda: layer(hidden, index, weights),
+        "moe_experts": lambda: moe_experts(hidden, index, weights, layer.gate_up_proj, layer.down_proj),
+        "moe_dispatch": lambda: moe_combine(*moe_dispatch(hidden, index, 4)[::2]),
+        "moe_combine": lambda: moe_combine(hidden, index),
+    }[way]
+    if device.type == "cuda":
+        monkeypatch.delenv("TILEWRIGHT_CHECK", raising=False)
+        assert run().isnan().sum(1).tolist() == [0, 0, 64, 0]
+        monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
+    with pytest.raises(RuntimeError, match=rf"\[2, 1\] must name one of the 4 \w+, or be -1 or 4 for none, got {bad}$"):
+        run()
 
 
 def test_a_row_named_twice_has_no_gradient(device, monkeypatch):

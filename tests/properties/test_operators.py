@@ -23,4 +23,4 @@ def test_every_operator_has_cases():
         for name in tilewright.__all__
         if getattr(getattr(tilewright, name), "__module__", "").startswith("tilewright.ops.")
     }
-    assert set(catalogue.BUILDERS) == public
+    assert {name for name in catalogue.BUILDERS if not name.startswith("_")} == public

@@ -88,6 +88,8 @@ def fp8():
     for matrix in MATRICES:
         for operator in casts:
             yield from stops(operator, source=BF16, amax=True, passed=False, **matrix)
+        for guess, sums in [(None, True), (0.13, False), (1.04, True)]:
+            yield from stops("_fp8_quantize", source=BF16, guess=guess, sums=sums, transposed=True, **matrix)
         for dtype in [torch.uint8, BF16, FP32]:
             yield from stops("transpose", dtype=dtype, passed=False, **matrix)
         for block in [(1, 128), (128, 128), (1, -1)]:

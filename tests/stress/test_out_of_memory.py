@@ -21,6 +21,7 @@ TOO_LARGE = {
     "fp8": lambda ones: tw.fp8_cast_transpose(ones(HUGE, HUGE), ones(1, dtype=torch.float32)),
     "mxfp8": lambda ones: tw.mxfp8_quantize_both(ones(HUGE, HUGE)),
     "hadamard": lambda ones: tw.swiglu_hadamard(ones(HUGE, HUGE), ones(HUGE, HUGE)),
+    "fp8, a copy of the input": lambda ones: tw.fp8_amax(ones(4, 1, 1).clone().expand(4, HUGE, HUGE)),
     "ternary": lambda ones: tw.pq2_quantize(ones(2**28, HUGE)),
     "attention": lambda ones: tw.attention(ones(1, HUGE, 2**18, 64), *[ones(1, 1, 1, 64)] * 2),
 }
@@ -45,10 +46,22 @@ def test_a_result_that_no_memory_holds(device, name):
 
     cases = [repeatable(case) for case in names_of(name.partition(",")[0], 1)]
     expected = [results_of(case, device) for case in cases]
-    with pytest.raises(RuntimeError, match=f"^{device.type.upper()} out of memory. "):
+    with pytest.raises(torch.OutOfMemoryError, match=f"^{device.type.upper()} out of memory. "):
         TOO_LARGE[name](ones)
     for case, results in zip(cases, expected, strict=True):
         assert_same_bits(results_of(case, device), results)
+
+
+@pytest.mark.parametrize("way", ["torch.ops", "backward", "compiled"])
+def test_every_way_in_raises_the_same_error(device, way):
+    huge = torch.ones(1, 1, device=device, requires_grad=True).expand(HUGE, HUGE)
+    run = {
+        "torch.ops": lambda: torch.ops.tilewright.transpose(huge),
+        "backward": lambda: tw.moe_combine(huge, torch.zeros(1, 1, dtype=torch.int32, device=device)).sum().backward(),
+        "compiled": lambda: torch.compile(tw.transpose, backend="aot_eager", fullgraph=True)(huge.detach()),
+    }[way]
+    with pytest.raises(torch.OutOfMemoryError, match="tilewright could not allocate"):
+        run()
 
 
 @pytest.fixture
@@ -75,7 +88,7 @@ def test_memory_that_ends_at_each_allocation_in_turn(gpu, limit_memory, operator
         limit_memory(limit)
         try:
             results = case.call(*args)
-        except RuntimeError as error:
+        except torch.OutOfMemoryError as error:
             return str(error)
         finally:
             limit_memory(2**50)

@@ -83,6 +83,7 @@ struct Layout {
     const auto fits = [](Span span, int rows, int longest) {
       return span.begin >= 0 && span.begin <= span.end && span.end <= rows && span.end - span.begin <= longest;
     };
+    if (packed() && index == 0 && (query_starts[0] != 0 || key_starts[0] != 0)) return false;
     return fits(query_span(index), query_rows, max_queries) && fits(key_span(index), key_rows, max_keys);
   }
 

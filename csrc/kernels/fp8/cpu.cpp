@@ -57,6 +57,9 @@ class TileBuffer {
       float* values = values_[row];
       for_each_element<kBytes>(tile_.in(operands_.x), row,
                                [=](int64_t col, uint32_t bits) { values[col] = widen<kInput>(bits); });
+      if (options_.infinity_is_nan) {
+        for (int col = 0, cols = tile_.cols; col < cols; ++col) values[col] += 0 * values[col];
+      }
       if (options_.mode != Mode::kActivationSums) continue;
       with_activation(options_.activation, [&]<Activation kActivation>() {
         for_each_element<kBytes>(tile_.in(options_.activation_input), row, [=](int64_t col, uint32_t bits) {
@@ -213,6 +216,8 @@ void run_on_cpu(const ScalesFromAmax& problem) {
     for (int64_t index = begin; index < end; ++index) problem.compute(index);
   });
 }
+
+void run_on_cpu(const ScaleChoice& problem) { problem.compute(); }
 
 void run_on_cpu(const ScaleUpdate& problem) {
   for (const ScalingState& state : problem.states) {

@@ -53,6 +53,34 @@ struct ScalesFromAmax {
   }
 };
 
+// Keeps the scale that a cast has guessed if it suits the amax that the cast has found, and else takes the amax's own.
+struct ScaleChoice {
+  const float* amax;
+  const float* guess;  // or null. 1, the scale of no amax at all, is no guess either.
+  Fp8 format;
+  ScaleRule rule;
+  float* scale;
+  float* scale_inv;
+  float* kept;  // 1 or 0: the `noop` of the cast that would redo the work
+
+  TW_HOST_DEVICE bool suits(float guessed) const {
+    // Saturating by so little costs no more than rounding does.
+    constexpr float kOvershoot = 1 + 1 / 32.f;
+    // 3 of E4M3's 15 bits of range may go unused, or 6 of E5M2's 30.
+    const float waste = layout_of(format).mantissa_bits == 3 ? 8 : 64, scaled = *amax * guessed;
+    return guessed != 1 && scaled >= rule.target / waste &&
+           scaled <= larger(rule.target, largest_value(format)) * kOvershoot;
+  }
+
+  TW_HOST_DEVICE void compute() const {
+    const bool keeps = guess && suits(*guess);
+    const float chosen = keeps ? *guess : rule(*amax);
+    *scale = chosen;
+    *scale_inv = 1 / chosen;
+    *kept = keeps;
+  }
+};
+
 struct StridedFloats {
   float* data;
   int64_t stride;
@@ -88,12 +116,14 @@ void run_on_cpu(const Cast& problem);
 void run_on_cpu(const CastBatch& problem);
 void run_on_cpu(const Dequantize& problem);
 void run_on_cpu(const ScalesFromAmax& problem);
+void run_on_cpu(const ScaleChoice& problem);
 void run_on_cpu(const ScaleUpdate& problem);
 
 void run_on_gpu(const Cast& problem, Gpu& gpu);
 void run_on_gpu(const CastBatch& problem, Gpu& gpu);
 void run_on_gpu(const Dequantize& problem, Gpu& gpu);
 void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu);
+void run_on_gpu(const ScaleChoice& problem, Gpu& gpu);
 void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu);
 
 }  // namespace tilewright::fp8

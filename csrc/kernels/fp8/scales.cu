@@ -15,6 +15,12 @@ __global__ void __launch_bounds__(kThreads) scales_kernel(const ScalesFromAmax p
   if (index < problem.count) problem.compute(index);
 }
 
+__global__ void __launch_bounds__(kThreads) choice_kernel(const ScaleChoice problem) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (threadIdx.x == 0) problem.compute();
+}
+
 // As many states as fit in a kernel's arguments: 32 KB, or 4 KB on AMD.
 struct UpdateJob {
   static constexpr int kCapacity = TILEWRIGHT_HIP ? 48 : 400;
@@ -53,6 +59,10 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const __grid_constant_
 void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu) {
   if (problem.count == 0) return;
   launch<scales_kernel>(gpu, early_launch(ceil_div(problem.count, kThreads), kThreads), problem);
+}
+
+void run_on_gpu(const ScaleChoice& problem, Gpu& gpu) {
+  launch<choice_kernel>(gpu, early_launch(1, kThreads), problem);
 }
 
 void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {

@@ -58,6 +58,7 @@ struct Options {
   Mode mode;
   Element input;
   Fp8 format;
+  bool infinity_is_nan;  // for Mode::kScale and kSums, where it would otherwise saturate and count as the amax
   const float* noop;
 
   Activation activation;

@@ -26,7 +26,7 @@ class TileWorker {
     wait_for_previous_kernel();
     let_next_kernel_start();
     if (options_.noop && *options_.noop == 1) return;
-    const Input x = load(operands_.x);
+    Input x = load(operands_.x);
     if constexpr (kMode == Mode::kMove) {
       store(x);
       store_transposed(x);
@@ -35,6 +35,7 @@ class TileWorker {
     } else if constexpr (kMode == Mode::kActivationSums) {
       cast<Element::kFloat32>(through_activation(x, load(options_.activation_input)));
     } else {
+      if (options_.infinity_is_nan) x.template turn_infinities_into_nan<kInput>();
       cast<kInput>(x);
     }
   }

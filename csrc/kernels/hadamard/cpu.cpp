@@ -69,7 +69,7 @@ void run_on_cpu(const Transform& problem) {
   with_float_element(problem.weight_element, [&]<Element kElement>() {
     load_row<kElement>(weights.data(), problem.weight, 0, weights.size());
   });
-  for (int64_t col = 0; problem.signs.data && col < cols; ++col) signs[col] = problem.signs.bit(col) ? -1 : 1;
+  for (int64_t col = 0; problem.signs.data && col < cols; ++col) signs[col] = problem.signs[col];
 
   with_float_element(problem.element, [&]<Element kElement>() {
     cpu::parallel_for(problem.rows, ceil_div(kElementsPerTask, cols), [&](int64_t begin, int64_t end) {

@@ -30,14 +30,23 @@ void with_source(Source source, Body&& body) {
   with_constant<Source::kPlain, Source::kNorm, Source::kAddNorm, Source::kSwiglu>(source, body);
 }
 
-// Every integer and floating-point type keeps its sign in the top bit of its last byte, and nothing else is read.
+// In any dtype. A value other than +1 and -1 is a mistake, which a GPU answers with NaN.
 struct Signs {
   char* data;  // null for all +1
   int64_t stride;
-  int bytes;
+  int bytes;  // of each, or 0 without data
+  // The bits of the two values. A type without a sign has those of +1 in both.
+  uint64_t plus = 0;
+  uint64_t minus = 0;
 
-  // In the place where fp32 has it.
-  TW_HOST_DEVICE uint32_t bit(int64_t col) const { return (bits_at<1>(data + col * stride + bytes - 1) & 0x80u) << 24; }
+  TW_HOST_DEVICE float operator[](int64_t col) const {
+    char* const address = data + col * stride;
+    const uint64_t bits = bytes == 1   ? bits_at<1>(address)
+                          : bytes == 2 ? bits_at<2>(address)
+                          : bytes == 4 ? bits_at<4>(address)
+                                       : *reinterpret_cast<const uint64_t*>(address);
+    return bits == plus ? 1 : bits == minus ? -1 : from_bits(kMagnitudeBits);
+  }
 };
 
 struct Transform {

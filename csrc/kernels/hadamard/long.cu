@@ -1,6 +1,7 @@
 // The kernel for many rows, and for any layout. A block keeps a piece of a row in registers from its load to its store,
 // and the piece's weights and signs from one row to the next.
 #include "device/arguments.cuh"
+#include "kernels/hadamard/signs.cuh"
 #include "kernels/hadamard/stages.cuh"
 
 namespace tilewright::hadamard {
@@ -79,36 +80,44 @@ class Piece {
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) factors_[chunk] = stored[chunk].widened();
   }
 
-  // A bit for each of the thread's values, the first on top. A kSignBytes of 0 suits any layout.
+  // Chunks past the end of the row take the signs of its start.
+  TW_DEVICE int64_t first_sign(int chunk) const {
+    return chunk * kChunkCols < cols_left_ ? col_ + chunk * kChunkCols : 0;
+  }
+
   template <int kSignBytes>
-  TW_DEVICE uint32_t read_signs() const {
-    [[maybe_unused]] constexpr int kChunksAtOnce = kSignBytes ? kMaxChunks : 1;
-    uint32_t bits = 0;
-#pragma unroll kChunksAtOnce
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      const int64_t first = chunk * kChunkCols < cols_left_ ? col_ + chunk * kChunkCols : 0;
-      uint32_t words[2 * larger(kSignBytes, 1)];
+  TW_DEVICE void read_aligned_signs() {
 #pragma unroll
-      for (int word = 0; word < 2 * kSignBytes; word += 4) {
-        load_words<kSignBytes == 1 ? 8 : 16>(words + word, problem_.signs.data + first * kSignBytes + 4 * word);
+    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+      load_and_apply_signs<kSignBytes>(factors_[chunk], problem_.signs.data + first_sign(chunk) * kSignBytes,
+                                       problem_.signs);
+    }
+  }
+
+  TW_DEVICE void read_signs() {
+    if constexpr (kAligned) {
+      if (problem_.signs.bytes == 1) read_aligned_signs<1>();
+      if (problem_.signs.bytes == 2) read_aligned_signs<2>();
+      if (problem_.signs.bytes == 4) read_aligned_signs<4>();
+      if (problem_.signs.bytes == 8) read_aligned_signs<8>();
+    } else if (problem_.signs.data) {
+      // A bit for each of the thread's values, so that the loop need not be unrolled.
+      uint32_t negative = 0, bad = 0;
+#pragma unroll 1
+      for (int index = 0; index < kMaxChunks * kLaneCols; ++index) {
+        const float sign = problem_.signs[first_sign(index / kLaneCols) + index % kLaneCols];
+        negative |= uint32_t{sign < 0} << index;
+        bad |= uint32_t{sign != sign} << index;
       }
 #pragma unroll
-      for (int col = 0; col < kLaneCols; ++col) {
-        const int byte = (col + 1) * larger(kSignBytes, 1) - 1;
-        bits =
-            bits << 1 | (kSignBytes ? words[byte / 4] << (24 - byte % 4 * 8) : problem_.signs.bit(first + col)) >> 31;
+      for (int index = 0; index < kMaxChunks * kLaneCols; ++index) {
+        float& factor = factors_[index / kLaneCols][index % kLaneCols];
+        factor = from_bits((to_bits(factor) ^ negative >> index << 31) | (bad >> index & 1) * kMagnitudeBits);
       }
     }
-    return bits;
   }
 
   TW_DEVICE void read_factors() {
-    const int sign_bytes = problem_.signs.bytes;
-    const uint32_t signs = !problem_.signs.data           ? 0
-                           : !kAligned || sign_bytes == 8 ? read_signs<0>()
-                           : sign_bytes == 4              ? read_signs<4>()
-                           : sign_bytes == 2              ? read_signs<2>()
-                                                          : read_signs<1>();
     if constexpr (is_norm(kSource)) {
       if (problem_.weight_element == Element::kBFloat16) {
         read_weights<Element::kBFloat16>();
@@ -117,13 +126,13 @@ class Piece {
       } else {
         read_weights<Element::kFloat32>();
       }
-    }
+    } else {
 #pragma unroll
-    for (int index = 0; index < kMaxChunks * kLaneCols; ++index) {
-      float& factor = factors_[index / kLaneCols][index % kLaneCols];
-      if constexpr (!is_norm(kSource)) factor = factor_without_norm<kSource>(job_);
-      flip(factor, signs << index);
+      for (int index = 0; index < kMaxChunks * kLaneCols; ++index) {
+        factors_[index / kLaneCols][index % kLaneCols] = factor_without_norm<kSource>(job_);
+      }
     }
+    read_signs();
   }
 
   TW_DEVICE void read_source(Run& run, int64_t row, int64_t col, int cols_left) const {

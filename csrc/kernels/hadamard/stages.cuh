@@ -22,9 +22,6 @@ void launch_narrow(const Job& job, const LaunchShape& shape, Gpu& gpu);
 
 TW_DEVICE int lane_col() { return threadIdx.x % kTeamLanes * kLaneCols; }
 
-// Flips by the top bit of `sign`.
-TW_DEVICE void flip(float& value, uint32_t sign) { value = from_bits(to_bits(value) ^ (sign & ~kMagnitudeBits)); }
-
 // What the norm or the transform starts from.
 template <Source kSource, Element kElement>
 TW_DEVICE EightElements<kElement> combined(const EightElements<kElement>& x, const EightElements<kElement>& other) {

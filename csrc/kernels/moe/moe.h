@@ -23,12 +23,18 @@ struct Indices {
 
   TW_HOST_DEVICE int slots() const { return static_cast<int>(tokens * per_token); }
 
-  // The entry, or -1 unless it is within 0..bound - 1.
-  TW_HOST_DEVICE int below(int64_t bound, int64_t token, int choice) const {
+  // An entry of -1 or of its bound names nothing. Any other out of range is a mistake, which a GPU answers with NaN.
+  static constexpr int kNone = -1, kBad = -2;
+
+  TW_HOST_DEVICE int64_t entry(int64_t token, int choice) const {
     const int64_t index = token * token_stride + choice * choice_stride;
-    const int64_t value =
-        is_int64 ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
-    return value >= 0 && value < bound ? static_cast<int>(value) : -1;
+    return is_int64 ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+
+  // The entry if it is within 0..bound - 1, else kNone or kBad.
+  TW_HOST_DEVICE int below(int64_t bound, int64_t token, int choice) const {
+    const int64_t value = entry(token, choice);
+    return value >= kNone && value < bound ? static_cast<int>(value) : value == bound ? kNone : kBad;
   }
 };
 
@@ -40,8 +46,8 @@ struct Sources {
   Matrix weights;  // [rows, 1] in the accumulator's dtype, or absent
 };
 
-// Orders the slots by expert, and within one by their number. Those with no expert get position -1, and leave the last
-// rows without a source.
+// Orders the slots by expert, and within one by their number. Those with no expert get position kNone or kBad, and
+// leave the last rows without a source.
 struct Sort {
   Indices experts;
   int expert_count;
@@ -66,7 +72,7 @@ struct Gather {
   Matrix out;
 };
 
-// out[t] = the sum over j of weights[t, j] * rows[positions[t, j]].
+// out[t] = the sum over j of weights[t, j] * rows[positions[t, j]]. A GPU answers a bad position with NaN.
 struct Combine {
   Matrix rows;
   Indices positions;

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kPassThreads) combine(Combine call, Spans span
 #pragma unroll
     for (int index = 0; index < kAtOnce; ++index) {
       const bool chosen = first + index < call.positions.per_token;
-      rows[index] = chosen ? call.positions.below(call.rows.rows, token, first + index) : -1;
+      rows[index] = chosen ? call.positions.below(call.rows.rows, token, first + index) : Indices::kNone;
     }
 #pragma unroll
     for (int index = 0; index < kAtOnce; ++index) {
@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(kPassThreads) combine(Combine call, Spans span
     }
 #pragma unroll
     for (int index = 0; index < kAtOnce; ++index) {
-      const Real weight = rows[index] >= 0 ? weight_at<Real>(call.weights, token, first + index) : 0;
+      const Real absent = rows[index] == Indices::kBad ? NAN : 0;
+      const Real weight = rows[index] >= 0 ? weight_at<Real>(call.weights, token, first + index) : absent;
       const auto values = R::widened(runs[index]);
 #pragma unroll
       for (int at = 0; at < R::kLength; ++at) sums[at] = std::fma(weight, values[at], sums[at]);

@@ -16,10 +16,11 @@ struct Sorting : Sort {
   // The slots without an expert have the last.
   TW_HOST_DEVICE int buckets() const { return expert_count + 1; }
 
-  TW_DEVICE int bucket_of(int slot) const {
-    const int expert = experts.below(expert_count, slot / experts.per_token, slot % experts.per_token);
-    return expert < 0 ? expert_count : expert;
+  TW_DEVICE int expert_of(int slot) const {
+    return experts.below(expert_count, slot / experts.per_token, slot % experts.per_token);
   }
+
+  TW_DEVICE int bucket_of(int expert) const { return expert < 0 ? expert_count : expert; }
 
   TW_DEVICE int first_slot(int block) const { return at_most(int64_t{block} * span, experts.slots()); }
 
@@ -48,7 +49,7 @@ struct Sorting : Sort {
     } else {
 #pragma unroll 4
       for (int slot = threadIdx.x; slot < experts.slots(); slot += kSortThreads)
-        atomicAdd(counters + bucket_of(slot) + (slot >= first_slot(blockIdx.x)), 1);
+        atomicAdd(counters + bucket_of(expert_of(slot)) + (slot >= first_slot(blockIdx.x)), 1);
     }
     __syncthreads();
   }
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kSortThreads) count_experts(Sorting call) {
   const int end = call.first_slot(blockIdx.x + 1);
 #pragma unroll 2
   for (int slot = call.first_slot(blockIdx.x) + threadIdx.x; slot < end; slot += kSortThreads)
-    atomicAdd(counters + call.bucket_of(slot), 1);
+    atomicAdd(counters + call.bucket_of(call.expert_of(slot)), 1);
   __syncthreads();
   for (int bucket = threadIdx.x; bucket < call.buckets(); bucket += kSortThreads)
     call.counts[blockIdx.x * call.buckets() + bucket] = counters[bucket];
@@ -110,15 +111,15 @@ __global__ void __launch_bounds__(kSortThreads) place_slots(Sorting call) {
   const int end = call.first_slot(blockIdx.x + 1);
   for (int first = call.first_slot(blockIdx.x); first < end; first += kSortThreads) {
     const int slot = first + threadIdx.x, token = slot / call.experts.per_token;
-    const int bucket = slot < end ? call.bucket_of(slot) : 0;
+    const int expert = slot < end ? call.expert_of(slot) : 0, bucket = call.bucket_of(expert);
     const double weight = slot < end ? weight_at<double>(call.weights, token, slot % call.experts.per_token) : 0;
     const int rank = over_earlier_threads(bucket, [bucket](int other) { return other == bucket; });
     const int row = next_rows[bucket] + rank;
     __syncthreads();
     if (slot >= end) break;
     atomicAdd(next_rows + bucket, 1);
-    const bool routed = bucket < call.expert_count;
-    call.positions[slot] = routed ? row : -1;
+    const bool routed = expert >= 0;
+    call.positions[slot] = routed ? row : expert;
     call.sources.tokens[row] = routed ? token : Sources::kNone;
     set_weight(call.sources.weights, row, 0, routed ? weight : 0);
   }

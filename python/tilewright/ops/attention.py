@@ -1,6 +1,8 @@
 """Attention with a deterministic backward pass. The names and meanings are FlashAttention's."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +14,30 @@ _packed = torch.ops.tilewright.attention_varlen_with_lse.default
 _backward = torch.ops.tilewright._attention_backward.default
 
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _refusing_dropout_p(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """flash-attn 2 has `dropout_p` in the place of `softmax_scale`, and `softmax_scale` in that of `causal`."""
+    place = function.__code__.co_varnames.index("softmax_scale")
+
+    @wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if len(args) > place:
+            value, *rest = args[place : place + 2]
+            is_followed_by_scale = not isinstance(rest[0], int) if rest else "softmax_scale" in kwargs
+            if is_followed_by_scale or value == 0 or (value == 0.1 and not rest):  # the usual rates of dropout
+                raise ValueError(
+                    f"{function.__name__}: argument {place + 1} is softmax_scale, got {value!r}, which reads as "
+                    "FlashAttention's dropout_p. There is no dropout: leave it out, and pass the options by keyword"
+                )
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@_refusing_dropout_p
 def attention(
     q: Tensor,
     k: Tensor,
@@ -49,10 +75,14 @@ def attention(
         >>> attention(q, q, v, causal=True)[0, :, 0, 0].tolist()
         [0.0, 1.0, 3.0]
     """
-    out, _ = attention_with_lse(q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)
-    return out
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention(
+            q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end
+        )
+    return call(_padded, q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)[0]
 
 
+@_refusing_dropout_p
 def attention_with_lse(
     q: Tensor,
     k: Tensor,
@@ -83,6 +113,7 @@ def attention_with_lse(
     return call(_padded, q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)
 
 
+@_refusing_dropout_p
 def attention_varlen(
     q: Tensor,
     k: Tensor,
@@ -97,14 +128,14 @@ def attention_varlen(
     softcap: float = 0.0,
     deterministic: bool = True,
 ) -> Tensor:
-    """:func:`attention` within each of some sequences that are packed end to end. Tokens outside them give 0.
+    """:func:`attention` within each of some sequences that are packed end to end. Tokens after the last give 0.
 
     Args:
         q: ``[total_q, Hq, D]``.
         k: ``[total_k, Hkv, D]``.
         v: Like ``k``.
-        cu_seqlens_q: ``[B + 1]``, int32, non-decreasing: sequence ``b`` has the queries from entry ``b`` to entry
-            ``b + 1``. Bad entries raise on the CPU; on a GPU they fill the results with NaN.
+        cu_seqlens_q: ``[B + 1]``, int32, non-decreasing from 0: sequence ``b`` has the queries from entry ``b`` to
+            entry ``b + 1``. Bad entries raise on the CPU; on a GPU they fill the results with NaN.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: At least the most queries in a sequence. A smaller value counts as a bad entry.
         max_seqlen_k: The same for the keys.
@@ -115,22 +146,15 @@ def attention_varlen(
         >>> attention_varlen(q, q, v, cu_seqlens, cu_seqlens, 2, 2)[:, 0, 0].tolist()
         [1.0, 1.0, 7.0]
     """
-    return attention_varlen_with_lse(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        deterministic,
-    )[0]
+    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention_varlen(
+            q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic
+        )
+    return call(_packed, q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic)[0]
 
 
+@_refusing_dropout_p
 def attention_varlen_with_lse(
     q: Tensor,
     k: Tensor,

@@ -12,6 +12,7 @@ _cast, _cast_out = _ops.fp8_cast.default, _ops.fp8_cast_out.default
 _cast_transpose, _cast_transpose_out = _ops.fp8_cast_transpose.default, _ops.fp8_cast_transpose_out.default
 _dbias, _dact_dbias = _ops.fp8_cast_transpose_dbias.default, _ops.fp8_cast_transpose_dact_dbias.default
 _multi, _multi_out = _ops.fp8_multi_cast_transpose.default, _ops.fp8_multi_cast_transpose_out.default
+_quantize = _ops._fp8_quantize.default
 _transpose, _transpose_out = _ops.transpose.default, _ops.transpose_out.default
 
 
@@ -188,6 +189,18 @@ def transpose(x: Tensor, noop: Tensor | None = None, out: Tensor | None = None) 
     return out
 
 
+def quantize_per_tensor(
+    x: Tensor, dtype: torch.dtype, guess: Tensor | None, margin: int, transposed: bool, with_sums: bool
+) -> tuple[Tensor, ...]:
+    """Casts with the scale `guess` if that suits the amax of `x`, and else with the amax's own. Infinities become NaN.
+
+    Returns:
+        The data, its transpose, the sums of the columns, `scale_inv`, and the amax of the finite values. What is not
+        asked for is empty.
+    """
+    return _quantize(x, dtype, guess, margin, transposed, with_sums)
+
+
 def _cast_fake(x: Tensor, scale: Tensor, dtype: torch.dtype | None = None, amax: Tensor | None = None) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype or torch.float8_e4m3fn)
 
@@ -209,6 +222,15 @@ def _multi_fake(
     return [data for data, _ in pairs], [data_t for _, data_t in pairs]
 
 
+def _quantize_fake(
+    x: Tensor, dtype: torch.dtype, guess: Tensor | None, margin: int, transposed: bool, with_sums: bool
+) -> tuple[Tensor, ...]:
+    data, data_t, sums = _dbias_fake(x, None, dtype)
+    scalars = (x.new_empty((), dtype=torch.float32) for _ in range(2))
+    return data, data_t if transposed else data.new_empty(0), sums if with_sums else x.new_empty(0), *scalars
+
+
+register_without_gradient(_quantize, _quantize_fake)
 register_without_gradient(_cast, _cast_fake)
 register_without_gradient(_cast_transpose, _cast_transpose_fake)
 register_without_gradient(_dbias, _dbias_fake)

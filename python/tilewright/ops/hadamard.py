@@ -24,7 +24,7 @@ def hadamard(x: Tensor, block: int = 1024, signs: Tensor | None = None, inverse:
     Args:
         x: ``[..., width]``, in bfloat16, float16 or float32.
         block: A power of two from 32 to 8192 that divides the width.
-        signs: ``[width]``, each +1 or -1, in any real dtype. Other values raise on the CPU; a GPU reads their signs.
+        signs: ``[width]``, each +1 or -1, in any real dtype. Other values raise on the CPU; on a GPU they give NaN.
         inverse: Gives ``signs * H(x)``, which undoes ``H(signs * x)``.
 
     Example:

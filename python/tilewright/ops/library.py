@@ -28,8 +28,13 @@ def tf32_allowed() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
+def is_exporting() -> bool:
+    """torch 2.11's compiler takes torch.compiler.is_exporting for true whenever it traces a call of it."""
+    return torch.compiler.is_exporting()
+
+
 # What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
-tf32_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+tf32_allowed._dynamo_marked_constant = is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def below_autograd(op: OpOverload, *args: Any) -> Any:
@@ -37,11 +42,47 @@ def below_autograd(op: OpOverload, *args: Any) -> Any:
         return op._op(*args)
 
 
-def _refuse_tangents(op: OpOverload, args: tuple[Any, ...]) -> None:
+def refuse_tangents(name: str, *args: Any) -> None:
     """torch would drop them silently."""
+    if forward_ad._current_level < 0:
+        return
     tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError(f"{op.name()} has no forward-mode derivative; use reverse mode")
+        raise NotImplementedError(f"{name} has no forward-mode derivative; use reverse mode")
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on it goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.func` or forward mode is at work. The operators serve neither."""
+    return _is_transforming() or forward_ad._current_level >= 0
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, message: str, *sources: Tensor) -> Tensor:
+        ctx.message = message
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(ctx.message)
+
+
+def final_gradients(
+    gradients: Sequence[Tensor | None], message: str, grad: Tensor, marker: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Under `create_graph`, makes differentiating the gradients raise `message`.
+
+    `once_differentiable` gives zeros where the second pass finds no way from a gradient to an input. So `marker` is a
+    result that the function has saved, which leads to all its inputs and keeps none of them alive.
+    """
+    if not _is_grad_enabled():
+        return tuple(gradients)
+    return tuple(None if each is None else _NoSecondDerivative.apply(each, message, grad, marker) for each in gradients)
 
 
 def call(op: OpOverload, *args: Any) -> Any:
@@ -51,7 +92,7 @@ def call(op: OpOverload, *args: Any) -> Any:
     the call first, autograd is done here, or skipped if no gradient is wanted.
     """
     if forward_ad._current_level >= 0:
-        _refuse_tangents(op, args)
+        refuse_tangents(op.name(), args)
     if torch.compiler.is_compiling() or _is_transforming() or _is_tracing():
         return op(*args)
     if not (_is_grad_enabled() and _any_requires_grad(*args)):
@@ -68,8 +109,8 @@ def register_function(
 ) -> None:
     """Makes `function`, whose forward calls `op` below autograd, the gradient of that operator.
 
-    torch.library.register_autograd does the same, at several times the host time. An operator with lists needs
-    `adapt(apply, *args)`, to pass their tensors one by one.
+    torch.library.register_autograd does the same, at several times the host time. `adapt(apply, *args)` serves a
+    function whose arguments or results are not the operator's, as where lists' tensors must be passed one by one.
     """
     # Function.apply is this, after preparing for functorch, which `call` has ruled out.
     direct, apply = super(torch.autograd.Function, function).apply, function.apply  # type: ignore[misc]

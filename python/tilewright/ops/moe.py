@@ -5,11 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
+from .library import (
+    below_autograd,
+    call,
+    final_gradients,
+    follow_autocast,
+    register_function,
+    register_without_gradient,
+    tf32_allowed,
+)
 
 _experts = torch.ops.tilewright.moe_experts.default
 _with_first = torch.ops.tilewright._moe_experts_with_first.default
 _backward = torch.ops.tilewright._moe_experts_backward.default
+
+_NO_SECOND_DERIVATIVE = "moe_experts has no second derivative; compose moe_dispatch, segment_matmul and moe_combine"
 
 
 def moe_experts(
@@ -31,7 +41,8 @@ def moe_experts(
 
     Args:
         hidden: ``[T, H]``, in bfloat16, float16, float32 or float64.
-        top_k_index: ``[T, k]``, int32 or int64. An id outside ``0..E - 1`` adds nothing, whatever its weight.
+        top_k_index: ``[T, k]``, int32 or int64. An id of -1 or ``E`` adds nothing, whatever its weight. Any other
+            outside ``0..E - 1`` raises on the CPU; on a GPU its token's result is NaN.
         top_k_weights: ``[T, k]``, in any of those four dtypes.
         gate_up: ``[E, 2I, H]``, with at most 8192 experts.
         down: ``[E, H, I]``.
@@ -68,7 +79,6 @@ def _with_first_fake(hidden: Tensor, top_k_index: Tensor, _: Tensor, gate_up: Te
     return hidden.new_empty(hidden.shape), hidden.new_empty(top_k_index.numel(), gate_up.shape[1])
 
 
-@torch.library.register_fake(_backward)
 def _backward_fake(
     grad: Tensor,
     first: Tensor,
@@ -88,28 +98,32 @@ def _backward_fake(
 
 
 class MoeExperts(torch.autograd.Function):
-    """Keeps no result but the first product: sorting again takes microseconds."""
+    """Keeps no result but the first product: sorting again takes microseconds.
+
+    That is a result here too, which makes it the marker of `final_gradients`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32 = args
         wants_hidden, _, wants_weights, wants_gate_up, *wants_rest = ctx.needs_input_grad[:7]
         out, first = below_autograd(_with_first, *args)
         kept_hidden = hidden if wants_gate_up else None
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(first, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
         ctx.options = (activation, limit, bool(allow_tf32), wants_hidden, wants_weights, *wants_rest)
-        return out
+        return out, first
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, *others = call(_backward, grad, *ctx.saved_tensors, *ctx.options)
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        gradients = call(_backward, grad, *saved, *ctx.options)
+        grad_hidden, *others = final_gradients(gradients, _NO_SECOND_DERIVATIVE, grad, saved[0])
         return grad_hidden, None, *others, None, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise RuntimeError("moe_experts has no second derivative; compose moe_dispatch, segment_matmul and moe_combine")
-
-
-register_function(_experts, MoeExperts)
-torch.library.register_autograd(_backward, _refuse_second_derivative)
+register_without_gradient(_backward, _backward_fake)
+register_function(_experts, MoeExperts, lambda apply, *args: apply(*args)[0])
 follow_autocast(_experts, keep="top_k_weights")

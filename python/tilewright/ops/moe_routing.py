@@ -17,7 +17,8 @@ def moe_dispatch(hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple
 
     Args:
         hidden: ``[T, H]``, in bfloat16, float16, float32 or float64.
-        top_k_index: ``[T, k]``, int32 or int64. An id outside ``0..num_experts - 1`` gets no row.
+        top_k_index: ``[T, k]``, int32 or int64. An id of -1 or ``num_experts`` gets no row. Any other out of range
+            raises on the CPU; on a GPU it gets position -2, which :func:`moe_combine` answers with NaN.
         num_experts: At most 8192.
 
     Returns:
@@ -25,7 +26,7 @@ def moe_dispatch(hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple
         :func:`segment_matmul`; and ``positions``, int32 ``[T, k]``: each slot's row, or -1.
 
     Example:
-        >>> hidden, top_k_index = torch.tensor([[1.0], [2.0]]), torch.tensor([[1, 9], [0, 1]])
+        >>> hidden, top_k_index = torch.tensor([[1.0], [2.0]]), torch.tensor([[1, -1], [0, 1]])
         >>> [result.tolist() for result in moe_dispatch(hidden, top_k_index, 2)]
         [[[2.0], [1.0], [2.0], [0.0]], [0, 1, 3], [[1, -1], [0, 2]]]
     """
@@ -39,8 +40,8 @@ def moe_combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) 
 
     Args:
         rows: ``[R, H]``, in bfloat16, float16, float32 or float64.
-        positions: ``[T, k]``, int32 or int64. One outside ``0..R - 1`` adds nothing, whatever its weight. The gradient
-            of ``rows`` needs them distinct: a row named twice raises on the CPU, and gets NaN on a GPU.
+        positions: ``[T, k]``, int32 or int64. -1 or ``R`` adds nothing, whatever its weight. Any other outside
+            ``0..R - 1`` raises on the CPU, and gives NaN on a GPU. So does the gradient of a row that is named twice.
         weights: ``[T, k]``, in any of those four dtypes. ``None`` means ones.
 
     Returns:

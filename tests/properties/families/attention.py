@@ -27,6 +27,7 @@ def bounds_of(draw, packed, batch, queries, keys):
         sequences = draw.pick("sequences", [0, *[1, 2, 3, 6] * 6])
         first = draw.offsets(sequences, queries)
         second = first if queries == keys and draw.flag("same_offsets") else draw.offsets(sequences, keys)
+        first[0] = second[0] = 0
         starts, ends = second[:1], second[-1:]
     else:
         starts, ends = draw.integers(0, keys + 1, [2, batch]).sort(0).values

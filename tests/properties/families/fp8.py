@@ -213,7 +213,35 @@ def fp8_dequantize(draw):
     return Case(lambda data, scales: tw.fp8_dequantize(data, scales, dtype), expect, [data, draw.stored(scales)])
 
 
+def quantize_per_tensor(draw):
+    """Float8Linear's cast. A guess is kept unless the amax would saturate by over 1/32, or leave 3 or 6 bits unused."""
+    dtype, both, sums = draw.pick("dtype", FORMATS), draw.flag("transposed"), draw.flag("sums")
+    values = draw.values(draw.shape(BUDGET, [2]), draw.pick("source", INPUTS), specials=SPECIAL_VALUES)
+    x = draw.stored(values, distinct=True)
+    amax = reference.amax(values.where(values.isfinite(), torch.nan)).view(())
+    scale = reference.scale_from_amax(amax, dtype)
+    wasteful = 1 / 9 if "e4m3" in str(dtype) else 1 / 65
+    error = draw.pick("guess", [None, 1.02, 0.13, 0.13, 1.04, wasteful, 0.0, -1.0, torch.inf, torch.nan])
+    guess = None if error is None else scalar(draw, (error * scale).item())
+    if error in (1.02, 0.13) and 1e-30 < amax < 1e30:
+        scale = error * scale
+    elif error in (1.02, 0.13):
+        guess = None
+
+    def call(x, guess):
+        return list(torch.ops.tilewright._fp8_quantize(x, dtype, guess, 0, both, sums))
+
+    def expect(x, _):
+        visible = x.where(x.isfinite(), torch.nan)
+        data = reference.cast(visible, scale, dtype)
+        totals = column_sums(visible.double(), visible) if sums else x.new_empty(0)
+        return [data, transposed(data) if both else data.new_empty(0), totals, 1 / scale, amax]
+
+    return Case(call, expect, [x, guess])
+
+
 BUILDERS = {
+    "_fp8_quantize": quantize_per_tensor,
     **{name: partial(casts, name=name) for name in ["fp8_cast", "fp8_cast_transpose", "fp8_multi_cast_transpose"]},
     "fp8_cast_transpose_dbias": fp8_cast_transpose_dbias,
     "fp8_cast_transpose_dact_dbias": fp8_cast_transpose_dact_dbias,

@@ -11,7 +11,7 @@ from tests.properties.expectations import Near
 
 def expert_ids(draw, tokens, k, experts):
     """Some may name no expert, and some experts get no token."""
-    low, high = draw.pick("ids", [(0, experts), (0, experts), (-1, experts + 2), (experts // 2, experts)])
+    low, high = draw.pick("ids", [(0, experts), (0, experts), (-1, experts + 1), (experts // 2, experts)])
     return draw.integers(low, max(high, low + 1), [tokens, k])
 
 
@@ -76,6 +76,7 @@ def moe_combine(draw):
     tokens, k, width = draw.sizes(2**15, ["width"], tokens=5000, k=40, width=3000)
     rows = max(tokens * k + draw.pick("spare_rows", [0, 0, 3, -3]), 0)
     positions = torch.randperm(max(rows, tokens * k) + 2, generator=draw.generator)[: tokens * k].view(tokens, k) - 1
+    positions.clamp_(max=rows)
 
     def formula(values, weights, positions):
         token, slot = torch.where((positions >= 0) & (positions < rows))

@@ -42,6 +42,7 @@ class Executor final : public Gpu {
   // Full of NaN.
   void* scratch(size_t bytes) override { return scratch_.emplace_back(bytes, -1).data(); }
   void* upload(const void* data, size_t bytes) override { return std::memcpy(scratch(bytes), data, bytes); }
+  void* upload_argument(const char*, const void* data, size_t bytes) { return upload(data, bytes); }
   void warn(const std::string& message) override { throw std::logic_error(message); }
 
  private:
