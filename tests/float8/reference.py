@@ -77,3 +77,13 @@ def train(model, steps, device="cpu", forward=None):
         gradients(model, batch_of(step, device), forward)
         optimizer.step()
     return [tensor.clone() for tensor in model.state_dict().values()]
+
+
+def assert_fp8_accuracy(layer, x, loss=lambda out: out.sin().sum(), **options):
+    """The output and the gradients are as near to float64's as E4M3 and E5M2 allow."""
+    out = layer(x := x.detach().requires_grad_(), **options)
+    grad, *actual = torch.autograd.grad(loss(out), [out, x, layer.weight])
+    x, weight, grad = (tensor.detach().double() for tensor in (x, layer.weight, grad))
+    exact = [x @ weight.T + (0 if layer.bias is None else layer.bias), grad @ weight, grad.T @ x]
+    for ours, expected, bound in zip([out, *actual], exact, [0.045, 0.075, 0.075], strict=True):
+        assert (ours - expected).norm() < bound * expected.norm()

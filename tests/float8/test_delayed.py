@@ -1,4 +1,4 @@
-"""The history of amaxes, and the casts that micro-batches share."""
+"""The history of amaxes."""
 
 from functools import partial
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.float8.reference import E4M3, batch_of, every_recipe, gradients, model_of, rounded, train
+from tests.float8.reference import E4M3, assert_fp8_accuracy, batch_of, gradients, model_of, rounded, train
 from tests.helpers.promises import assert_same_bits
-from tilewright.nn import Float8Linear, float8_microbatch
+from tilewright.nn import Float8Linear
 
 
 def backward(layer, x_amax, grad_amax):
@@ -31,10 +31,11 @@ def test_the_history_and_its_scales(device):
     assert torch.equal(layer.scale_inv, 1 / layer.scale)
 
 
-def test_a_cast_uses_the_earlier_scale(device):
-    layer, x = unit_layer(device), 3 * torch.randn(16, 16, device=device)
+@pytest.mark.parametrize(("amax", "scale"), [(1.5, 224), (0.3, 224), (2.05, 224), (3.5, 128), (0.21875, 2048)])
+def test_a_cast_keeps_the_earlier_scale_only_if_it_suits(device, amax, scale):
+    layer, x = unit_layer(device), torch.linspace(-amax / 3, amax, 256, device=device).view(16, 16)
     backward(layer, 2.0, 1.0)
-    expected = rounded(x, torch.tensor(224.0), E4M3).float()
+    expected = rounded(x, torch.tensor(float(scale)), E4M3).float()
     torch.testing.assert_close(layer(x), expected, atol=0, rtol=2**-8)  # a GPU may dequantise to bfloat16
 
 
@@ -82,51 +83,56 @@ def test_activation_checkpointing_changes_nothing(device, reentrant):
     assert model[0].amax_history.count_nonzero(1).tolist() == [3, 3, 3]
 
 
-@every_recipe
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_micro_batches_share_the_weights_casts(device, recipe, as_tensor):
-    model, twin = model_of(recipe, device, history_length=1), model_of(recipe, device, history_length=1)
-    for step in range(6):
-        first = step % 3 == 0
-        if first:
-            for parameter in [*model.parameters(), *twin.parameters()]:
-                parameter.detach().neg_()  # which keeps its amax
-        with float8_microbatch(model, torch.tensor(first, device=device) if as_tensor else first):
-            actual = gradients(model, batch_of(step, device))
-        assert_same_bits(actual, gradients(twin, batch_of(step, device)))
+def warmed(device, size=1.0, **options):
+    layer = Float8Linear(64, 64, device=device, **options)
+    for _ in range(3):
+        layer(size * torch.randn(64, 64, device=device)).square().mean().backward()
+    return layer
 
 
-@pytest.mark.parametrize("as_tensor", [False, True])
-def test_a_later_micro_batch_does_not_read_the_weight(device, as_tensor):
-    layer, x = unit_layer(device), torch.ones(16, 16, device=device, requires_grad=True)
-    flag = partial(torch.tensor, device=device) if as_tensor else bool
-    backward(layer, 1.0, 1.0)
-    first = layer(x, flag(True))
-    layer.weight.data.fill_(torch.inf)
-    later = layer(x, flag(False))
-    assert_same_bits([later], [first])
-    (first + later).sum().backward()
-    torch.testing.assert_close(x.grad, 2 * x.detach())
-    assert layer(x, flag(True)).isnan().all()
+def test_a_short_last_batch(device):
+    layer, x = warmed(device), torch.randn(4, 64, device=device)
+    assert_fp8_accuracy(layer, x, lambda out: out.square().mean())
 
 
-def test_one_cuda_graph_serves_every_micro_batch(gpu):
-    model, twin = model_of("delayed", gpu), model_of("delayed", gpu)
-    x, first = batch_of(0, gpu), torch.ones((), device=gpu)
+@pytest.mark.parametrize("size", [10, 1e-4])
+@pytest.mark.parametrize("how", ["no_grad", "inference_mode", "frozen"])
+def test_other_inputs_without_a_backward_pass(device, how, size):
+    layer, x = warmed(device, bias=False).requires_grad_(how != "frozen"), size * torch.randn(64, 64, device=device)
+    with {"no_grad": torch.no_grad, "inference_mode": torch.inference_mode, "frozen": torch.enable_grad}[how]():
+        exact = x @ layer.weight.T
+        assert (layer(x) - exact).norm() < 0.045 * exact.norm()
 
-    def step(model):
-        with float8_microbatch(model, first):
-            return gradients(model, x)
 
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        for warmed in 3 * [model, twin]:
-            step(warmed)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-        captured = step(model)
-    for index in range(4):
-        x.copy_(batch_of(index))
-        first.fill_(index % 2)
-        for parameter in [*model.parameters(), *twin.parameters()]:
-            parameter.detach().mul_(0.9)
-        graph.replay()
-        assert_same_bits([*captured, *model.buffers()], [*step(twin), *twin.buffers()])
+def test_ordinary_steps_after_an_outlier(device):
+    layer, x = warmed(device), torch.randn(64, 64, device=device)
+    x[0, 0] = 1e6
+    layer(x).square().mean().backward()
+    for _ in range(3):
+        assert_fp8_accuracy(layer, torch.randn_like(x))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("how", ["float16", "mean", "nan", "zeros"])
+def test_a_state_dict_with_unusable_scales(device, how, assign):
+    first, second = (warmed(device, size).state_dict() for size in (1.0, 30.0))
+    change = {
+        "float16": lambda key: first[key].half().float(),
+        "mean": lambda key: (first[key] + second[key]) / 2,
+        "nan": lambda key: first[key] if key in ("weight", "bias") else first[key] * torch.nan,
+        "zeros": lambda key: first[key] * (key in ("weight", "bias")),
+    }[how]
+    layer = Float8Linear(64, 64, device=device)
+    layer.load_state_dict({key: change(key) for key in first}, assign=assign)
+    for _ in range(2):
+        assert_fp8_accuracy(layer, torch.randn(64, 64, device=device), lambda out: out.square().mean())
+
+
+def test_the_first_steps_never_wait(gpu):
+    layer, x = Float8Linear(64, 64, device=gpu), torch.randn(64, 64, device=gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(3):
+            layer(x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.float8.reference import RECIPES, batch_of, every_recipe, gradients, model_of, train
-from tests.helpers.processes import RANKS, on_each_rank
+from tests.float8.reference import RECIPES, assert_fp8_accuracy, batch_of, every_recipe, gradients, model_of, train
+from tests.helpers.processes import RANKS, on_each_rank, whole
 from tests.helpers.promises import assert_same_bits
 from tilewright.nn import Float8Linear, HeteroLinear
 
@@ -28,39 +28,63 @@ def wrapped(model, wrapper):
     return model
 
 
-def whole(tensors):
-    return [tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors]
-
-
 def hetero_gradients(rank, wrap=lambda layer: layer):
     torch.manual_seed(0)
     layer = wrap(HeteroLinear(32, 32, 4))
     return whole(gradients(layer, batch_of(rank), lambda x: layer(x, torch.arange(24) % 2 + rank))[2:])
 
 
+def pipeline_stage(rank):
+    """The first rank's backward pass can start only once the second's has ended."""
+    stage = model_of("delayed")
+    for step in range(3):
+        stage.zero_grad()
+        x, grad = batch_of(step), torch.empty(24, 32)
+        if rank == 0:
+            dist.send((out := stage(x)).detach(), 1)
+            dist.recv(grad, 1)
+            out.backward(grad)
+        else:
+            dist.recv(x, 0)
+            stage(x.requires_grad_()).square().mean().backward()
+            dist.send(x.grad, 0)
+    return [parameter.grad for parameter in stage.parameters()]
+
+
 def run_scenarios(rank):
-    saved, steps = {}, range(rank, 8, RANKS)
+    saved, steps, shared = {}, range(rank, 8, RANKS), {"process_group": dist.group.WORLD}
     for wrapper in WRAPPERS:
         for recipe in RECIPES:
             saved[wrapper, recipe] = whole(gradients(wrapped(model_of(recipe), wrapper), batch_of(rank))[2:])
-        model, resumed = (wrapped(model_of("delayed"), wrapper) for _ in range(2))
+        model, resumed = (wrapped(model_of("delayed", **shared), wrapper) for _ in range(2))
         train(model, steps)
         saved[wrapper, "buffers"] = [buffer.clone() for buffer in model.buffers()]
         resumed.load_state_dict(model.state_dict())
         saved[wrapper, "resumed"] = [whole(train(each, steps)) for each in (model, resumed)]
         saved[wrapper, "hetero"] = hetero_gradients(rank, lambda layer, wrapper=wrapper: wrapped(layer, wrapper))
 
-    by_hand = torch.nn.Sequential(Float8Linear(32, 32), model_of("delayed"))
-    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-        gradients(by_hand, batch_of(rank))
-    saved["collectives"] = all_reduce.call_count
+    for name, options in {"default": {}, "with a group": shared}.items():
+        by_hand = torch.nn.Sequential(Float8Linear(32, 32, **options), model_of("delayed", **options))
+        with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            gradients(by_hand, batch_of(rank))
+        saved["collectives", name] = all_reduce.call_count
 
-    model = model_of("delayed")
+    saved["pipeline"] = pipeline_stage(rank)
+    if rank == 0:  # alone
+        gradients(model_of("delayed"), batch_of(0))
+    unrelated = Float8Linear(64, 64, bias=False, **shared)
+    for _ in range(3):
+        assert_fp8_accuracy(unrelated, 1e5**rank * torch.randn(64, 64), lambda out: out.square().mean())
+
+    model = model_of("delayed", **shared)
     (model if rank else model[0])(batch_of(rank)).sum().backward()
     saved["a rank skips layers"] = list(model.buffers())
 
     alone, _ = dist.new_subgroups(1)
-    for name, options in {"own group": {"process_group": alone}, "no reduction": {"reduce_amax": False}}.items():
+    for name, options in {
+        "own group": {"process_group": alone},
+        "no reduction": shared | {"reduce_amax": False},
+    }.items():
         saved[name] = train(pickle.loads(pickle.dumps(copy.deepcopy(model_of("delayed", **options)))), steps)
     return saved
 
@@ -92,8 +116,17 @@ class TestWrapped:
         assert_is_mean(ranks[0][wrapper, "hetero"], map(hetero_gradients, range(RANKS)))
 
 
-def test_one_collective_for_all_layers(ranks):
-    assert [saved["collectives"] for saved in ranks] == [1, 1]
+def test_no_collective_unless_there_is_a_group(ranks):
+    """And then one, for all layers."""
+    assert [(saved["collectives", "default"], saved["collectives", "with a group"]) for saved in ranks] == [(0, 1)] * 2
+
+
+def test_two_pipeline_stages(ranks):
+    stages = torch.nn.Sequential(model_of("delayed"), model_of("delayed"))
+    for step in range(3):
+        stages.zero_grad()
+        stages(batch_of(step)).square().mean().backward()
+    torch.testing.assert_close([*ranks[0]["pipeline"], *ranks[1]["pipeline"]], [p.grad for p in stages.parameters()])
 
 
 def test_ranks_agree_when_one_skips_layers(ranks):

@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
 
 from tests.float8.reference import batch_of, every_recipe, gradients, model_of, plain_model, train
 from tests.helpers.promises import assert_same_bits
@@ -23,6 +24,25 @@ def test_conversion_keeps_parameters_ties_and_hooks():
     assert [name for name, layer in model.named_modules() if isinstance(layer, Float8Linear)] == ["a"]
     assert list(map(id, model.parameters())) == parameters and model["b"](torch.ones(8)) == "hooked"
     assert not list(convert_to_float8(shared, "rowwise").buffers()) and "recipe='rowwise'" in repr(shared)
+
+
+@every_recipe
+@pytest.mark.parametrize("hooks", ["attached", "offloading", "removed"])
+def test_conversion_after_accelerate_has_hooked_the_layers(device, recipe, hooks):
+    model, x = plain_model(device), batch_of(0, device)
+    attach_align_device_hook(model, device, offload=hooks == "offloading", weights_map=dict(model.state_dict()))
+    if hooks == "removed":
+        remove_hook_from_module(model, recurse=True)
+    with torch.no_grad():
+        assert_same_bits([convert_to_float8(model, recipe)(x)], [model_of(recipe, device)(x)])
+
+
+def test_a_forward_that_cannot_be_converted_is_refused():
+    model = plain_model()
+    model[2].forward = lambda x, forward=model[2].forward: forward(x)
+    with pytest.raises(ValueError, match="layer '2' must have its class's forward, got <function"):
+        convert_to_float8(model, "current")
+    assert repr(model) == repr(plain_model())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,13 @@
 """One call of a layer."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.export import Dim
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.float8.reference import batch_of, every_recipe, gradients, model_of, plain_model, products
 from tests.helpers import promises
@@ -73,15 +79,79 @@ def test_keeps_a_byte_for_each_element(device, recipe):
 
 @every_recipe
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_nan_and_infinity_are_visible(device, recipe, value):
-    layer, good = Float8Linear(32, 32, device=device, recipe=recipe), batch_of(0, device).requires_grad_()
-    bad = good.detach().clone()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_nan_and_infinity_reach_what_depends_on_them_and_no_more(device, recipe, value, dtype):
+    layer, good = Float8Linear(32, 32, device=device, dtype=dtype, recipe=recipe), batch_of(0, device).to(dtype)
+    bad = good.clone()
     bad[3, 5] = value
+    good.requires_grad_()
+
+    def assert_only_row_is_lost(actual, expected, row):
+        others = torch.arange(len(actual)) != row
+        assert not actual[row].isfinite().any()
+        assert (actual[others] - expected[others]).float().norm() < 0.1 * expected.float().norm()
+
     for _ in range(2):
-        assert not layer(bad)[3].isfinite().any()
-        grad_x, grad_weight = torch.autograd.grad(layer(good), [good, layer.weight], bad)
-        assert not grad_x[3].isfinite().any() and not grad_weight[5].isfinite().any()
+        assert_only_row_is_lost(layer(bad), layer(good), 3)
+        actual, expected = (torch.autograd.grad(layer(good), [good, layer.weight], grad) for grad in (bad, good))
+        for *pair, row in zip(actual, expected, [3, 5], strict=True):
+            assert_only_row_is_lost(*pair, row)
         assert all(tensor.isfinite().all() for tensor in gradients(layer, good))
+
+
+def gradient_penalty(layer, x):
+    (grad,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x, create_graph=True)
+    assert grad.shape == x.shape
+    (grad.square().sum() + layer.weight.sum()).backward()
+
+
+def in_forward_mode(layer, x):
+    with torch.no_grad(), forward_ad.dual_level():
+        layer(forward_ad.make_dual(x, x))
+
+
+DERIVATIVES = {
+    "hessian": lambda layer, x: torch.autograd.functional.hessian(lambda x: layer(x).square().sum(), x),
+    "hvp": lambda layer, x: torch.autograd.functional.hvp(lambda x: layer(x).square().sum(), x, x),
+    "jvp by two backward passes": lambda layer, x: torch.autograd.functional.jvp(layer, x, x),
+    "jvp": lambda layer, x: torch.func.jvp(layer, (x,), (x,)),
+    "jvp of a frozen layer": lambda layer, x: torch.func.jvp(layer.requires_grad_(False), (x,), (x,)),
+    "dual tensors": in_forward_mode,
+    "gradient penalty": gradient_penalty,
+}
+
+
+@every_recipe
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_other_derivatives_raise(device, recipe, derivative):
+    with pytest.raises(RuntimeError, match=r"Float8Linear has no (second|forward-mode) derivative"):
+        DERIVATIVES[derivative](Float8Linear(32, 8, device=device, recipe=recipe), batch_of(0, device)[:2])
+
+
+@every_recipe
+@pytest.mark.parametrize("kept", ["products", "casts"])
+def test_selective_checkpointing(device, recipe, kept):
+    aten, ours = torch.ops.aten, torch.ops.tilewright
+    ops = {
+        "products": [aten.mm.default, aten._scaled_mm.default, ours.segment_matmul_fp8.default],
+        "casts": [ours._fp8_quantize.default, ours.fp8_quantize_blockwise_both.default],
+    }[kept]
+    layer, x = Float8Linear(32, 32, device=device, recipe=recipe), batch_of(0, device)
+    twin, contexts = copy.deepcopy(layer), partial(create_selective_checkpoint_contexts, ops)
+    forward = partial(checkpoint, lambda x: layer(x).tanh(), use_reentrant=False, context_fn=contexts)
+    promises.assert_same_bits(gradients(layer, x, forward), gradients(twin, x, lambda x: twin(x).tanh()))
+
+
+@every_recipe
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_for_any_count_of_tokens(device, recipe, strict):
+    layer, sizes = Float8Linear(40, 24, device=device, recipe=recipe), {0: Dim("batch"), 1: Dim("length")}
+    layer(torch.randn(5, 40, device=device)).sum().backward()
+    example = torch.randn(2, 16, 40, device=device)
+    program = torch.export.export(layer, (example,), dynamic_shapes=[sizes], strict=strict).module()
+    for batch, length in [(1, 1), (3, 7), (2, 64), (1, 130)]:
+        x = torch.randn(batch, length, 40, device=device)
+        assert_close([program(x)], [layer(x).double()])
 
 
 @every_recipe

@@ -9,16 +9,21 @@ import torch.distributed as dist
 RANKS = 2
 
 
-def _run_rank(rank, function, folder):
+def _run_rank(rank, function, folder, ranks):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     # With the timeout, a rank that misses a collective fails the tests instead of hanging them.
-    dist.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=60), RANKS, rank)
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=60), ranks, rank)
     torch.save(function(rank), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
-def on_each_rank(function, folder):
+def on_each_rank(function, folder, ranks=RANKS):
     """Returns what `function(rank)` did on each."""
-    torch.multiprocessing.spawn(_run_rank, (function, folder), RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    torch.multiprocessing.spawn(_run_rank, (function, folder, ranks), ranks)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(ranks)]
+
+
+def whole(tensors):
+    """Plain copies, with the shards of DTensors joined."""
+    return [(each.full_tensor() if hasattr(each, "full_tensor") else each).detach().clone() for each in tensors]

@@ -1,17 +1,21 @@
-"""Delayed scaling: casts use the scales that earlier steps left, and the end of a backward pass updates them all."""
+"""Delayed scaling: casts try the scales that earlier steps left, and the end of a backward pass updates them all.
+
+A cast redoes its work if the scale proves wrong, so the history only saves time, whatever it holds.
+"""
 
 from collections import defaultdict
 from functools import reduce
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...ops.fp8_casts import fp8_cast_transpose
-from ...ops.fp8_scales import fp8_amax, fp8_scale_from_amax, fp8_update_scales
-from ._recipes import GRADIENT, INPUT, PER_TENSOR_DTYPES, WEIGHT, Casts, Current
+from ...ops.fp8_casts import quantize_per_tensor
+from ...ops.fp8_scales import fp8_update_scales
+from ...ops.library import is_capturing
+from ._recipes import GRADIENT, INPUT, PER_TENSOR_DTYPES, Current
 
 if TYPE_CHECKING:
     from .linear import Float8Linear
@@ -20,11 +24,10 @@ _OUTSIDE_BACKWARD = -1
 
 
 class ScaleGroup:
-    """Layers whose amaxes are all exchanged if any of them ran, so that ranks agree whichever each one used."""
+    """With a process group, its layers' amaxes are all exchanged if any ran, so ranks agree whichever each used."""
 
-    def __init__(self, margin: int, process_group: "dist.ProcessGroup | None", reduce_amax: bool) -> None:
+    def __init__(self, margin: int, process_group: "dist.ProcessGroup | None") -> None:
         self.margin = margin
-        self.reduce_amax = reduce_amax
         self.process_group_name = None if process_group is None else process_group.group_name  # which can be pickled
         # Weak, and left out of a copy, so that a layer neither holds nor copies the others. Each joins for itself.
         self.layers: WeakValueDictionary[int, Float8Linear] = WeakValueDictionary()
@@ -36,21 +39,18 @@ class ScaleGroup:
         vars(self).update(state, layers=WeakValueDictionary())
 
     def process_group(self) -> "dist.ProcessGroup | None":
-        if not (self.reduce_amax and dist.is_available() and dist.is_initialized()):
+        if self.process_group_name is None or not dist.is_initialized():
             return None
-        if self.process_group_name is None:
-            return dist.group.WORLD
         return dist.distributed_c10d._resolve_process_group(self.process_group_name)
 
 
-class Membership:
-    """A layer's place in its group, and what the host knows of its history."""
+class Membership(NamedTuple):
+    group: ScaleGroup
+    place: int
 
-    def __init__(self, group: ScaleGroup, place: int) -> None:
-        self.group = group
-        self.place = place
-        self.has_history = [False] * 3  # by role
-        self.history_changed = False
+
+# Of the calls of one layer, by role.
+_Amaxes = tuple[list[Tensor], list[Tensor], list[Tensor]]
 
 
 class _Step:
@@ -59,7 +59,7 @@ class _Step:
     _running: ClassVar["WeakValueDictionary[int, _Step]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.amaxes: dict[ScaleGroup, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self.amaxes: dict[ScaleGroup, dict[int, _Amaxes]] = defaultdict(lambda: defaultdict(lambda: ([], [], [])))
 
     @classmethod
     def current(cls) -> "_Step | None":
@@ -72,15 +72,16 @@ class _Step:
         return step
 
     def finish(self) -> None:
-        batches: dict[tuple[Any, torch.device, int], list[tuple[Float8Linear, list[Tensor]]]] = defaultdict(list)
+        batches: dict[tuple[Any, torch.device, int], list[tuple[Float8Linear, _Amaxes]]] = defaultdict(list)
         for group, amaxes in self.amaxes.items():
             process_group = group.process_group()
             for place, layer in sorted(group.layers.items()):
                 if process_group is not None or place in amaxes:
                     batches[process_group, layer.scale.device, group.margin].append((layer, amaxes[place]))
         for (process_group, device, margin), batch in batches.items():
-            unused = torch.zeros(3, dtype=torch.float32, device=device)
-            merged = torch.stack([reduce(torch.maximum, of_calls or [unused]) for _, of_calls in batch])
+            unused = [torch.zeros((), dtype=torch.float32, device=device)]
+            largest = [reduce(torch.maximum, of_role or unused) for _, of_layer in batch for of_role in of_layer]
+            merged = torch.stack(largest).view(-1, 3)
             if process_group is not None:
                 dist.all_reduce(merged, dist.ReduceOp.MAX, process_group)
             _update([layer for layer, _ in batch], merged, margin)
@@ -96,44 +97,38 @@ def _update(layers: "list[Float8Linear]", amaxes: Tensor, margin: int) -> None:
             PER_TENSOR_DTYPES[roles.start],
             margin,
         )
-    for layer in layers:
-        layer._membership.history_changed = True
+    if is_capturing(amaxes):
+        for layer in layers:
+            layer._written_by_graphs.update([layer.amax_history, layer.scale, layer.scale_inv])
 
 
-class Delayed(Current):
+class Guessing(Current):
+    """Tries a layer's scales."""
+
+    def __init__(self, layer: "Float8Linear") -> None:
+        self._member, self._scale = layer._membership, layer.scale
+
+    def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
+        guess, margin = self._scale[role], self._member.group.margin
+        return quantize_per_tensor(x, PER_TENSOR_DTYPES[role], guess, margin, transposed, with_sums)
+
+
+class Delayed(Guessing):
     """One call of a layer. Its amaxes count only once its backward pass has run, so a forward pass leaves no trace."""
 
     def __init__(self, layer: "Float8Linear") -> None:
-        self._member = member = layer._membership
-        capturing = layer.scale.is_cuda and torch.cuda.is_current_stream_capturing()
-        if member.history_changed and not all(member.has_history) and not capturing and not layer.scale.is_meta:
-            # The one wait for the device. A resumed run must decide as the saved one would have.
-            member.has_history, member.history_changed = (layer.amax_history[:, 0] > 0).tolist(), False
-        self._scale, self._scale_inv = layer.scale, layer.scale_inv
-        self._amaxes = torch.zeros_like(layer.scale)
+        super().__init__(layer)
+        self._amaxes: dict[int, Tensor] = {}
         # Reentrant checkpointing repeats this call in a backward pass, and starts another that must not update alone.
         self._step = _Step.current()
 
-    def scale_and_amax(self, x: Tensor, role: int) -> tuple[Tensor, Tensor, Tensor, bool]:
-        amax = self._amaxes[role]
-        if role == GRADIENT:
-            amax.zero_()  # a retained graph comes here again
-        if self._member.has_history[role]:
-            return self._scale[role], self._scale_inv[role], amax, True
-        # A guess, such as 1, would flush most first gradients to zero.
-        scale = fp8_scale_from_amax(fp8_amax(x, amax), PER_TENSOR_DTYPES[role], self._member.group.margin)
-        return scale, scale.reciprocal(), amax, False
-
-    def recast(self, weight: Tensor, earlier: Casts, noop: Tensor | None) -> Casts:
-        assert earlier.data_t is not None
-        scale, scale_inv, amax, _ = self.scale_and_amax(weight, WEIGHT)
-        # Through `data`, or autograd would refuse the backward pass of an earlier micro-batch.
-        fp8_cast_transpose(weight, scale, PER_TENSOR_DTYPES[WEIGHT], amax, noop, earlier.data.data, earlier.data_t.data)
-        scale_inv = self.flagged(scale_inv, amax)
-        earlier.scale_inv.data.copy_(scale_inv if noop is None else earlier.scale_inv.where(noop == 1, scale_inv))
-        return earlier
+    def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
+        results = super().quantize(x, role, transposed, with_sums)
+        self._amaxes[role] = results[-1]
+        return results
 
     def end_backward(self) -> None:
         step = self._step or _Step.current()
         assert step is not None
-        step.amaxes[self._member.group][self._member.place].append(self._amaxes)
+        for role, amax in self._amaxes.items():
+            step.amaxes[self._member.group][self._member.place][role].append(amax)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
-from ...ops.fp8_casts import fp8_cast, fp8_cast_transpose, fp8_cast_transpose_dbias
-from ...ops.fp8_scales import fp8_amax, fp8_scale_from_amax
+from ...ops.fp8_casts import quantize_per_tensor
 from ...ops.moe_fp8 import segment_matmul_fp8
 from ...ops.mxfp8 import mxfp8_dequantize, mxfp8_quantize, mxfp8_quantize_both
 from ...ops.mxfp8_fused import mxfp8_quantize_both_dbias
@@ -39,7 +38,8 @@ def _capability(tensor: Tensor) -> int:
 
 
 def _with_bias(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return (out if bias is None else out.to(torch.promote_types(out.dtype, dtype)).add_(bias)).to(dtype)
+    """Not in place: selective checkpointing may have kept the product."""
+    return (out if bias is None else out + bias).to(dtype)
 
 
 def _scaled_product(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, fast: bool = False) -> Tensor:
@@ -60,10 +60,6 @@ class Recipe(ABC):
         """Both casts of a gradient, and the sums of its columns."""
         return self.cast(grad, GRADIENT, True), grad.sum(0)
 
-    def recast(self, weight: Tensor, earlier: Casts, noop: Tensor | None) -> Casts:
-        """Both casts of a weight. If `noop` holds 1, it is the same as for the `earlier` ones."""
-        return self.cast(weight, WEIGHT, True)
-
     def end_backward(self) -> None:  # noqa: B027
         """Follows the last cast of a layer's call."""
 
@@ -81,29 +77,15 @@ class Recipe(ABC):
 class Current(Recipe):
     """One scale a tensor, from its own amax."""
 
-    def scale_and_amax(self, x: Tensor, role: int) -> tuple[Tensor, Tensor, Tensor, bool]:
-        """The scale, its reciprocal, the amax, and whether the cast has yet to measure that."""
-        amax = fp8_amax(x)
-        scale = fp8_scale_from_amax(amax, PER_TENSOR_DTYPES[role])
-        return scale, scale.reciprocal(), amax, False
-
-    @staticmethod
-    def flagged(scale_inv: Tensor, amax: Tensor) -> Tensor:
-        """The cast saturates an infinity, which would hide it from the caller. This is NaN then."""
-        return torch.add(scale_inv, amax, alpha=0)
+    def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
+        return quantize_per_tensor(x, PER_TENSOR_DTYPES[role], None, 0, transposed, with_sums)
 
     def cast(self, x: Tensor, role: int, transposed: bool) -> Casts:
-        scale, scale_inv, amax, measure = self.scale_and_amax(x, role)
-        arguments = (x, scale, PER_TENSOR_DTYPES[role], amax if measure else None)
-        data, data_t = fp8_cast_transpose(*arguments) if transposed else (fp8_cast(*arguments), None)
-        scale_inv = self.flagged(scale_inv, amax)
-        return Casts(data, scale_inv, data_t, scale_inv if transposed else None)
+        data, data_t, _, scale_inv, _ = self.quantize(x, role, transposed, False)
+        return Casts(data, scale_inv, data_t, scale_inv) if transposed else Casts(data, scale_inv)
 
     def cast_with_sums(self, grad: Tensor) -> tuple[Casts, Tensor]:
-        scale, scale_inv, amax, measure = self.scale_and_amax(grad, GRADIENT)
-        dtype = PER_TENSOR_DTYPES[GRADIENT]
-        data, data_t, sums = fp8_cast_transpose_dbias(grad, scale, dtype, amax if measure else None)
-        scale_inv = self.flagged(scale_inv, amax)
+        data, data_t, sums, scale_inv, _ = self.quantize(grad, GRADIENT, True, True)
         return Casts(data, scale_inv, data_t, scale_inv), sums
 
     def multiply(
@@ -147,8 +129,7 @@ class Blockwise(Recipe):
         self, a: Operand, b: Operand, roles: tuple[int, int], dtype: torch.dtype, bias: Tensor | None
     ) -> Tensor:
         if _capability(a[0]) == 90 and WEIGHT in roles:
-            rows = a[0].shape[0]
-            ptr = torch.arange(0, rows + 1, rows, device=a[0].device)
+            ptr = torch.arange(2, device=a[0].device) * a[0].shape[0]
             return _with_bias(segment_matmul_fp8(*a, ptr, b[0].T[None], b[1].T[None], dtype), bias, dtype)
         if _capability(a[0]) == 90 and _CUBLAS_HAS_BLOCKS:
             return _scaled_product(a, b, torch.bfloat16, bias).to(dtype)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import TypeVar
 
 import torch
@@ -9,9 +10,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._delayed import ScaleGroup
-from .linear import Float8Linear, check_first_flag, check_options
+from ._microbatches import check_flag
+from .linear import Float8Linear, check_options
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def _bound_forwards(layer: torch.nn.Module, name: str) -> list[str]:
+    """The attributes that hold the layer's present `forward`. accelerate's hooks keep it in one, and call that."""
+    method = MethodType(type(layer).forward, layer)
+    holders = [key for key, value in vars(layer).items() if isinstance(value, MethodType) and value == method]
+    if "forward" in vars(layer) and not holders and not isinstance(layer, Float8Linear):
+        raise ValueError(
+            f"layer {name!r} must have its class's forward, got {layer.forward!r}, which would not compute in FP8. "
+            "Convert before it is replaced, or leave the layer out with filter"
+        )
+    return holders
 
 
 def convert_to_float8(
@@ -40,15 +54,16 @@ def convert_to_float8(
         ['Float8Linear', 'Linear']
     """
     check_options(recipe, history_length, margin, process_group)
-    chosen = [
-        layer
+    chosen = {
+        layer: _bound_forwards(layer, name)
         for name, layer in model.named_modules()
         if type(layer) in (torch.nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
-    ]
-    group = ScaleGroup(margin, process_group, reduce_amax)
-    for layer in chosen:
+    }
+    group = ScaleGroup(margin, process_group if reduce_amax else None)
+    for layer, holders in chosen.items():
         layer.__class__ = Float8Linear
         layer._take_recipe(recipe, history_length, group)
+        vars(layer).update(dict.fromkeys(holders, MethodType(Float8Linear.forward, layer)))
     return model
 
 
@@ -56,15 +71,13 @@ def convert_to_float8(
 def float8_microbatch(model: torch.nn.Module, is_first: bool | Tensor) -> Iterator[None]:
     """Gives ``is_first_microbatch`` to each :class:`Float8Linear` of ``model`` that is called inside the block.
 
-    With activation checkpointing, the backward pass belongs inside too.
-
     Example:
         >>> model = Float8Linear(32, 8)
         >>> for index, batch in enumerate(torch.randn(4, 16, 32)):
         ...     with float8_microbatch(model, is_first=index == 0):
         ...         model(batch).sum().backward()
     """
-    check_first_flag("is_first", is_first)
+    check_flag("is_first", is_first)
     before = {layer: layer._is_first_microbatch for layer in model.modules() if isinstance(layer, Float8Linear)}
     for layer in before:
         layer._is_first_microbatch = is_first

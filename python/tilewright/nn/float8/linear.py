@@ -1,5 +1,6 @@
 """The layer: its options, its state, and the shapes and dtypes around its products."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.types import Device
 
-from ._delayed import Delayed, Membership, ScaleGroup
+from ...ops.library import is_exporting, refuse_tangents
+from ._delayed import Delayed, Guessing, Membership, ScaleGroup
+from ._microbatches import Flag, SharedCasts, can_share, check_flag
 from ._products import Float8Products, product
 from ._recipes import INPUT, STATELESS, WEIGHT, Casts, Recipe
 
@@ -28,12 +31,6 @@ def check_options(recipe: str, history_length: int, margin: int, process_group: 
         raise TypeError(f"process_group must be None or a ProcessGroup that includes this rank, got {process_group!r}")
 
 
-def check_first_flag(name: str, flag: bool | Tensor | None) -> None:
-    if not (flag is None or isinstance(flag, bool) or (isinstance(flag, Tensor) and flag.numel() == 1)):
-        got = f"shape {list(flag.shape)}" if isinstance(flag, Tensor) else repr(flag)
-        raise TypeError(f"{name} must be None, a bool or a tensor of one element, got {got}")
-
-
 def _padded(tensor: Tensor, *multiples: int) -> Tensor:
     """With zeros, and never empty."""
     extra = [-size % step if size else step for size, step in zip(tensor.shape, multiples, strict=True)]
@@ -46,11 +43,12 @@ class Float8Linear(torch.nn.Linear):
     Args:
         recipe: ``"delayed"``, ``"current"``, ``"rowwise"``, ``"blockwise"`` or ``"mxfp8"``. The other options are for
             the first, which alone has a state.
-        history_length: A scale comes from the largest amax of so many backward passes.
+        history_length: A cast tries the scale of the largest amax of so many backward passes. If that proves too large
+            or far too small, the cast is redone.
         margin: Leaves room for values of ``2 ** margin`` times that amax.
-        process_group: Its ranks share their amaxes at the end of each backward pass. ``None`` means the default
-            group, if there is one.
-        reduce_amax: ``False`` keeps the amaxes to this process.
+        process_group: Its ranks share their amaxes at the end of each backward pass. No result needs that: it
+            keeps their buffers equal.
+        reduce_amax: ``False`` keeps the amaxes to this process, whatever the group.
 
     Example:
         >>> layer = Float8Linear(32, 8)
@@ -80,12 +78,14 @@ class Float8Linear(torch.nn.Linear):
     ) -> None:
         check_options(recipe, history_length, margin, process_group)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._take_recipe(recipe, history_length, ScaleGroup(margin, process_group, reduce_amax))
+        self._take_recipe(recipe, history_length, ScaleGroup(margin, process_group if reduce_amax else None))
 
     def _take_recipe(self, recipe: str, history_length: int, group: ScaleGroup) -> None:
         self.recipe = recipe
-        self._is_first_microbatch: bool | Tensor | None = None
-        self._weight_casts: Casts | None = None
+        self._is_first_microbatch: Flag = None
+        self._shared_casts: SharedCasts | None = None
+        # A replay would write to whichever tensor had got their memory, so they live as long as the layer.
+        self._written_by_graphs: set[Tensor] = vars(self).get("_written_by_graphs", set())
         if earlier := vars(self).pop("_membership", None):
             del earlier.group.layers[earlier.place], self.amax_history, self.scale, self.scale_inv
         if recipe == "delayed":
@@ -93,27 +93,35 @@ class Float8Linear(torch.nn.Linear):
             group.layers[self._membership.place] = self
             self._start_history(history_length, self.weight.device)
 
+    @torch.inference_mode(False)
     def _start_history(self, length: int, device: torch.device) -> None:
         self.register_buffer("amax_history", torch.zeros(3, length, dtype=torch.float32, device=device))
         self.register_buffer("scale", self.amax_history.new_ones(3))
         self.register_buffer("scale_inv", self.amax_history.new_ones(3))
-        self._membership.has_history = [False] * 3
+
+    def _forget_history(self) -> None:
+        """In place if possible, so that a CUDA graph goes on with the layer's own buffers."""
+        if self.scale.device != self.weight.device:
+            self._start_history(self.amax_history.shape[1], self.weight.device)
+        else:
+            self.amax_history.zero_()
+            self.scale.fill_(1)
+            self.scale_inv.fill_(1)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._weight_casts = None
         if hasattr(self, "amax_history"):
-            self._start_history(self.amax_history.shape[1], self.weight.device)
+            self._forget_history()
 
-    def forward(self, input: Tensor, is_first_microbatch: bool | Tensor | None = None) -> Tensor:
+    def forward(self, input: Tensor, is_first_microbatch: Flag = None) -> Tensor:
         """Maps ``[..., in_features]`` to ``[..., out_features]``.
 
         Args:
-            is_first_microbatch: ``True`` keeps the weight's casts, and ``False`` promises that the weight has not
-                changed since, and uses them again. As a tensor on the layer's device it is read there, so one CUDA
-                graph serves both cases.
+            is_first_microbatch: ``True`` keeps the weight's casts, and ``False`` uses them again, unless the weight has
+                been updated since. It may be a tensor.
         """
-        check_first_flag("is_first_microbatch", is_first_microbatch)
+        check_flag("is_first_microbatch", is_first_microbatch)
+        refuse_tangents("Float8Linear", input, self.weight, self.bias)
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise ValueError(f"input must have shape [..., {self.in_features}], got {list(input.shape)}")
         if input.device != self.weight.device:
@@ -124,28 +132,37 @@ class Float8Linear(torch.nn.Linear):
         elif dtype != self.weight.dtype:
             raise ValueError(f"input must have the weight's dtype, {self.weight.dtype}, got {dtype}")
         first = self._is_first_microbatch if is_first_microbatch is None else is_first_microbatch
+        if is_exporting():
+            recipe = Guessing(self) if self.recipe == "delayed" else STATELESS[self.recipe]
+            return self._run_exported(recipe, input, dtype)
         if self.recipe == "delayed":
             return self._run_delayed(input, dtype, first)
         return self._run(STATELESS[self.recipe], input, dtype, first)
 
     # A compiled backward pass could not ask autograd for the update at its end.
     @torch._disable_dynamo
-    def _run_delayed(self, input: Tensor, dtype: torch.dtype, first: bool | Tensor | None) -> Tensor:
+    def _run_delayed(self, input: Tensor, dtype: torch.dtype, first: Flag) -> Tensor:
+        if self.scale.device != input.device:  # as where a hook brings the weight for each call
+            self._forget_history()
         return self._run(Delayed(self), input, dtype, first)
 
-    def _run(self, recipe: Recipe, input: Tensor, dtype: torch.dtype, first: bool | Tensor | None) -> Tensor:
-        tokens, step = input.shape[:-1].numel(), recipe.feature_multiple
+    def _run(self, recipe: Recipe, input: Tensor, dtype: torch.dtype, first: Flag) -> Tensor:
+        tokens, step = math.prod(input.shape[:-1]), recipe.feature_multiple
         x = _padded(input.reshape(tokens, self.in_features), recipe.token_multiple, step)
         weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
         training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        if first is None:
-            # Casts that lived until the backward pass would undo FSDP's sharding of the weights.
-            keep = training and x.requires_grad and not getattr(self, "_is_fsdp_managed_module", False)
-            casts = recipe.cast(weight.detach(), WEIGHT, keep)
-        else:
-            casts = self._shared_casts(recipe, weight.detach(), first)
+        # Casts that lived until the backward pass would undo FSDP's sharding of the weights.
+        may_keep = not getattr(self, "_is_fsdp_managed_module", False)
+        transposed = training and x.requires_grad and may_keep
+        shared = self._share(recipe, weight, bool(first)) if may_keep and can_share(first, self.weight) else None
+        if shared is None:
+            casts = recipe.cast(weight.detach(), WEIGHT, transposed)
+        else:  # no more than a call without the flag would save, since checkpointing may repeat it so
+            casts = shared.casts if transposed else Casts(*shared.casts[:2])
         if training:
-            out = Float8Products.apply(x, weight, bias, recipe, dtype, casts)
+            out = Float8Products.apply(x, weight, bias, recipe, dtype, casts)[0]
+            if shared is not None:
+                out.register_hook(shared.note_backward)
         else:
             out = product(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
         if out.shape != (tokens, self.out_features):
@@ -153,19 +170,24 @@ class Float8Linear(torch.nn.Linear):
         # As torch.matmul does. Changing a view in place would lose the hook that FSDP has put on it.
         return torch.ops.aten._unsafe_view(out, [*input.shape[:-1], self.out_features])
 
-    def _shared_casts(self, recipe: Recipe, weight: Tensor, first: bool | Tensor) -> Casts:
-        if self._weight_casts is None:
-            self._weight_casts = recipe.cast(weight, WEIGHT, True)
-        elif first is not False:
-            noop = None if first is True else first.reshape(()).logical_not().to(weight.device, torch.float32)
-            self._weight_casts = recipe.recast(weight, self._weight_casts, noop)
-        return self._weight_casts
+    def _run_exported(self, recipe: Recipe, input: Tensor, dtype: torch.dtype) -> Tensor:
+        """Padding the tokens would fix their count. Only our backward pass needs that, and a program has none."""
+        step = recipe.feature_multiple
+        x = pad(input.reshape(math.prod(input.shape[:-1]), self.in_features), (0, -self.in_features % step))
+        weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
+        out = product(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
+        return out.detach()[:, : self.out_features].reshape(*input.shape[:-1], self.out_features)
+
+    def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:
+        if first or self._shared_casts is None or not self._shared_casts.are_of(self.weight):
+            self._shared_casts = SharedCasts(recipe.cast(padded_weight.detach(), WEIGHT, True), self.weight)
+        return self._shared_casts
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Float8Linear":
         """The state follows the layer's device, but keeps its dtype and its values, even under `to_empty`."""
         before = {name: getattr(self, name) for name in _STATE if hasattr(self, name)}
         super()._apply(fn, recurse)
-        self._weight_casts = None
+        self._shared_casts = None
         if before and before["scale"].is_meta:
             self._start_history(self.amax_history.shape[1], self.scale.device)
         else:
@@ -177,20 +199,20 @@ class Float8Linear(torch.nn.Linear):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
     ) -> None:
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
-        self._weight_casts = None
+        self._shared_casts = None
         if self.recipe != "delayed":
             return
         keys = [prefix + name for name in _STATE]
         if any(key in state for key in keys):
             for name in _STATE:  # `assign=True` takes the checkpoint's dtype
                 setattr(self, name, getattr(self, name).float())
-            self._membership.has_history, self._membership.history_changed = [False] * 3, True
         elif prefix + "weight" in state:  # a plain nn.Linear's
             missing[:] = [key for key in missing if key not in keys]
-            self._start_history(self.amax_history.shape[1], self.weight.device)
+            self._forget_history()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_weight_casts": None, "_is_first_microbatch": None}
+        unstored: dict[str, Any] = {"_shared_casts": None, "_is_first_microbatch": None, "_written_by_graphs": set()}
+        return super().__getstate__() | unstored
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
