@@ -36,7 +36,7 @@ def test_docstring_example():
 
 @pytest.mark.parametrize("options", [{}, {"bias": True, "activation": "gelu", "limit": 1}], ids=["plain", "all"])
 def test_values_and_gradients(device, options):
-    layer = Layer.random(device, torch.float32, 50, 6, 3, 64, 48, ids=(-1, 8), **options)
+    layer = Layer.random(device, torch.float32, 50, 6, 3, 64, 48, ids=(-1, 7), **options)
     hidden, weights, *parameters = layer.operands
     module = Experts(*SIZES, device=device, **options)
     module.load_state_dict(dict(zip(PARAMETERS, parameters, strict=False)))
@@ -110,7 +110,7 @@ def test_repr():
         ({"activation": "relu"}, ValueError, "activation must be one of silu, gelu, gelu_tanh, got 'relu'"),
         ({"limit": float("nan")}, ValueError, "limit must be positive or None, got nan"),
         # What new_group returns to a rank outside the group.
-        ({"process_group": -100}, TypeError, "process_group must be .* includes this rank, got -100"),
+        ({"process_group": -100}, TypeError, "process_group must be .* includes this rank.*, got -100"),
     ],
 )
 def test_bad_arguments(change, error, message):

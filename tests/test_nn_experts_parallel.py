@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.helpers.processes import RANKS, on_each_rank
+from tests.helpers.processes import RANKS, on_each_rank, whole
 from tests.helpers.promises import assert_reproducible, assert_same_bits
 from tests.moe.reference import Layer, experts_formula
+from tests.test_nn_experts_recipes import OPTIMIZERS, Model, trained, with_fsdp
 from tilewright.nn import Experts
 
 EXPERTS, WIDTH, INNER = 6, 64, 48
@@ -23,11 +24,11 @@ PARAMETERS = ["gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
 # Each rank's number of tokens, and the range of their ids.
 ROUTES = {
     "mixed": ([37, 20], (0, EXPERTS)),
-    "ids out of range": ([20, 37], (-2, EXPERTS + 2)),
+    "ids of no expert": ([20, 37], (-1, EXPERTS + 1)),
     "a rank receives nothing": ([20, 37], (0, EXPERTS // 2)),
     "a rank has no tokens": ([0, 37], (0, EXPERTS)),
     "a rank neither has nor receives": ([37, 0], (0, EXPERTS // 2)),
-    "no id is in range": ([5, 3], (EXPERTS, EXPERTS + 2)),
+    "no id names an expert": ([5, 3], (EXPERTS, EXPERTS + 1)),
     "no tokens at all": ([0, 0], (0, EXPERTS)),
 }
 WRAPPERS = ["ddp", "fsdp"]
@@ -42,8 +43,7 @@ def layer_of(route, device="cpu", dtype=torch.float32):
 def module_of(layer, group):
     parameters = layer.operands[2:]
     module = Experts(EXPERTS, WIDTH, INNER, True, layer.grad.device, layer.grad.dtype, process_group=group, **OPTIONS)
-    held = parameters if group is None else [tensor.chunk(group.size())[group.rank()] for tensor in parameters]
-    module.load_state_dict(dict(zip(PARAMETERS, held, strict=True)))
+    module.load_state_dict(dict(zip(PARAMETERS, parameters, strict=True)))
     return module
 
 
@@ -55,7 +55,12 @@ def train(module, layer, tokens, rank, wants_hidden=True, forward=None):
     module.zero_grad()
     out = (module if forward is None else forward)(hidden.requires_grad_(wants_hidden), index, weights.requires_grad_())
     out.backward(grad)
-    return [out.detach(), hidden.grad, weights.grad, *(parameter.grad for parameter in module.parameters())]
+    # An expert-parallel gradient is that of the mean of the ranks' losses, and the reference's that of their sum.
+    grads = [parameter.grad for parameter in module.parameters()]
+    held = [
+        grad.to_local() * len(tokens) if isinstance(module, Experts) and grad is not None else grad for grad in grads
+    ]
+    return [out.detach(), hidden.grad, weights.grad, *held]
 
 
 class Block(torch.nn.Module):
@@ -69,20 +74,15 @@ class Block(torch.nn.Module):
         return self.experts(self.before(hidden), index, weights)
 
 
-def data_parallel_gradients(wrapper, group, rank):
-    """As docs/experts.md advises, if there is a group."""
+def data_parallel_gradients(wrapper, rank):
+    """Without expert parallelism."""
     layer = layer_of("mixed")
-    block = Block(module_of(layer, group))
-    own = {} if group is None else dict(block.experts.named_parameters("experts"))
-    for parameter in own.values():
-        parameter.register_hook(lambda grad: grad / RANKS)
+    block = Block(module_of(layer, None))
     if wrapper == "ddp":
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(block, list(own))
         block = DistributedDataParallel(block)
     else:
-        fully_shard(block, mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"), ignored_params=set(own.values()))
-    gradients = train(block, layer, ROUTES["mixed"][0], rank)[3:]
-    return [grad.full_tensor() if hasattr(grad, "full_tensor") else grad for grad in gradients]
+        fully_shard(block, mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+    return whole(train(block, layer, ROUTES["mixed"][0], rank)[3:])
 
 
 def run_scenarios(rank):
@@ -102,8 +102,7 @@ def run_scenarios(rank):
     saved["only rank 1 wants a gradient"] = step(wants_hidden=rank == 1)
 
     for wrapper in WRAPPERS:
-        saved[wrapper] = data_parallel_gradients(wrapper, None, rank)
-        saved[wrapper, "expert parallel"] = data_parallel_gradients(wrapper, group, rank)
+        saved[wrapper] = data_parallel_gradients(wrapper, rank)
     with pytest.raises(ValueError) as refusal:
         Experts(5, WIDTH, INNER, process_group=group)
     saved["texts"] = str(refusal.value), repr(module)
@@ -150,10 +149,8 @@ def test_data_parallel_gradients_are_those_of_the_mean_loss(ranks, wrapper):
     hidden, weights = (tensor.double() for tensor in layer.operands[:2])
     (out,) = experts_formula(layer.index, block.before(hidden), weights, *block.experts.parameters(), **OPTIONS)
     expected = [grad.float() for grad in torch.autograd.grad(out, list(block.parameters()), layer.grad / RANKS)]
-    for rank, saved in enumerate(ranks):
+    for saved in ranks:
         torch.testing.assert_close(saved[wrapper], expected, rtol=1e-4, atol=1e-4)
-        held = [*expected[:2], *(grad.chunk(RANKS)[rank] for grad in expected[2:])]
-        torch.testing.assert_close(saved[wrapper, "expert parallel"], held, rtol=1e-4, atol=1e-4)
 
 
 def test_refusal_and_repr(ranks):
@@ -171,8 +168,17 @@ def nccl_group(gpu, tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, with_fsdp], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_recipes_on_one_nccl_rank(gpu, request, wrap, optimizer):
+    """Built on the CPU and moved. On a GPU torch's optimizers take whole lists of tensors by default."""
+    expected = trained(Model(), optimizer, range(5))
+    model = wrap(Model(request.getfixturevalue("nccl_group")).to(gpu))
+    torch.testing.assert_close(trained(model, optimizer, range(5)), expected, rtol=1e-3, atol=1e-4, check_device=False)
+
+
 def test_one_nccl_rank(gpu, nccl_group):
-    for route in ("no tokens at all", "no id is in range", "ids out of range"):
+    for route in ("no tokens at all", "no id names an expert", "ids of no expert"):
         layer = layer_of(route, gpu)
         step = partial(train, module_of(layer, nccl_group), layer, [len(layer.index)], 0)
         layer.check(step())

@@ -1,6 +1,6 @@
 """torch.nn modules built on the operators."""
 
-from .experts import Experts
+from .experts import Experts, expert_parallel_parameters
 from .float8 import Float8Linear, convert_to_float8, float8_microbatch
 from .hetero_linear import HeteroLinear
 from .ternary import TernaryEmbedding, TernaryLinear
@@ -12,5 +12,6 @@ __all__ = [
     "TernaryEmbedding",
     "TernaryLinear",
     "convert_to_float8",
+    "expert_parallel_parameters",
     "float8_microbatch",
 ]

@@ -46,16 +46,23 @@ def run_on_owners(
 
     No step depends on whether there are rows, so that all ranks run the same collectives, forward and backward.
     """
-    # Sorted by expert is sorted by rank too.
-    rows, ptr, positions = moe_dispatch(_in_autocast_dtype(hidden), top_k_index, num_experts)
+    # Sorted by expert is sorted by rank too. A rank that raised alone, at a bad id, would leave the others waiting.
+    ids = top_k_index.clamp(-1, num_experts)
+    rows, ptr, positions = moe_dispatch(_in_autocast_dtype(hidden), ids, num_experts)
 
-    # Each rank is told how many rows each of its experts gets, and whether their gradient is wanted back.
+    # Each rank is told how many rows each of its experts gets, whether their gradient is wanted back, and of bad ids.
     counts = ptr.diff().view(group.size(), -1)
-    told = torch.nn.functional.pad(counts, (0, 1), value=int(rows.requires_grad))
+    told = torch.nn.functional.pad(counts, (0, 2), value=int(rows.requires_grad))
+    told[:, -1] = (is_bad := ids != top_k_index).any()
     heard = torch.empty_like(told)
     dist.all_to_all_single(heard, told, group=group)
-    heard_counts = heard[:, :-1]
-    sent, received, wants_gradient = torch.stack([counts.sum(1), heard_counts.sum(1), heard[:, -1]]).tolist()
+    heard_counts = heard[:, :-2]
+    sent, received, wants_gradient, has_bad = torch.stack([counts.sum(1), heard_counts.sum(1), *heard.T[-2:]]).tolist()
+    if any(has_bad):
+        got = int(top_k_index[is_bad][0]) if has_bad[group.rank()] else f"another id on rank {has_bad.index(1)}"
+        raise RuntimeError(
+            f"top_k_index must name one of the {num_experts} experts, or be -1 or {num_experts} for none, got {got}"
+        )
 
     rows = rows[: sum(sent)]
     if any(wants_gradient) and not rows.requires_grad:

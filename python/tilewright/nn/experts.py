@@ -1,24 +1,20 @@
 """The experts of a mixture-of-experts layer, on one device or spread over a process group."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
 from ..ops.moe import moe_experts
 from ._expert_parallel import run_on_owners
 
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
+
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-
-
-def _experts_per_rank(num_experts: int, group: "dist.ProcessGroup | None") -> int:
-    if group is None:
-        return num_experts
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"process_group must be None or a ProcessGroup that includes this rank, got {group!r}")
-    if num_experts % group.size():
-        raise ValueError(f"num_experts must be a multiple of process_group's {group.size()} ranks, got {num_experts}")
-    return num_experts // group.size()
 
 
 class Experts(torch.nn.Module):
@@ -30,7 +26,9 @@ class Experts(torch.nn.Module):
         activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
         limit: Clamps the gate from above, and the up projection on both sides.
         process_group: Its ranks each hold an equal run of the experts, in rank order, and exchange tokens. All of them
-            must then run each forward and backward pass, and a forward pass waits once for the device.
+            must then run each forward and backward pass, and a forward pass waits once for the device. The parameters
+            are DTensors, with the gradients of the mean of the ranks' losses. In a ``DeviceMesh`` of two dimensions,
+            each row is such a group, with a copy of all the experts.
 
     Example:
         >>> experts = Experts(num_experts=4, hidden_size=8, intermediate_size=16)
@@ -49,7 +47,7 @@ class Experts(torch.nn.Module):
         *,
         activation: str = "silu",
         limit: float | None = None,
-        process_group: "dist.ProcessGroup | None" = None,
+        process_group: "ProcessGroup | DeviceMesh | None" = None,
     ) -> None:
         super().__init__()
         sizes = {"num_experts": num_experts, "hidden_size": hidden_size, "intermediate_size": intermediate_size}
@@ -60,17 +58,25 @@ class Experts(torch.nn.Module):
             raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
         if limit is not None and not limit > 0:
             raise ValueError(f"limit must be positive or None, got {limit}")
-        held = _experts_per_rank(num_experts, process_group)
+        self._ranks, held = None, num_experts
+        if process_group is not None:
+            from ._expert_shards import ExpertRanks  # DTensor takes a second to import
+
+            self._ranks = ExpertRanks(process_group)
+            held, left_over = divmod(num_experts, size := self._ranks.group.size())
+            if left_over:
+                raise ValueError(f"num_experts must be a multiple of process_group's {size} ranks, got {num_experts}")
 
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         self.activation = activation
         self.limit = None if limit is None else float(limit)
-        self.process_group = process_group
+        self.process_group = None if self._ranks is None else self._ranks.group
 
         def per_expert(*shape: int) -> torch.nn.Parameter:
-            return torch.nn.Parameter(torch.empty(held, *shape, device=device, dtype=dtype))
+            local = torch.empty(held, *shape, device=device, dtype=dtype)
+            return torch.nn.Parameter(local) if self._ranks is None else self._ranks.parameter(local)
 
         self.gate_up_proj = per_expert(2 * intermediate_size, hidden_size)
         self.down_proj = per_expert(hidden_size, intermediate_size)
@@ -82,12 +88,15 @@ class Experts(torch.nn.Module):
         """Draws each expert's projections from the distribution of ``torch.nn.Linear``."""
         for weight, bias in ((self.gate_up_proj, self.gate_up_proj_bias), (self.down_proj, self.down_proj_bias)):
             bound = weight.shape[-1] ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound)
-            if bias is not None:
-                torch.nn.init.uniform_(bias, -bound, bound)
+            draw = partial(torch.nn.init.uniform_, a=-bound, b=bound)
+            for parameter in [weight] if bias is None else [weight, bias]:
+                if self._ranks is None:
+                    draw(parameter)
+                else:
+                    self._ranks.fill(parameter, draw)
 
     def forward(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Maps ``[T, H]``, ``[T, k]`` and ``[T, k]`` to ``[T, H]``. An id that names no expert adds nothing."""
+        """Maps ``[T, H]``, ``[T, k]`` and ``[T, k]`` to ``[T, H]``. An id of -1 or ``num_experts`` adds nothing."""
         # The operators would find these only after the other ranks have been sent the tokens.
         if hidden.dim() != 2 or hidden.shape[1] != self.hidden_size:
             raise ValueError(f"hidden must have shape [T, {self.hidden_size}], got {list(hidden.shape)}")
@@ -96,15 +105,31 @@ class Experts(torch.nn.Module):
                 f"top_k_weights must have top_k_index's shape {list(top_k_index.shape)}, "
                 f"got {list(top_k_weights.shape)}"
             )
-        if self.process_group is not None:
+        if self._ranks is not None:
             return run_on_owners(
-                self._run_held, hidden, top_k_index, top_k_weights, self.num_experts, self.process_group
+                self._run_held, hidden, top_k_index, top_k_weights, self.num_experts, self._ranks.group
             )
         return self._run_held(hidden, top_k_index, top_k_weights)
 
     def _run_held(self, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         parameters = (self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias)
+        if self._ranks is not None:
+            parameters = self._ranks.held(parameters, hidden.dtype)
         return moe_experts(hidden, top_k_index, top_k_weights, *parameters, self.activation, self.limit)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        if self._ranks is None:
+            return super()._apply(fn, recurse)
+        for parameter in self.parameters():
+            self._ranks.convert(parameter, fn)
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self._ranks is not None:
+            for name, parameter in self.named_parameters():
+                if (key := prefix + name) in state:
+                    state[key] = self._ranks.loadable(key, state[key], parameter)
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:
         ranks = "" if self.process_group is None else f", ranks={self.process_group.size()}"
@@ -112,3 +137,14 @@ class Experts(torch.nn.Module):
             f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, "
             f"bias={self.down_proj_bias is not None}, activation={self.activation!r}, limit={self.limit}{ranks}"
         )
+
+
+def expert_parallel_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
+    """Those of each :class:`Experts` in ``model`` that has a process group, for ``fully_shard``'s ``ignored_params``.
+
+    Example:
+        >>> expert_parallel_parameters(Experts(4, 8, 16))
+        set()
+    """
+    layers = (layer for layer in model.modules() if isinstance(layer, Experts) and layer.process_group is not None)
+    return {parameter for layer in layers for parameter in layer.parameters()}
