@@ -4,8 +4,9 @@ import sys
 
 import pytest
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, StaticCache, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModel, DynamicCache, StaticCache, masking_utils
 
+from tests.integrations.architectures import tiny_model, with_our_attention
 from tests.integrations.models import build, cache_argument, packed_positions, padding_mask, random_tokens
 from tilewright.integrations.transformers import register
 
@@ -43,10 +44,22 @@ def test_inputs(feature, name, inputs):
 
 
 @pytest.mark.parametrize("inputs", [{"position_ids": PACKED}, {"cu_seq_lens_q": BOUNDS, "cu_seq_lens_k": BOUNDS}])
-def test_packing_into_a_longer_cache(inputs):
+@pytest.mark.parametrize("static", [False, True])
+def test_packing_after_other_keys(inputs, static):
     model = build("llama")
+    cache = cache_argument(model, StaticCache(model.config, 64) if static else DynamicCache())
+    model(input_ids=random_tokens(1, 5), **cache)
     with refused("with a cache"):
-        model(input_ids=random_tokens(1, LENGTH), **inputs, **cache_argument(model, StaticCache(model.config, 64)))
+        model(input_ids=random_tokens(1, LENGTH), **inputs, **cache)
+
+
+@pytest.mark.parametrize("name", ["bart", "deberta-v2", "t5gemma"], ids=["no positions", "own attention", "two stacks"])
+def test_packing_in_a_model_that_cannot_keep_sequences_apart(name):
+    model, tokens = with_our_attention(tiny_model(name)), random_tokens(1, LENGTH)
+    inputs = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    model(input_ids=tokens, position_ids=torch.arange(LENGTH)[None], **inputs)
+    with refused("packed position_ids in .*cannot keep the sequences apart"):
+        model(input_ids=tokens, position_ids=PACKED, **inputs)
 
 
 def test_dropout_in_training():

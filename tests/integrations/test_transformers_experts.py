@@ -165,7 +165,7 @@ def assert_module_matches_eager(module, inputs, fused):
 @both_dtypes
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_module(device, form, dtype):
-    # Expert parallelism marks another rank's experts with ids that are out of range.
+    # Expert parallelism marks another rank's experts with the id that follows its own.
     inputs = random_inputs(device, dtype, ids=(-1, EXPERTS + 1))
     assert_module_matches_eager(any_experts(**FORMS[form]).to(device, dtype), inputs, form in FUSED)
 

@@ -13,7 +13,7 @@ def register() -> None:
     Calling this again does no harm.
     """
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     except ImportError as error:
@@ -24,9 +24,11 @@ def register() -> None:
     from ._experts import experts_forward
     from ._experts_fp8 import fp8_experts_forward
     from ._mask import build_mask
+    from ._positions import calling_with_positions
 
     AttentionInterface.register(_NAME, attention_forward)
     # Without a mask function of the same name, transformers drops the padding silently.
     AttentionMaskInterface.register(_NAME, build_mask)
+    PreTrainedModel.__call__ = calling_with_positions(_NAME)  # type: ignore[method-assign]
     ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, fp8_experts_forward)

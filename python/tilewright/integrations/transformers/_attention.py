@@ -50,6 +50,8 @@ def attention_forward(
         # With no mask to keep its result in, the search would wait for the device in every layer.
         position_ids = None if attention_mask is None else options.get("position_ids")
         sequences = implied_sequences(mask, batch, position_ids)
+        if sequences is not None:
+            key, value = key[:, :, :query_count], value[:, :, :query_count]
     else:
         max_lengths = options.get("max_length_q"), options.get("max_length_k")
         sequences = given_sequences(mask, (batch * query_count, batch * key_count), cu_seq_lens, max_lengths)

@@ -8,6 +8,7 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from ._padding import Padding, plan_padding
 from ._pattern import OVERLAYS, UNBOUNDED, MaskFunction, is_plain, probe, window_of_mask
+from ._positions import current_call
 from ._refusals import refusal
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Mask:
         self.key_count = key_count
         self.padding = Padding()
         self.restarts: Tensor | None = None  # `[B, S]`: where the mask function begins a new packed sequence
+        self.position_ids: Tensor | None = None  # the model's, for layers that are not handed them
+        self.may_be_packed = True  # which cross-attention is not
         # The first layer's search for packed sequences, with its position_ids, so that the others need not wait.
         self.searched: tuple[Tensor | None, Sequences | None] | None = None
 
@@ -82,7 +85,7 @@ def build_mask(
         use_vmap: Set for the mask functions that a model or a user supplies.
     """
     if isinstance(attention_mask, Mask):
-        return attention_mask
+        return _with_positions(attention_mask)
     if use_vmap:
         raise refusal(OVERLAYS)
     if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
@@ -108,6 +111,13 @@ def build_mask(
         )
         if causal and not allow_is_causal_skip:
             mask.padding = _with_both_bounds(mask.padding, batch_size, kv_length, device)
+    return _with_positions(mask)
+
+
+def _with_positions(mask: Mask) -> Mask:
+    if call := current_call():
+        mask.may_be_packed = mask.causal or not call.attends_across
+        mask.position_ids = call.take_positions() if mask.may_be_packed else None
     return mask
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from ._positions import find_restarts
 from ._refusals import can_read, refusal, refuse_any
 
 if TYPE_CHECKING:
@@ -74,23 +75,26 @@ def _restarts(mask: "Mask", batch: int, position_ids: Tensor | None) -> Tensor |
     The mask function is not enough: it hears of packing only from some models, and only without a cache object.
     """
     shapes = ((1, mask.query_count), (batch, mask.query_count))
-    if position_ids is None or not mask.causal or mask.query_count == 1 or position_ids.shape not in shapes:
+    fitting = [each for each in (position_ids, mask.position_ids) if each is not None and each.shape in shapes]
+    attends_to_itself = mask.causal or (mask.may_be_packed and mask.query_count == mask.key_count)
+    if not fitting or not attends_to_itself or mask.query_count < 2:
         return mask.restarts
-    real = mask.padding.real_queries
-    real = torch.ones_like(position_ids, dtype=torch.bool) if real is None else real.to(position_ids.device)
-    restarts = ((position_ids == 0) & real & (real.cumsum(-1) > 1)).expand(batch, -1)
+    restarts = find_restarts(fitting[0], mask.padding.real_queries).expand(batch, -1)
     return restarts if mask.restarts is None else restarts | mask.restarts.to(restarts.device)
 
 
 def _split(mask: "Mask", restarts: Tensor) -> Sequences:
-    if mask.query_count != mask.key_count:
-        raise refusal("packed position_ids with a cache that holds other keys", "pass use_cache=False")
-    if mask.padding.key_order is not None:
+    """The bounds are in the first `query_count` keys of each row. The rest is a static cache's empty room."""
+    padding = mask.padding
+    if padding.key_order is not None:
         raise refusal("packed position_ids together with padding holes", "pad at the ends only")
+    if mask.query_count != mask.key_count and (padding.key_end is None or padding.key_end[0] != mask.query_count):
+        raise refusal("packed position_ids with a cache that holds other keys", "pass use_cache=False")
     columns = torch.arange(mask.query_count, device=restarts.device)
     starts = restarts | (columns == 0)
-    if mask.padding.key_start is not None:  # the padding before it becomes a sequence of its own
-        starts |= columns == mask.padding.key_start.to(restarts.device)[:, None]
+    for bound in (padding.key_start, padding.key_end):  # the padding at either end becomes a sequence of its own
+        if bound is not None:
+            starts |= columns == bound.to(restarts.device)[:, None]
     bounds = torch.nn.functional.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
     longest = int(bounds.diff().max())
     return Sequences(bounds, bounds, longest, longest)

@@ -18,7 +18,7 @@ class Padding(NamedTuple):
     key_end: Tensor | None = None
     query_order: Tensor | None = None
     key_order: Tensor | None = None
-    real_queries: Tensor | None = None  # `[B, Sq]`, under a causal mask
+    real_queries: Tensor | None = None  # `[B, Sq]`, if the queries are among the keys
 
 
 def plan_padding(real_keys: Tensor, window: tuple[int, int], query_count: int, filled: Tensor | None) -> Padding:
@@ -35,7 +35,7 @@ def plan_padding(real_keys: Tensor, window: tuple[int, int], query_count: int, f
     if filled is not None:
         real_keys = real_keys & (columns < filled[:, None])
         real_queries = real_keys.gather(1, columns[:query_count] + (filled[:, None] - query_count))
-    elif causal:
+    elif causal or query_count == key_count:
         real_queries = real_keys[:, key_count - query_count :]
 
     counts = real_keys.sum(-1, dtype=torch.int32)
@@ -52,7 +52,7 @@ def plan_padding(real_keys: Tensor, window: tuple[int, int], query_count: int, f
         # The mask counts a hole as distance, which closing it would take away.
         if left != UNBOUNDED and left < key_count - 1:
             raise refusal(f"{_HOLES} under a sliding window", "pad at the ends only")
-        query_order = _padding_first(real_queries) if real_queries is not None and query_count > 1 else None
+        query_order = _padding_first(real_queries) if causal and real_queries is not None and query_count > 1 else None
         return Padding(key_count - counts, None, query_order, _padding_first(real_keys), real_queries)
 
     key_start = start if pads_left else None
@@ -60,9 +60,9 @@ def plan_padding(real_keys: Tensor, window: tuple[int, int], query_count: int, f
         # No real query sees the padding after it, and leaving that in keeps the diagonal in its place.
         return Padding(key_start, filled, real_queries=real_queries)
     if not pads_right:
-        return Padding(key_start)
+        return Padding(key_start, real_queries=real_queries)
     # The operator centres the last query's window on the last key in range, so the real queries must come last.
-    return Padding(key_start, end, None if right == UNBOUNDED else _padding_first(real_keys))
+    return Padding(key_start, end, None if right == UNBOUNDED else _padding_first(real_keys), None, real_queries)
 
 
 def reorder(tokens: Tensor, order: Tensor | None) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...ops.library import is_capturing
+
 _USE_EAGER = "use eager attention"
 
 
@@ -12,9 +14,7 @@ def refusal(feature: str, remedy: str = _USE_EAGER) -> NotImplementedError:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host may look at the values: not while a program is traced, or a CUDA graph captured."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing(tensor))
 
 
 def refuse_any(found: Tensor, feature: str, remedy: str = _USE_EAGER) -> None:
