@@ -96,7 +96,7 @@ def test_sampling_stops_at_the_end_of_the_context(write_model, capsys):
         ([], {"pre": "tekken"}, "tokenizer.ggml.pre must be .*got 'tekken'"),
         ([], {"model": "bert"}, "tokenizer.ggml.model must be .*got 'bert'"),
         ([], {"tokens": None}, "tokenizer.ggml.tokens is missing"),
-        ([], {"tokens": 7}, "tokenizer.ggml.tokens must be an array of strings, got 7"),
+        ([], {"tokens": 7}, "tokenizer.ggml.tokens must be an array of str, got 7"),
         ([], {"token_type": [1]}, "token_type must be an array with a number for each of the 300 tokens"),
         ([], {"merges": ["q z"]}, "merges joins 'q' and 'z'"),
         ([], {"tokens": [*TOKENS, "extra"], "token_type": [1] * 301}, "has 301 tokens, the model only 300"),

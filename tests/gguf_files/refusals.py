@@ -28,7 +28,11 @@ def broken_containers():
     intact = one_tensor(MATRIX)
     return {
         "empty": (b"", "truncated"),
-        "text": (b"version https://git-lfs.github.com/spec/v1", "magic"),
+        "text": (b"Entry not found", "magic bytes GGUF, got b'Entry not found'"),
+        "LFS pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a", "got a Git LFS pointer"),
+        "web page": (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "got an HTML"),
+        "server's error": (b'{"error": "gated"}', "got JSON"),
+        "safetensors": (struct.pack("<Q", 60) + b'{"w":{"dtype":"F32"', "got a safetensors file"),
         "format 1": (b"GGUF\1" + intact[5:], "version 1"),
         "big-endian": (b"GGUF\0\0\0\3" + intact[8:], "little-endian"),
         "cut in the header": (intact[:60], "truncated"),
@@ -89,6 +93,7 @@ def broken_rotations():
         "axis": (rotated(axis="output"), "axis must be .*got 'output'"),
         "sign mode": (rotated(sign_mode="seeded"), "sign_mode must be .*got 'seeded'"),
         "gdn": (rotated(gdn_v_grouped="yes"), "gdn_v_grouped must be .*got 'yes'"),
+        "unknown key": (rotated(permutation=[1, 0]), "prism.hadamard.permutation is not supported"),
         "no names": (rotated(names=[]), "weight_names must list a tensor"),
         "numbers as names": (rotated(names=[1]), "weight_names must be an array of str"),
         "absent": (rotated(names=["w", "v"]), "weight_names lists tensor 'v', which the file lacks"),
@@ -142,5 +147,10 @@ def broken_models():
         "no embedding": (without(EMBEDDING), f"tensor {EMBEDDING} is missing"),
         "no projection": (without("blk.1.attn_v.weight"), "tensor blk.1.attn_v.weight is missing"),
         "extra tensor": (file_bytes(keys, tensors | {"blk.0.extra": VECTOR}), "tensor blk.0.extra has no place"),
+    }
+    changes = {"attention.sliding_window": 8, "attention.causal": False, "attention.scale": 0.5, "logit_scale": 0.25}
+    changes |= {"final_logit_softcapping": 30.0, "use_parallel_residual": True, "of.a.later.format": 1}
+    cases |= {
+        key: (with_key(f"llama.{key}", value), f"key llama.{key} .*got {value}") for key, value in changes.items()
     }
     return {f"model {name}": case for name, case in cases.items()}

@@ -1,5 +1,6 @@
 """Refusals, damaged headers, and the time and memory of a load. One capped process opens all the files."""
 
+import gc
 import json
 import os
 import random
@@ -11,13 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers.promises import run_python
+from tests.helpers.promises import assert_same_bits, run_python
 from tilewright.integrations.gguf import from_gguf, load
 
 from .models import small_model
-from .reference import random_ternary
 from .refusals import LARGE, MATRIX, SIGNS, VECTOR, broken_containers, broken_models, broken_rotations
-from .writer import PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, Stored, file_bytes, padded, rotation_keys, stored, write
+from .writer import PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, Stored, file_bytes, padded, rotation_keys, write
 
 REFUSALS = broken_containers() | broken_rotations()
 WEIGHTS = 1 << 26  # 128 MiB in bfloat16, which is all that the capped process has
@@ -97,29 +97,22 @@ def test_a_large_vocabulary_loads_quickly(outcomes):
 
 @pytest.mark.parametrize("name", BIG_TENSORS)
 def test_no_dense_copy_is_made(outcomes, name):
-    converted = 0 if name == "PQ2_0" else WEIGHTS // 128 * 34
-    assert outcomes[name]["error"] is None and outcomes[name]["held"] < converted + (16 << 20)
+    assert outcomes[name]["error"] is None and outcomes[name]["held"] < WEIGHTS // 128 * 34 + (16 << 20)
 
 
-def is_mapped(tensor, path):
-    maps = (line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(str(path)))
-    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in (span.split("-") for span in maps))
+def test_nothing_stays_tied_to_the_file(tmp_path):
+    path = write(tmp_path / "model.gguf", *small_model("qwen3", dense=lambda name: "ffn_up" in name)[1:])
+    model, (loaded, _), ids = from_gguf(path, dtype=torch.float32), load(path), torch.arange(9)[None]
 
+    def results():
+        return [model(ids).logits, *(getattr(each, "packed", each).clone() for each in loaded.values())]
 
-def test_weights_stay_mapped_and_writes_stay_out_of_the_file(tmp_path):
-    tensors = {"w": stored(PQ2_0, (4, 128), random_ternary(4, 128)[0]), "v": VECTOR}
-    path = write(tmp_path / "file.gguf", {}, tensors)
-    loaded, _ = load(path)
-    for tensor in (loaded["w"].packed, loaded["v"]):
-        assert is_mapped(tensor, path)
-        tensor.fill_(1)
-    assert path.read_bytes() == file_bytes({}, tensors)
-
-
-def test_a_model_holds_its_matrices_only_in_the_map(tmp_path):
-    path = write(tmp_path / "model.gguf", *small_model("qwen3", rotated=lambda name: True)[1:])
-    matrices = [tensor for tensor in from_gguf(path).state_dict().values() if tensor.dim() == 2]
-    assert len(matrices) == 16 and all(tensor.dtype == torch.uint8 and is_mapped(tensor, path) for tensor in matrices)
+    expected = results()
+    gc.collect()
+    assert str(path) not in Path("/proc/self/maps").read_text()
+    for content in (bytes(path.stat().st_size), b""):
+        path.write_bytes(content)
+        assert_same_bits(results(), expected)
 
 
 def test_a_missing_package_names_the_extra(monkeypatch, tmp_path):

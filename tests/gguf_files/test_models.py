@@ -1,12 +1,14 @@
 """from_gguf against the dense transformers model with the same weights."""
 
+import copy
+
 import pytest
 import torch
 
 from tilewright.integrations.gguf import from_gguf
 from tilewright.nn import TernaryLinear
 
-from .models import HEAD_DIM, LAYERS, VOCABULARY, small_model
+from .models import CONTEXT, HEAD_DIM, LAYERS, VOCABULARY, small_model
 from .writer import F32, stored, write
 
 
@@ -111,6 +113,46 @@ def test_a_state_dict_moves_between_models_with_other_signs(rotated, tmp_path):
     model.load_state_dict(from_gguf(path, "cpu", torch.float32).state_dict())
     ids = torch.randint(VOCABULARY, (1, 5))
     torch.testing.assert_close(model(ids).logits, dense(ids).logits, rtol=0, atol=2e-4)
+
+
+def test_keys_with_values_that_change_nothing(tmp_path):
+    dense, keys, tensors = small_model("llama")
+    neutral = {"attention.sliding_window": CONTEXT, "attention.causal": True, "attention.scale": HEAD_DIM**-0.5}
+    neutral |= {"logit_scale": 1.0, "attention.clamp_kqv": 0.0, "vocab_size": VOCABULARY, "expert_used_count": 0}
+    keys |= {f"llama.{key}": value for key, value in neutral.items()} | {"general.author": "someone"}
+    assert_same_logits(write(tmp_path / "model.gguf", keys, tensors), dense, torch.device("cpu"))
+
+
+def test_saving_for_from_pretrained_raises(rotated, tmp_path):
+    model = from_gguf(rotated[1])
+    for part in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(NotImplementedError, match="from_pretrained would replace"):
+            part.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "others", "stops"),
+    [
+        ("<|im_end|>", [], True),
+        ("<|eot_id|>", [], True),
+        ("<|end|>", [], True),
+        ("<|end|>", ["<|return|>", "<|call|>"], False),
+        ("<|im_start|>", [], False),
+    ],
+    ids=str,
+)
+def test_generation_stops_at_the_end_of_a_turn(tmp_path, text, others, stops):
+    dense, keys, tensors = small_model("qwen3")
+    ids = torch.randint(VOCABULARY, (1, 5))
+    generated = dense.generate(ids, max_new_tokens=8)[0, 5:].tolist()
+    unused = [token for token in range(VOCABULARY) if token not in generated]
+    texts = {generated[2]: text} | dict(zip(unused[1:], others, strict=False))
+    keys["tokenizer.ggml.tokens"] = [texts.get(token, f"word{token}") for token in range(VOCABULARY)]
+    keys["tokenizer.ggml.eos_token_id"] = unused[0]
+    model = from_gguf(write(tmp_path / "model.gguf", keys, tensors), dtype=torch.float32)
+    expected = generated[: generated.index(generated[2]) + 1] if stops else generated
+    assert model.generate(ids, max_new_tokens=8)[0, 5:].tolist() == expected
 
 
 def test_a_bad_dtype(rotated):

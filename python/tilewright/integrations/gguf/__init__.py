@@ -44,8 +44,6 @@ def load(
     :class:`TernaryLinear`, each with its rotation and without a bias. The rest become plain tensors: in float32 if they
     were quantised or rotated, with the rotation multiplied in, and otherwise as they are stored.
 
-    On the CPU, whatever needs no conversion stays mapped, so the file must not change while it is in use.
-
     Raises:
         ValueError: The file is damaged or unsupported. The message names the key or the tensor.
     """
@@ -60,6 +58,8 @@ def from_gguf(
     path: str | os.PathLike[str], device: torch.device | str = "cpu", dtype: torch.dtype = torch.bfloat16
 ) -> "PreTrainedModel":
     """A transformers causal language model, ready for inference, from a ``llama`` or ``qwen3`` file.
+
+    Its ``save_pretrained`` raises, since ``from_pretrained`` could not rebuild the layers.
 
     Args:
         dtype: Of the activations and of the weights that are not ternary: bfloat16, float16 or float32.

@@ -1,11 +1,13 @@
 """Translates a file's keys into a transformers configuration."""
 
+import math
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from ._metadata import Metadata
 from ._rotation import EMBEDDING
+from ._stop_tokens import stop_tokens, token_id
 from ._tensor_table import StoredTensor
 
 # The model is built on the meta device before its shapes can be compared with the file's. That must stay cheap.
@@ -13,7 +15,20 @@ _MAX_LAYERS = 512
 _MAX_SIZE = 1 << 20
 _MAX_CONTEXT = 1 << 32
 
-_SCALING_KEYS = ("type", "factor", "original_context_length", "finetuned", "yarn_beta_fast", "yarn_beta_slow")
+# Under the architecture's prefix: keys that change no logit, or only beside a key that is checked.
+_HARMLESS = (
+    "vocab_size",
+    "pooling_type",
+    "classifier.output_labels",
+    "expert_used_count",
+    "attention.sliding_window_pattern",
+    "rope.scale_linear",
+    "rope.scaling.factor",
+    "rope.scaling.finetuned",
+    "rope.scaling.original_context_length",
+    "rope.scaling.yarn_beta_fast",
+    "rope.scaling.yarn_beta_slow",
+)
 
 
 def read_config(metadata: Metadata, stored: dict[str, StoredTensor]) -> PreTrainedConfig:
@@ -37,11 +52,8 @@ def read_config(metadata: Metadata, stored: dict[str, StoredTensor]) -> PreTrain
     if EMBEDDING not in stored or len(stored[EMBEDDING].shape) != 2:
         raise ValueError(f"tensor {EMBEDDING} is missing, or is not a matrix")
     vocabulary = stored[EMBEDDING].shape[0]
-    bos, *ends = (
-        metadata.integer(f"tokenizer.ggml.{role}_token_id", 0, vocabulary - 1, None)
-        for role in ("bos", "eos", "eot", "eom")
-    )
-    return AutoConfig.for_model(
+    _refuse_other_arithmetic(metadata, prefix, head_dim, context)
+    config = AutoConfig.for_model(
         architecture,
         vocab_size=vocabulary,
         hidden_size=width,
@@ -53,18 +65,38 @@ def read_config(metadata: Metadata, stored: dict[str, StoredTensor]) -> PreTrain
         max_position_embeddings=context,
         rms_norm_eps=metadata.number(prefix + "attention.layer_norm_rms_epsilon", 0),
         rope_parameters=_rope_parameters(metadata, prefix + "rope.", context),
-        bos_token_id=bos,
-        eos_token_id=[token for token in dict.fromkeys(ends) if token is not None] or None,
+        bos_token_id=token_id(metadata, "bos", vocabulary),
+        eos_token_id=stop_tokens(metadata, vocabulary) or None,
         tie_word_embeddings=False,  # transformers can tie only a parameter named weight; the loader shares the bytes
     )
+    metadata.refuse_unexamined(prefix, _HARMLESS)
+    return config
+
+
+def _refuse_other_arithmetic(metadata: Metadata, prefix: str, head_dim: int, context: int) -> None:
+    """Writers store these keys with values that change nothing, too. For llama.cpp a 0 means that one is not set."""
+
+    def unset_or(key: str, neutral: float) -> None:
+        def accepts(value: Any) -> bool:
+            return type(value) in (int, float) and (value == 0 or math.isclose(value, neutral, rel_tol=1e-6))
+
+        metadata.checked(prefix + key, f"0 or {neutral:g}" if neutral else "0", accepts, None)
+
+    def covers_context(window: Any) -> bool:
+        return type(window) is int and not 0 < window < context
+
+    metadata.one_of(prefix + "attention.causal", [True], None)
+    metadata.checked(prefix + "attention.sliding_window", f"0 or at least the context, {context}", covers_context, None)
+    unset_or("attention.scale", head_dim**-0.5)
+    for key in ("logit_scale", "embedding_scale", "residual_scale"):
+        unset_or(key, 1)
+    for key in ("attention.max_alibi_bias", "attention.clamp_kqv", "attn_logit_softcapping", "final_logit_softcapping"):
+        unset_or(key, 0)
 
 
 def _rope_parameters(metadata: Metadata, prefix: str, context: int) -> dict[str, Any]:
     """The defaults are llama.cpp's, where a factor without a type scales linearly."""
     scaling = prefix + "scaling."
-    for key in metadata:
-        if key.startswith(scaling) and key.removeprefix(scaling) not in _SCALING_KEYS:
-            raise ValueError(f"key {key} is not supported; of {scaling}* only {', '.join(_SCALING_KEYS)} are")
     parameters = {"rope_type": "default", "rope_theta": metadata.number(prefix + "freq_base", 1, default=10000)}
     kind = metadata.one_of(scaling + "type", ["none", "linear", "yarn"], "linear")
     if kind == "none":

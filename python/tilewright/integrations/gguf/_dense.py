@@ -25,7 +25,7 @@ _DTYPES = {
 def dense_weights(tensor: StoredTensor, rotation: Rotation, device: torch.device, dtype: torch.dtype | None) -> Tensor:
     """`W @ H(signs * x)` is a product with rows of `signs * H(row)`, so a dense tensor can absorb its rotation."""
     if tensor.type.name in _DTYPES and rotation.block is None:
-        return _decode(tensor, tensor.rows).view(tensor.shape).to(device, dtype)
+        return _decode(tensor, tensor.rows).view(tensor.shape).to(device, dtype, copy=True)
     signs = None if rotation.signs is None else rotation.signs.to(device)
     result = torch.empty(len(tensor.rows), tensor.shape[-1], device=device, dtype=dtype or torch.float32)
     step = max(1, _SLAB_WEIGHTS // tensor.shape[-1])

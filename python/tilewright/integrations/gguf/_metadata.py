@@ -11,7 +11,18 @@ _FLOAT32_LIMIT = 2.0**128
 class Metadata(dict[str, Any]):
     """Each method returns the key's value, or the default if it is absent, or raises an error that names it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._examined: set[str] = set()
+
+    def refuse_unexamined(self, prefix: str, harmless: Collection[str] = ()) -> None:
+        """A key that nothing has looked at may change the arithmetic."""
+        for key, value in self.items():
+            if key.startswith(prefix) and key not in self._examined and key.removeprefix(prefix) not in harmless:
+                raise ValueError(f"key {key} is not supported and may change the results, got {reprlib.repr(value)}")
+
     def checked(self, key: str, wanted: str, accepts: Callable[[Any], bool], default: Any = REQUIRED) -> Any:
+        self._examined.add(key)
         if key not in self:
             if default is REQUIRED:
                 raise ValueError(f"key {key} is missing; it must be {wanted}")

@@ -1,6 +1,6 @@
 """Builds a transformers model on the meta device, and replaces each of its layers with one from the file."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,7 +20,15 @@ def build_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     _Filler(weights, model.config, dtype).fill(model)
+    model.save_pretrained = model.model.save_pretrained = _refuse_saving
     return model.eval().requires_grad_(False)
+
+
+def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "a model from from_gguf has layers that from_pretrained would replace with random ones. Keep the GGUF file, "
+        "and store any changes with torch.save(model.state_dict(), path)"
+    )
 
 
 class _Filler:

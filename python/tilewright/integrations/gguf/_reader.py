@@ -1,5 +1,6 @@
 """Parses a GGUF header, trusting none of its counts. The gguf package's reader does the walking."""
 
+import codecs
 import os
 import struct
 from typing import Any
@@ -20,10 +21,34 @@ _LENGTH = struct.Struct("<Q")
 _SHORTEST_HEADER, _SHORTEST_KEY, _SHORTEST_TENSOR_INFO = 24, 13, 24
 
 
+# What a failed download leaves, or the wrong one, by its first bytes in lower case.
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer: fetch the file itself with `git lfs pull`",
+    b"<": "an HTML or XML page: download the file itself, not the page about it",
+    b"{": "JSON text, such as a server's error message",
+    b"pk\x03\x04": "a ZIP archive, such as a PyTorch checkpoint",
+    b"\x1f\x8b": "a gzip archive: unpack it",
+}
+
+
+def _check_magic(path: str | os.PathLike[str]) -> None:
+    with open(path, "rb") as file:
+        start = file.read(256)
+    if not b"GGUF".startswith(start[:4]):
+        text = start.removeprefix(codecs.BOM_UTF8).lstrip().lower()
+        kinds = [kind for magic, kind in _OTHER_FILES.items() if text.startswith(magic)]
+        if start[8:10] == b'{"':
+            kinds = ["a safetensors file"]
+        raise ValueError(
+            f"the file must start with the magic bytes GGUF, got {kinds[0] if kinds else repr(start[:16])}"
+        )
+
+
 class Reader(GGUFReader):
     """Gives `metadata` and `stored`, the tensors by name, in place of the base class's `fields` and `tensors`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        _check_magic(path)
         self._size = os.path.getsize(path)
         self._require(_SHORTEST_HEADER)
         self._array_items = 0

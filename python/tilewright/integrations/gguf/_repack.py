@@ -20,10 +20,10 @@ _DIGITS = torch.tensor(
 
 
 def packed_weights(tensor: StoredTensor, device: torch.device) -> tuple[Tensor, int]:
-    """The packed matrix and its group. Bytes that need no conversion are not copied, except to another device."""
+    """The packed matrix and its group. It is always a copy: a map would follow the file's changes."""
     rows = torch.from_numpy(tensor.rows)
     if tensor.type == PQ2_0 or (tensor.type == Q2_0 and not _pairs_share_scales(rows)):
-        return rows.to(device), tensor.type.block_weights
+        return rows.to(device, copy=True), tensor.type.block_weights
     blocks = rows.view(-1, tensor.type.byte_count((PQ2_0.block_weights,)))
     packed = torch.empty(len(blocks), PQ2_0.block_bytes, dtype=torch.uint8, device=device)
     for target, slab in zip(packed.split(_SLAB_BLOCKS), blocks.split(_SLAB_BLOCKS), strict=True):

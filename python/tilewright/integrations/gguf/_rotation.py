@@ -50,9 +50,11 @@ def read_rotations(metadata: Metadata, stored: dict[str, StoredTensor]) -> dict[
     metadata.one_of(_GDN_V_GROUPED, [False, True], False)
     explicit = metadata.one_of(_SIGN_MODE, ["identity", "explicit"]) == "explicit"
     signs = _signs_by_width(metadata, block) if explicit else {}
+    listed = _listed_tensors(metadata)
+    metadata.refuse_unexamined(_PREFIX, harmless=["sign_widths", "sign_values"])
 
     rotations = {}
-    for key, name in _listed_tensors(metadata):
+    for key, name in listed:
         if name not in stored:
             raise ValueError(f"key {key} lists tensor {name!r:.100}, which the file lacks")
         if name in rotations:
