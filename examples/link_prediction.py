@@ -173,6 +173,8 @@ def main() -> None:
         graph = build_graph(train, read_triples(args.test) if args.test else None)
     except ValueError as error:
         sys.exit(f"error: {error}")
+    if graph.left_out:
+        print(f"{graph.left_out} test triples are in the training file too, and are left out of training")
     graph.train, graph.test = graph.train.to(args.device), graph.test.to(args.device)
     print(
         f"{graph.entities} entities, {graph.relations} relations, {len(graph.train)} training and "

@@ -1,6 +1,8 @@
 """Casts a model's weight matrices to FP8 with each recipe, and prints the relative error of each layer."""
 
 import argparse
+import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -38,13 +40,34 @@ def find_files(model: str) -> list[Path]:
     if not path.exists():
         if path.suffix == ".safetensors" or model.startswith(("/", ".", "~")):
             raise FileNotFoundError("no such file or folder")
-        path = Path(snapshot_download(model, allow_patterns="*.safetensors"))
-    return sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+        path = Path(snapshot_download(model, allow_patterns=["*.safetensors", "*.safetensors.index.json"]))
+    if not path.is_dir():
+        return [path]
+    files = sorted(path.glob("*.safetensors"))
+    if missing := sorted(shards_named(path, files) - {file.name for file in files}):
+        raise FileNotFoundError(f"the checkpoint lacks {len(missing)} of its files, such as {missing[0]}")
+    return files
+
+
+def shards_named(folder: Path, files: list[Path]) -> set[str]:
+    """By an index, or by a name such as model-00001-of-00003.safetensors."""
+    names = set()
+    for index in folder.glob("*.safetensors.index.json"):
+        names.update(json.loads(index.read_bytes()).get("weight_map", {}).values())
+    for file in files:
+        if match := re.fullmatch(r"(.*-)(\d{5})-of-(\d{5})\.safetensors", file.name):
+            stem, _, count = match.groups()
+            first = 0 if file.with_name(f"{stem}00000-of-{count}.safetensors").exists() else 1
+            names.update(f"{stem}{first + n:05}-of-{count}.safetensors" for n in range(int(count)))
+    return names
 
 
 def read_matrices(files: list[Path]) -> Iterator[tuple[str, Tensor]]:
     """One at a time, so that a model of any size fits."""
     for file in files:
+        with file.open("rb") as start:
+            if start.read(23) == b"version https://git-lfs":
+                raise ValueError(f"{file.name} is a Git LFS pointer: fetch the file itself with `git lfs pull`")
         with safe_open(file, "pt") as tensors:
             for name in tensors.offset_keys():
                 header = tensors.get_slice(name)

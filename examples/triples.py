@@ -1,6 +1,7 @@
 """Reads or makes a knowledge graph: triples of head, relation and tail."""
 
 import csv
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,12 @@ import torch
 from torch import Tensor
 
 Triple = tuple[str, str, str]
-HEADERS = [("head", "relation", "tail"), ("subject", "predicate", "object")]
+# What a header calls the head, the relation and the tail.
+COLUMN_NAMES = [
+    {"head", "subject", "source", "src", "from", "h", "s"},
+    {"relation", "relationship", "predicate", "rel", "edge", "type", "label", "r", "p"},
+    {"tail", "object", "target", "destination", "dst", "to", "t", "o"},
+]
 
 
 @dataclass
@@ -17,6 +23,7 @@ class Graph:
     test: Tensor
     entities: int
     relations: int
+    left_out: int = 0  # of the training triples, because the test has them too
 
 
 def parse_line(line: str) -> list[str]:
@@ -30,8 +37,9 @@ def parse_line(line: str) -> list[str]:
 
 def header_columns(fields: list[str]) -> list[int] | None:
     """Where the head, the relation and the tail are, if these fields name them."""
-    names = [field.lower() for field in fields]
-    return next(([names.index(name) for name in header] for header in HEADERS if set(header) == set(names)), None)
+    names = [re.sub(r"^#\s*|[ _-](id|name|type|entity|node)$", "", field.lower()) for field in fields]
+    columns = [index for known in COLUMN_NAMES for index, name in enumerate(names) if name in known]
+    return columns if len(columns) == 3 and all(known.intersection(names) for known in COLUMN_NAMES) else None
 
 
 def read_triples(path: Path) -> list[Triple]:
@@ -69,7 +77,10 @@ def made_up_triples() -> list[Triple]:
 
 
 def build_graph(train: list[Triple], test: list[Triple] | None) -> Graph:
-    """Numbers the names. Without `test`, holds out a twentieth of `train`."""
+    """Numbers the names, and leaves the test's triples out of training. Without `test`, holds out a twentieth."""
+    given, tested = len(train), set(test or [])
+    if not (train := [triple for triple in train if triple not in tested]):
+        raise ValueError(f"expected training triples that are not in the test, got none among {given}")
     entities: dict[str, int] = {}
     relations: dict[str, int] = {}
 
@@ -84,4 +95,4 @@ def build_graph(train: list[Triple], test: list[Triple] | None) -> Graph:
         if len(train) < 2:
             raise ValueError("expected at least two triples, one to train on and one to test, got one")
         numbered = numbered[torch.randperm(len(train), generator=torch.Generator().manual_seed(0))]
-    return Graph(numbered[:-held_out], numbered[-held_out:], len(entities), len(relations))
+    return Graph(numbered[:-held_out], numbered[-held_out:], len(entities), len(relations), given - len(train))

@@ -7,7 +7,7 @@ import torch
 
 from link_prediction import filtered_mrr
 from tests.helpers.promises import run_python
-from triples import Graph, read_triples
+from triples import Graph, build_graph, made_up_triples, read_triples
 
 CLEAN = [("Zürich", "in", "Switzerland"), ("New York", "in", "USA")]
 
@@ -24,6 +24,20 @@ def test_both_models_learn_the_made_up_graph(script):
     assert ours == pytest.approx(theirs, abs=0.02)
 
 
+def test_the_test_triples_are_left_out_of_training(script, tmp_path):
+    lines = ["\t".join(triple) for triple in made_up_triples()[::20]]
+    for name, chosen in {"clean": lines[30:], "leaky": lines, "test": lines[:30]}.items():
+        (tmp_path / name).write_text("\n".join(chosen))
+    clean, leaky = (
+        build_graph(*map(read_triples, [tmp_path / name, tmp_path / "test"])) for name in ("clean", "leaky")
+    )
+    assert torch.equal(leaky.train, clean.train) and torch.equal(leaky.test, clean.test)
+    printed = run_python(script, tmp_path / "leaky", "--test", tmp_path / "test", "--epochs", 1, "--width", 8)
+    assert "30 test triples are in the training file too" in printed
+    with pytest.raises(ValueError, match="expected training triples that are not in the test, got none among 2"):
+        build_graph(CLEAN, CLEAN)
+
+
 def test_filtered_mrr_by_hand():
     graph = Graph(train=torch.tensor([[0, 0, 3]]), test=torch.tensor([[0, 0, 1]]), entities=4, relations=1)
     # Tail 1 is behind 2, and behind 3, which is right too. Head 0 is last of four.
@@ -35,6 +49,8 @@ def test_filtered_mrr_by_hand():
     [
         "Zürich\tin\tSwitzerland\nNew York\tin\tUSA",
         "subject\tobject\tpredicate\nZürich\tSwitzerland\tin\nNew York\tUSA\tin\n",
+        "source\trelation\ttarget\nZürich\tin\tSwitzerland\nNew York\tin\tUSA\n",
+        "# dst_id\tsrc_id\tedge_type\nSwitzerland\tZürich\tin\nUSA\tNew York\tin\n",
         "\ufeffZürich\tin\tSwitzerland\r\nNew York\tin\tUSA\r\n",
         'Head\tRelation\tTail\n\nZürich \tin\tSwitzerland\t\n\t\t\n"New York"\t"in"\t"USA"\nNew York\tin\tUSA\n',
     ],

@@ -172,3 +172,16 @@ PACKED = torch.zeros(2, 34, dtype=torch.uint8)
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("kind", [TernaryLinear, TernaryEmbedding])
+def test_a_scripted_layer_does_not_run_with_another_block(device, kind):
+    layer = torch.jit.script(kind(128, 128, device=device, block=64))
+    x = torch.ones(128, device=device, dtype=torch.float32 if kind is TernaryLinear else torch.long)
+    assert not layer(x).any()
+    layer.load_state_dict(kind(128, 128, block=128).state_dict())
+    if device.type == "cuda":
+        assert layer(x).isnan().all()
+    else:
+        with pytest.raises(torch.jit.Error, match="layout must have this module's block 64, got 128"):
+            layer(x)

@@ -34,12 +34,21 @@ def test_finer_scales_serve_uneven_weights(script, tmp_path):
     [
         ("missing.safetensors", "no such file or folder"),
         ("cut.safetensors", "cannot read"),
+        ("pointer.safetensors", "is a Git LFS pointer"),
+        ("indexed", "lacks 1 of its files, such as b.safetensors"),
+        ("numbered", "lacks 2 of its files, such as model-00001-of-00003.safetensors"),
         ("empty", "has no bfloat16"),
     ],
 )
 def test_a_bad_path_is_named(script, tmp_path, name, message):
-    (tmp_path / "cut.safetensors").write_bytes(b"version https://git-lfs")
-    (tmp_path / "empty").mkdir()
+    (tmp_path / "cut.safetensors").write_bytes(bytes(5))
+    (tmp_path / "pointer.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1")
+    for folder in ("empty", "indexed", "numbered"):
+        (tmp_path / folder).mkdir()
+    for file in ("indexed/a.safetensors", "numbered/model-00002-of-00003.safetensors"):
+        save_file({"w": torch.ones(2, 2)}, tmp_path / file)
+    index = '{"weight_map": {"w": "a.safetensors", "v": "b.safetensors"}}'
+    (tmp_path / "indexed/model.safetensors.index.json").write_text(index)
     result = subprocess.run([sys.executable, script, tmp_path / name], capture_output=True, text=True)
     assert result.returncode == 1 and message in result.stderr and name in result.stderr
     assert "Traceback" not in result.stderr and not result.stdout

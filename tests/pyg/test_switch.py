@@ -4,6 +4,8 @@ import sys
 import pytest
 import torch
 import torch_geometric
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 from torch_geometric.nn import HeteroDictLinear, HeteroLinear, HGTConv, RGCNConv
 
 from tests.pyg.compare import random_graph
@@ -47,6 +49,37 @@ def test_keywords_and_scripting():
         with enable():
             torch.testing.assert_close(layer(x=x, **arguments), expected)
             torch.testing.assert_close(torch.jit.script(layer)(x=x, **arguments), expected)
+
+
+@pytest.mark.parametrize("name", ["RGCNConv", "HeteroLinear", "HeteroDictLinear", "HGTConv"])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "dual tensors", "grad of the parameters"])
+def test_function_transforms_give_the_values_of_pyg(device, name, transform):
+    x, (edge_index, edge_type) = torch.randn(5, 4, device=device), random_graph(device, 5, 5, 2, 5)
+    types, edges = list("abcdefghijklmnop"), {("a", "to", "a"): edge_index}
+    layer, arguments = {
+        "RGCNConv": (RGCNConv(4, 4, 2), lambda x: (x, edge_index, edge_type)),
+        "HeteroLinear": (HeteroLinear(4, 4, 2), lambda x: (x, edge_type)),
+        "HeteroDictLinear": (HeteroDictLinear(4, 4, types), lambda x: (dict.fromkeys(types, x),)),
+        "HGTConv": (HGTConv(4, 4, (["a"], list(edges)), heads=2), lambda x: ({"a": x}, edges)),
+    }[name]
+    parameters = dict(layer.to(device).named_parameters())
+
+    def loss(x, parameters=parameters):
+        return sum(out.sin().sum() for out in tree_leaves(torch.func.functional_call(layer, parameters, arguments(x))))
+
+    def dual():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(loss(forward_ad.make_dual(x, x))).tangent
+
+    run = {
+        "grad": lambda: torch.func.grad(loss)(x),
+        "jvp": lambda: torch.func.jvp(loss, (x,), (x,)),
+        "dual tensors": dual,
+        "grad of the parameters": lambda: torch.func.grad(loss, 1)(x, parameters),
+    }[transform]
+    expected = run()
+    with enable():
+        torch.testing.assert_close(run(), expected)
 
 
 def test_an_untested_version(monkeypatch):

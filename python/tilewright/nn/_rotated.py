@@ -42,6 +42,18 @@ class RotatedModule(torch.nn.Module):
         self.register_buffer("signs", signs)
         self.register_buffer("layout", torch.tensor([group, block or 0], device=device))
 
+    def _if_block_fits(self, result: Tensor) -> Tensor:
+        """A scripted module loads a state dict without the check below. Another group would change the shapes."""
+        if torch.jit.is_scripting():
+            block = self.block
+            expected = 0 if block is None else block
+            fits = self.layout[1] == expected
+            if not fits.is_cpu:
+                return torch.where(fits, result, torch.nan)
+            if not bool(fits):
+                raise RuntimeError(f"layout must have this module's block {expected}, got {int(self.layout[1])}")
+        return result
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         stored, expected = state_dict.get(prefix + "layout"), [self.group, self.block or 0]
         if stored is not None and not stored.is_meta and stored.tolist() != expected:

@@ -128,7 +128,7 @@ class TernaryLinear(_TernaryLayer):
         block = self.block
         if block is not None:
             x = hadamard(x, block, self.signs)
-        return pq2_linear(x, self.packed, self.bias, self.group)
+        return self._if_block_fits(pq2_linear(x, self.packed, self.bias, self.group))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {super().extra_repr()}"
@@ -203,7 +203,7 @@ class TernaryEmbedding(_TernaryLayer):
         block = self.block
         if block is not None:
             rows = hadamard(rows, block, self.signs, True)
-        return rows
+        return self._if_block_fits(rows)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {super().extra_repr()}"

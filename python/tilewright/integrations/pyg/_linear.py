@@ -9,6 +9,7 @@ from torch_geometric.nn import Linear
 
 from ...nn.hetero_linear import hetero_linear
 from ...ops.gemm_lists import grouped_matmul
+from ...ops.library import in_function_transform
 
 # With fewer, the host spends longer on a grouped call than on the separate ones.
 _FEWEST_GROUPED = 16
@@ -16,6 +17,8 @@ _FEWEST_GROUPED = 16
 
 def is_features(x: Any) -> bool:
     """Whether the operators take it. It may be anything that PyG's layers do, or a tracer's stand-in."""
+    if in_function_transform():
+        return False
     return isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided and (x.is_cuda or x.is_cpu)
 
 
