@@ -113,6 +113,21 @@ def with_loss_scaling(model, rank):
     return whole(model.parameters())
 
 
+def own_initialisation(model):
+    gate_up, down, gate_up_bias, down_bias = model.experts.parameters()
+    torch.nn.init.normal_(gate_up, std=0.02)
+    torch.nn.init.xavier_uniform_(down)
+    gate_up_bias.data.normal_()
+    torch.nn.init.kaiming_uniform_(down_bias)
+    return whole(model.parameters())
+
+
+def norms_by_hand(model):
+    loss_of(model, 0).backward()
+    grad = next(model.parameters()).grad
+    return [torch.tensor([norm.item() for norm in (grad.norm(), grad.data.norm(1), torch.norm(grad.detach()))])]
+
+
 def error_of(call):
     with pytest.raises((ValueError, RuntimeError)) as caught:
         call()
@@ -129,6 +144,8 @@ def on_two_ranks(rank, folder):
             saved[name, optimizer] = trained(wrap(Model(group)), optimizer)
     saved["policy"] = gradients(with_fsdp(Model(group), mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
     saved["one seed"] = whole(Model(group).parameters())
+    saved["own initialisation"] = own_initialisation(Model(group))
+    saved["norms by hand"] = norms_by_hand(DistributedDataParallel(Model(group)))
 
     for name in ("ddp", "fsdp"):
         model = WRAPPERS[name](Model(group))
@@ -189,7 +206,8 @@ def on_four_ranks(rank, folder):
         saved[name, "resumed with copies"] = resumed(WRAPPERS[name](Model(copies, seed=1)), folder / name)
         saved[name, "copies"] = trained(WRAPPERS[name](Model(copies)))
     saved["other seeds"] = whole(Model(copies, seed=rank).experts.parameters())
-    saved["part of the ranks"] = error_of(lambda: DistributedDataParallel(Model(copies.get_group(1))))
+    on_two = Model(copies.get_group(1))
+    saved["part of the ranks"] = [error_of(partial(WRAPPERS[name], on_two)) for name in ("ddp", "fsdp")]
     return saved
 
 
@@ -244,6 +262,11 @@ def test_a_mixed_precision_policy(two):
 def test_one_seed_gives_the_model_of_one_process(two):
     assert_all_match(two, "one seed", whole(Model().parameters()))
     assert len(two[0]["one seed"][0].unique(dim=0)) == 4
+    assert_all_match(two, "own initialisation", own_initialisation(Model()))
+
+
+def test_norms_by_hand_are_of_all_experts(two):
+    assert_all_match(two, "norms by hand", norms_by_hand(Model()))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -286,7 +309,8 @@ def test_errors_name_the_right_call(two, four):
     assert "ignored_params=tilewright.nn.expert_parallel_parameters(model)" in errors["fully_shard"]
     assert "must hold the experts of rank 1 of 2" in errors["another rank's file"]
     assert "gate_up_proj must have shape [4, 32, 16], or [2, 32, 16] for this rank, got [3" in errors["other experts"]
-    assert "got [0, 1]. For several copies of the experts, call Experts(" in four[0]["part of the ranks"]
+    for error in four[0]["part of the ranks"]:
+        assert "got [0, 1]. For several copies of the experts, pass init_device_mesh(" in error
 
 
 def test_a_bad_id_raises_on_every_rank(two):

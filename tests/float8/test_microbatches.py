@@ -32,8 +32,9 @@ def test_a_later_micro_batch_does_not_read_the_weight(device, recipe, flag):
     layer(x, flag(True)).sum().backward()
     first = x.grad.clone()
     layer.weight.data.fill_(torch.inf)
-    layer(x, flag(False)).sum().backward()
-    torch.testing.assert_close(x.grad, 2 * first, rtol=0.1, atol=0.1)
+    for _ in range(2):
+        layer(x, flag(False)).sum().backward()
+    torch.testing.assert_close(x.grad, 3 * first, rtol=0.1, atol=0.1)
     assert layer(x, flag(True)).isnan().all()
 
 
@@ -46,9 +47,9 @@ class ThroughData(torch.optim.Optimizer):
             parameter.data.sub_(parameter.grad.sign())
 
 
-def by_hand(layer):
+def by_hand(layer, set_to_none=True):
     layer.weight.data.neg_()
-    layer.zero_grad()
+    layer.zero_grad(set_to_none)
 
 
 UPDATES = {
@@ -56,6 +57,7 @@ UPDATES = {
     "fused AdamW": lambda layer: torch.optim.AdamW(layer.parameters(), lr=1, fused=True).step(),
     "an optimizer that writes through data": lambda layer: ThroughData(layer.parameters()).step(),
     "by hand": by_hand,
+    "by hand, with gradients of zeros": partial(by_hand, set_to_none=False),
     "in place": lambda layer: layer.weight.detach().neg_(),
     "new data": lambda layer: setattr(layer.weight, "data", -layer.weight.data),
     "a state dict": lambda layer: layer.load_state_dict(layer.state_dict() | {"weight": -layer.weight}),

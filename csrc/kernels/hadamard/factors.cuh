@@ -28,9 +28,10 @@ class Factors {
       load_words<16>(weight_words_, weights_);
       load_words<16>(weight_words_ + 4, more_weights_);
     }
-    // Signs of more than 2 bytes would take too many registers, and are loaded where they are used.
-    if (job_.problem.signs.bytes == 1) load_signs<1>(sign_words_, signs_);
-    if (job_.problem.signs.bytes == 2) load_signs<2>(sign_words_, signs_);
+    // Wider signs would take too many registers, and are loaded where they are used.
+    const int bytes = job_.problem.signs.bytes;
+    if (bytes == 1 || bytes == 2) load_words<8>(sign_words_, signs_);
+    if (bytes == 2) load_words<8>(sign_words_ + 2, signs_ + 8);
   }
 
   TW_DEVICE EightValues values() const {
@@ -44,14 +45,17 @@ class Factors {
       factors = stored == Element::kFloat32 ? widened<Element::kFloat32>() : widened<Element::kBFloat16>();
     }
     const Signs& signs = job_.problem.signs;
-    if (signs.bytes == 2) {
-      apply_signs<2>(factors, sign_words_, signs);
-    } else if (signs.bytes == 1) {
-      apply_signs<1>(factors, sign_words_, signs);
-    } else if (signs.bytes == 4) {
-      load_and_apply_signs<4>(factors, signs_, signs);
-    } else if (signs.bytes == 8) {
-      load_and_apply_signs<8>(factors, signs_, signs);
+    // A branch costs a kernel for few rows 5% of its time. So signs of one byte are doubled to two, and zeros stand in
+    // for absent or wider ones.
+    const bool doubles = signs.bytes == 1;
+    const auto [first, second, third, fourth] = sign_words_;
+    const uint32_t halfwords[] = {
+        __byte_perm(first, 0, doubles ? 0x1100 : 0x3210), __byte_perm(first, second, doubles ? 0x3322 : 0x7654),
+        __byte_perm(second, third, doubles ? 0x1100 : 0x7654), __byte_perm(second, fourth, doubles ? 0x3322 : 0x7654)};
+    apply_signs<2>(factors, halfwords, job_.halfword_plus, job_.halfword_minus);
+    if (signs.bytes > 2) {
+      signs.bytes == 4 ? load_and_apply_signs<4>(factors, signs_, signs)
+                       : load_and_apply_signs<8>(factors, signs_, signs);
     }
     return factors;
   }

@@ -203,6 +203,7 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
   const Plan plan = plan_for(problem, gpu.info);
   LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
   shape.beside_large_blocks = plan.few;
+  const uint32_t to_halfword = problem.signs.bytes == 1 ? 0x0101 : problem.signs.bytes == 2;
   const Job job{problem,
                 plan.teams,
                 plan.slots,
@@ -210,7 +211,9 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
                 plan.row_blocks * plan.slots,
                 problem.scale(),
                 1.f / problem.cols,
-                plan.overlaps_wait};
+                plan.overlaps_wait,
+                static_cast<uint32_t>(problem.signs.plus) * to_halfword,
+                static_cast<uint32_t>(problem.signs.minus) * to_halfword};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   if (plan.config == Config::kNarrow) return launch_narrow(job, shape, gpu);
   with_float_element(problem.element, [&]<Element kElement>() {

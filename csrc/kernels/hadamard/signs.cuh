@@ -6,16 +6,10 @@
 
 namespace tilewright::hadamard {
 
-template <int kBytes>
-TW_DEVICE void load_signs(uint32_t* words, const char* address) {
-#pragma unroll
-  for (int word = 0; word < 2 * kBytes; word += 4) load_words<kBytes == 1 ? 8 : 16>(words + word, address + 4 * word);
-}
-
 // Makes all eight factors NaN if a sign is bad. The signs are checked by the word, each against the value that its top
 // bit calls for.
 template <int kBytes>
-TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, const Signs& signs) {
+TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, uint64_t plus_bits, uint64_t minus_bits) {
   constexpr bool kTwoWords = kBytes == 8;
   constexpr int kBits = kTwoWords ? 32 : 8 * kBytes;
   constexpr uint32_t kLowestBits = kBytes == 1 ? 0x01010101 : kBytes == 2 ? 0x00010001 : 1;
@@ -23,7 +17,7 @@ TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, const Si
 #pragma unroll
   for (int word = 0; word < 2 * kBytes; ++word) {
     const int half = kTwoWords ? word % 2 * 32 : 0;
-    const uint32_t plus = signs.plus >> half, to_minus = (signs.plus ^ signs.minus) >> half;
+    const uint32_t plus = plus_bits >> half, to_minus = (plus_bits ^ minus_bits) >> half;
     const uint32_t negative = words[word | kTwoWords] >> (kBits - 1) & kLowestBits;
     differences |= words[word] ^ plus * kLowestBits ^ negative * to_minus;
   }
@@ -38,8 +32,9 @@ TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, const Si
 template <int kBytes>
 TW_DEVICE void load_and_apply_signs(EightValues& factors, const char* address, const Signs& signs) {
   uint32_t words[2 * kBytes];
-  load_signs<kBytes>(words, address);
-  apply_signs<kBytes>(factors, words, signs);
+#pragma unroll
+  for (int word = 0; word < 2 * kBytes; word += 4) load_words<kBytes == 1 ? 8 : 16>(words + word, address + 4 * word);
+  apply_signs<kBytes>(factors, words, signs.plus, signs.minus);
 }
 
 }  // namespace tilewright::hadamard

@@ -1,14 +1,15 @@
 """The parameters of experts that are spread over ranks, and how they live beside DDP's and FSDP2's."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn import init
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
@@ -16,7 +17,10 @@ from torch.utils._pytree import tree_map_only
 _UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
 # Optimizers and GradScaler hand each of these a whole model's tensors.
 _ELEMENTWISE_ON_LISTS = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, torch._fused_adagrad_, _UNSCALE)
-_GET_GRAD, _GET_SHAPE = (getattr(Tensor, name).__get__ for name in ("grad", "shape"))
+_NORMS = (torch.linalg.vector_norm, torch.linalg.norm, torch.norm, Tensor.norm)
+# The rest of torch.nn.init calls the first two.
+_DRAWS = (Tensor.normal_, Tensor.uniform_, init.normal_, init.uniform_, init.kaiming_uniform_)
+_GET_DATA, _GET_GRAD, _GET_SHAPE = (getattr(Tensor, name).__get__ for name in ("data", "grad", "shape"))
 
 
 class ExpertShard(DTensor):
@@ -28,6 +32,14 @@ class ExpertShard(DTensor):
 
     __slots__ = ()
 
+    def check_spans(self, data_parallel_ranks: Sequence[int]) -> None:
+        """Copies of the experts that do not know of each other would drift apart."""
+        if (ours := sorted(self.device_mesh.mesh.flatten().tolist())) != sorted(data_parallel_ranks):
+            raise ValueError(
+                f"Experts' process_group must span the data-parallel ranks, {sorted(data_parallel_ranks)}, got {ours}. "
+                "For several copies of the experts, pass init_device_mesh(device_type, (copies, ranks_of_a_copy))"
+            )
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # fully_shard has no hook. It reads the shape of each parameter that it is about to take over.
@@ -36,15 +48,30 @@ class ExpertShard(DTensor):
                 "fully_shard must leave expert-parallel Experts alone, since each rank holds other experts: "
                 "call fully_shard(module, ignored_params=tilewright.nn.expert_parallel_parameters(model))"
             )
+        kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             if func in _ELEMENTWISE_ON_LISTS:
-                return _run_on_local_tensors(func, args, kwargs or {})
+                return _run_on_local_tensors(func, args, kwargs)
+            if func in _DRAWS and (shard := args[0] if args else kwargs["tensor"]).is_cpu:
+                return _draw_on_cpu(shard, func, args, kwargs)
             if func is Tensor.mul_ and isinstance(args[1], DTensor) and args[1].dim() == 0:
                 args = (args[0], args[1].full_tensor())
-            result = func(*args, **kwargs or {})
-            if func == _GET_GRAD and result is not None:
+            result = func(*args, **kwargs)
+            if func in _NORMS and result.dim() == 0:  # a DTensor's `item` would give this rank's part of it
+                return result.full_tensor()
+            is_detached_gradient = func is Tensor.detach and not isinstance(args[0], torch.nn.Parameter)
+            if result is not None and (func in (_GET_DATA, _GET_GRAD) or is_detached_gradient):
                 result.__class__ = cls
-            return result.full_tensor() if func is torch.linalg.vector_norm and result.dim() == 0 else result
+            return result
+
+
+@torch.no_grad()
+def _draw_on_cpu(shard: DTensor, func: Any, args: Any, kwargs: dict[str, Any]) -> DTensor:
+    """DTensor gives each rank other random numbers on GPUs alone."""
+    full = torch.empty(shard.shape, dtype=shard.dtype, device="cpu")
+    args, kwargs = tree_map_only(ExpertShard, lambda _: full, (args, kwargs))
+    shard.to_local().copy_(distribute_tensor(func(*args, **kwargs), shard.device_mesh, shard.placements).to_local())
+    return shard
 
 
 def _run_on_local_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -151,12 +178,7 @@ def _keep_from_ddp(parent: torch.nn.Module, name: str, model: torch.nn.Module | 
         return
     for key, parameter in model.named_parameters(remove_duplicate=False):
         if isinstance(parameter, ExpertShard) and key not in parent.parameters_to_ignore:
-            ours = sorted(parameter.device_mesh.mesh.flatten().tolist())
-            if ours != (theirs := sorted(dist.get_process_group_ranks(parent.process_group))):
-                raise ValueError(
-                    f"{key} must be spread over DDP's ranks, {theirs}, got {ours}. For several copies of the experts, "
-                    "call Experts(..., process_group=init_device_mesh(device_type, (copies, ranks_of_a_copy)))"
-                )
+            parameter.check_spans(dist.get_process_group_ranks(parent.process_group))
             parent.parameters_to_ignore.add(key)
     parent._module_parameters = [each for each in parent._module_parameters if not isinstance(each, ExpertShard)]
     if not parent._module_parameters:

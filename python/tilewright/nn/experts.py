@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.types import Device
 
@@ -139,12 +140,18 @@ class Experts(torch.nn.Module):
         )
 
 
-def expert_parallel_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
+def expert_parallel_parameters(model: torch.nn.Module, mesh: "DeviceMesh | None" = None) -> set[torch.nn.Parameter]:
     """Those of each :class:`Experts` in ``model`` that has a process group, for ``fully_shard``'s ``ignored_params``.
+
+    Args:
+        mesh: That of ``fully_shard``, whose ranks the experts must span. By default it has all ranks.
 
     Example:
         >>> expert_parallel_parameters(Experts(4, 8, 16))
         set()
     """
     layers = (layer for layer in model.modules() if isinstance(layer, Experts) and layer.process_group is not None)
-    return {parameter for layer in layers for parameter in layer.parameters()}
+    parameters: set[Any] = {parameter for layer in layers for parameter in layer.parameters()}
+    for parameter in parameters:
+        parameter.check_spans(range(dist.get_world_size()) if mesh is None else mesh.mesh.flatten().tolist())
+    return parameters

@@ -3,7 +3,6 @@
 import inspect
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ._refusals import refuse_any
 
 _CROSS_ATTENTION_INPUTS = ("encoder_hidden_states", "cross_attention_states")
 _thread = threading.local()
+_known_names: dict[type, tuple[str, ...]] = {}
 
 
 def find_restarts(positions: Tensor, real: Tensor | None) -> Tensor:
@@ -62,14 +62,11 @@ class ModelCall:
             refuse_any(find_restarts(positions, real), feature, "pad the batch instead")
 
 
-@cache
-def _cached_parameter_names(model_type: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(model_type.forward).parameters)[1:]
-
-
 @torch.compiler.assume_constant_result
-def _parameter_names(model_type: type) -> tuple[str, ...]:
-    return _cached_parameter_names(model_type)
+def _parameter_names(model_type: Any) -> tuple[str, ...]:
+    if model_type not in _known_names:  # the compiler warns of functools.cache
+        _known_names[model_type] = tuple(inspect.signature(model_type.forward).parameters)[1:]
+    return _known_names[model_type]
 
 
 def current_call() -> ModelCall | None:

@@ -48,12 +48,14 @@ class SharedCasts:
     def __init__(self, casts: Casts, weight: Tensor) -> None:
         self.casts = casts
         self._stamp = _stamp(weight)
-        self._had_backward = False
+        self._gradient_version: int | None = None  # that the last backward pass has left
 
-    def note_backward(self, grad: Tensor) -> None:
-        self._had_backward = True
+    def note_backward(self, weight: Tensor, _: Tensor) -> None:
+        if weight.requires_grad and weight.is_leaf:
+            self._gradient_version = 0 if weight.grad is None else weight.grad._version + 1
 
     def are_of(self, weight: Tensor) -> bool:
         # All that shows of a step that is written by hand, through `data`, is that it clears the gradient.
-        cleared = self._had_backward and weight.requires_grad and (not weight.is_leaf or weight.grad is None)
+        version = self._gradient_version
+        cleared = version is not None and (weight.grad is None or weight.grad._version != version)
         return self._stamp == _stamp(weight) and not cleared

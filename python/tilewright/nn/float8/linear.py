@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -162,7 +163,7 @@ class Float8Linear(torch.nn.Linear):
         if training:
             out = Float8Products.apply(x, weight, bias, recipe, dtype, casts)[0]
             if shared is not None:
-                out.register_hook(shared.note_backward)
+                out.register_hook(partial(shared.note_backward, self.weight))
         else:
             out = product(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
         if out.shape != (tokens, self.out_features):
