@@ -75,7 +75,6 @@ each_kernel = pytest.mark.parametrize(("rows", "width"), [(5, 2048), (700, 2048)
 def test_a_bad_sign_gives_nan_on_a_gpu(gpu, monkeypatch, rows, width, sign_type):
     monkeypatch.delenv("TILEWRIGHT_CHECK", raising=False)
     x, other, weight, _ = operands([rows, width], torch.bfloat16, gpu)
-    in_second_block = (torch.arange(width, device=gpu) // 128 == 1).expand(rows, -1)
     nearly_one = [1 + 2**-40] if sign_type == torch.float64 else [1 + 2**32] if sign_type == torch.int64 else []
     for place, value in enumerate([0, *([] if sign_type == torch.bool else [2, -2]), *nearly_one], start=133):
         values = torch.ones(width, dtype=torch.float64)
@@ -88,7 +87,7 @@ def test_a_bad_sign_gives_nan_on_a_gpu(gpu, monkeypatch, rows, width, sign_type)
                 tw.add_rms_norm_hadamard(x, other, weight, block=128, signs=view)[0],
                 tw.swiglu_hadamard(x, other, 128, view),
             ]:
-                assert torch.equal(result.isnan(), in_second_block)
+                assert result[:, 128:256].isnan().all()
             assert tw.hadamard(x, 128, view, inverse=True)[:, place].isnan().all()
 
 

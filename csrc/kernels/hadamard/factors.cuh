@@ -6,6 +6,7 @@
 
 namespace tilewright::hadamard {
 
+// Absent signs are read from x, which saves a branch, and then ignored.
 template <Source kSource>
 class Factors {
  public:
@@ -14,7 +15,7 @@ class Factors {
     const Signs& signs = problem.signs;
     weights_ = computed_here(problem.weight.at(0, 0, col));
     more_weights_ = computed_here(weights_ + (problem.weight_element == Element::kFloat32 ? 16 : 0));
-    signs_ = computed_here(signs.data + col * signs.bytes);
+    signs_ = computed_here(signs.data ? signs.data + (col + 1) * signs.bytes - 1 : problem.x.data);
   }
 
   // For few blocks only: L2 serves requests for one line one after another.
@@ -28,10 +29,9 @@ class Factors {
       load_words<16>(weight_words_, weights_);
       load_words<16>(weight_words_ + 4, more_weights_);
     }
-    // Wider signs would take too many registers, and are loaded where they are used.
-    const int bytes = job_.problem.signs.bytes;
-    if (bytes == 1 || bytes == 2) load_words<8>(sign_words_, signs_);
-    if (bytes == 2) load_words<8>(sign_words_ + 2, signs_ + 8);
+#pragma unroll
+    for (int col = 0; col < kLaneCols; ++col)
+      sign_bytes_[col] = bits_at<1>(signs_ + uint32_t(col * job_.problem.signs.bytes));
   }
 
   TW_DEVICE EightValues values() const {
@@ -44,19 +44,9 @@ class Factors {
     } else {
       factors = stored == Element::kFloat32 ? widened<Element::kFloat32>() : widened<Element::kBFloat16>();
     }
-    const Signs& signs = job_.problem.signs;
-    // A branch costs a kernel for few rows 5% of its time. So signs of one byte are doubled to two, and zeros stand in
-    // for absent or wider ones.
-    const bool doubles = signs.bytes == 1;
-    const auto [first, second, third, fourth] = sign_words_;
-    const uint32_t halfwords[] = {
-        __byte_perm(first, 0, doubles ? 0x1100 : 0x3210), __byte_perm(first, second, doubles ? 0x3322 : 0x7654),
-        __byte_perm(second, third, doubles ? 0x1100 : 0x7654), __byte_perm(second, fourth, doubles ? 0x3322 : 0x7654)};
-    apply_signs<2>(factors, halfwords, job_.halfword_plus, job_.halfword_minus);
-    if (signs.bytes > 2) {
-      signs.bytes == 4 ? load_and_apply_signs<4>(factors, signs_, signs)
-                       : load_and_apply_signs<8>(factors, signs_, signs);
-    }
+    const uint32_t to_top = job_.problem.signs.data ? 1 << 24 : 0;
+#pragma unroll
+    for (int col = 0; col < kLaneCols; ++col) flip(factors[col], sign_bytes_[col] * to_top);
     return factors;
   }
 
@@ -74,7 +64,7 @@ class Factors {
   char* more_weights_;
   char* signs_;
   uint32_t weight_words_[kLaneCols];
-  uint32_t sign_words_[4] = {};
+  uint32_t sign_bytes_[kLaneCols];
 };
 
 }  // namespace tilewright::hadamard

@@ -89,8 +89,9 @@ class Piece {
   TW_DEVICE void read_aligned_signs() {
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      load_and_apply_signs<kSignBytes>(factors_[chunk], problem_.signs.data + first_sign(chunk) * kSignBytes,
-                                       problem_.signs);
+      const EightSigns<kSignBytes> signs(problem_.signs, first_sign(chunk));
+      if (signs.any_bad()) factors_[chunk] = EightElements<kElement>::nans().widened();
+      signs.apply(factors_[chunk]);
     }
   }
 
@@ -203,7 +204,6 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
   const Plan plan = plan_for(problem, gpu.info);
   LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
   shape.beside_large_blocks = plan.few;
-  const uint32_t to_halfword = problem.signs.bytes == 1 ? 0x0101 : problem.signs.bytes == 2;
   const Job job{problem,
                 plan.teams,
                 plan.slots,
@@ -211,9 +211,7 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
                 plan.row_blocks * plan.slots,
                 problem.scale(),
                 1.f / problem.cols,
-                plan.overlaps_wait,
-                static_cast<uint32_t>(problem.signs.plus) * to_halfword,
-                static_cast<uint32_t>(problem.signs.minus) * to_halfword};
+                plan.overlaps_wait};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   if (plan.config == Config::kNarrow) return launch_narrow(job, shape, gpu);
   with_float_element(problem.element, [&]<Element kElement>() {

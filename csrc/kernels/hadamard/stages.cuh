@@ -15,9 +15,6 @@ struct Job {
   float scale;
   float reciprocal_cols;
   bool overlaps_wait;
-  // The bits of +1 and -1 as Factors widens signs of up to 2 bytes, and else 0.
-  uint32_t halfword_plus;
-  uint32_t halfword_minus;
 };
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);
