@@ -151,6 +151,7 @@ def test_exports_for_any_count_of_tokens(device, recipe, strict):
     program = torch.export.export(layer, (example,), dynamic_shapes=[sizes], strict=strict).module()
     for batch, length in [(1, 1), (3, 7), (2, 64), (1, 130)]:
         x = torch.randn(batch, length, 40, device=device)
+        assert program(x).is_contiguous()
         assert_close([program(x)], [layer(x).double()])
 
 

@@ -177,7 +177,7 @@ class Float8Linear(torch.nn.Linear):
         x = pad(input.reshape(math.prod(input.shape[:-1]), self.in_features), (0, -self.in_features % step))
         weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
         out = product(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
-        return out.detach()[:, : self.out_features].reshape(*input.shape[:-1], self.out_features)
+        return out.detach()[:, : self.out_features].contiguous().view(*input.shape[:-1], self.out_features)
 
     def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:
         if first or self._shared_casts is None or not self._shared_casts.are_of(self.weight):
