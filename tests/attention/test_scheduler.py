@@ -104,7 +104,7 @@ def test_heads_sections_and_sequences(seed):
         sharing, key_heads, count = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 4)
         heads, closing = (key_heads * sharing * rng.randint(1, 2), key_heads), 0
         if rng.random() < 0.5:
-            cu_q, cu_k = (cumulative([rng.randint(0, 9) for _ in range(count)], rng.randint(0, 5)) for _ in "qk")
+            cu_q, cu_k = (cumulative([rng.randint(0, 9) for _ in range(count)]) for _ in "qk")
             layout = packed(cu_q, cu_k, heads, window, spare=rng.randint(1, 9))
             lengths = [(b - a, d - c) for (a, b), (c, d) in zip(pairwise(cu_q), pairwise(cu_k), strict=True)]
         else:
