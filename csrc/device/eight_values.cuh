@@ -68,13 +68,6 @@ struct EightElements {
     }
   }
 
-  TW_DEVICE static EightElements nans() {
-    EightElements all;
-#pragma unroll
-    for (uint32_t& word : all.words) word = kBytes == 4 ? kMagnitudeBits : 0x7fff7fff;
-    return all;
-  }
-
   TW_DEVICE static EightElements nearest(const EightValues& values) {
     EightElements rounded;
 #pragma unroll

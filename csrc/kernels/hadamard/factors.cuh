@@ -6,7 +6,6 @@
 
 namespace tilewright::hadamard {
 
-// Absent signs are read from x, which saves a branch, and then ignored.
 template <Source kSource>
 class Factors {
  public:
@@ -15,7 +14,7 @@ class Factors {
     const Signs& signs = problem.signs;
     weights_ = computed_here(problem.weight.at(0, 0, col));
     more_weights_ = computed_here(weights_ + (problem.weight_element == Element::kFloat32 ? 16 : 0));
-    signs_ = computed_here(signs.data ? signs.data + (col + 1) * signs.bytes - 1 : problem.x.data);
+    signs_ = computed_here(signs.data + col * signs.bytes);
   }
 
   // For few blocks only: L2 serves requests for one line one after another.
@@ -29,9 +28,9 @@ class Factors {
       load_words<16>(weight_words_, weights_);
       load_words<16>(weight_words_ + 4, more_weights_);
     }
-#pragma unroll
-    for (int col = 0; col < kLaneCols; ++col)
-      sign_bytes_[col] = bits_at<1>(signs_ + uint32_t(col * job_.problem.signs.bytes));
+    // Signs of more than 2 bytes would take too many registers, and are loaded where they are used.
+    if (job_.problem.signs.bytes == 1) load_signs<1>(sign_words_, signs_);
+    if (job_.problem.signs.bytes == 2) load_signs<2>(sign_words_, signs_);
   }
 
   TW_DEVICE EightValues values() const {
@@ -44,9 +43,16 @@ class Factors {
     } else {
       factors = stored == Element::kFloat32 ? widened<Element::kFloat32>() : widened<Element::kBFloat16>();
     }
-    const uint32_t to_top = job_.problem.signs.data ? 1 << 24 : 0;
-#pragma unroll
-    for (int col = 0; col < kLaneCols; ++col) flip(factors[col], sign_bytes_[col] * to_top);
+    const Signs& signs = job_.problem.signs;
+    if (signs.bytes == 2) {
+      apply_signs<2>(factors, sign_words_, signs);
+    } else if (signs.bytes == 1) {
+      apply_signs<1>(factors, sign_words_, signs);
+    } else if (signs.bytes == 4) {
+      load_and_apply_signs<4>(factors, signs_, signs);
+    } else if (signs.bytes == 8) {
+      load_and_apply_signs<8>(factors, signs_, signs);
+    }
     return factors;
   }
 
@@ -64,7 +70,7 @@ class Factors {
   char* more_weights_;
   char* signs_;
   uint32_t weight_words_[kLaneCols];
-  uint32_t sign_bytes_[kLaneCols];
+  uint32_t sign_words_[4] = {};
 };
 
 }  // namespace tilewright::hadamard

@@ -89,9 +89,8 @@ class Piece {
   TW_DEVICE void read_aligned_signs() {
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      const EightSigns<kSignBytes> signs(problem_.signs, first_sign(chunk));
-      if (signs.any_bad()) factors_[chunk] = EightElements<kElement>::nans().widened();
-      signs.apply(factors_[chunk]);
+      load_and_apply_signs<kSignBytes>(factors_[chunk], problem_.signs.data + first_sign(chunk) * kSignBytes,
+                                       problem_.signs);
     }
   }
 

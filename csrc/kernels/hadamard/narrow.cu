@@ -62,14 +62,6 @@ __global__ void TW_LAUNCH_BOUNDS(kNarrowThreads, kElement == Element::kFloat32 ?
   }
   transform<kSource>(chunks, {first, second, first, second}, norm_factors, job, /*team=*/0);
   store(chunks, problem.out);
-  // The block's threads together check the whole row, each eight signs of it.
-  if (block_has_bad_sign(problem.signs, threadIdx.x * kLaneCols < problem.cols ? threadIdx.x * kLaneCols : 0)) {
-    const int64_t first = int64_t{blockIdx.x} * job.slots * cols,
-                  end = smaller(first + job.slots * cols, problem.rows * cols);
-    for (int64_t index = first + threadIdx.x * kLaneCols; index < end; index += kNarrowThreads * kLaneCols) {
-      Elements::nans().template store<true>(problem.out + index * kBytes, kLaneCols);
-    }
-  }
 }
 
 }  // namespace

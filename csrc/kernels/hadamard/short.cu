@@ -67,7 +67,6 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
   const EightValues factors[] = {stored.values()};
   transform<kSource>(own, factors, {norm_factor}, job, team);
   own[0].template store<true>(out, present);
-  if (block_has_bad_sign(problem.signs, col)) Elements::nans().template store<true>(out, present);
 }
 
 }  // namespace
