@@ -1,7 +1,7 @@
 // Activation functions by name.
 #pragma once
 
-#include "device/activation.h"
+#include "core/activation.h"
 #include "ops/checks.h"
 
 namespace tilewright::ops {

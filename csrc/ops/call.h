@@ -1,7 +1,7 @@
 // One call's arguments, checked and turned into the kernels' views.
 #pragma once
 
-#include "device/element.h"
+#include "core/element.h"
 #include "ops/executor.h"
 #include "ops/overlap.h"
 #include "ops/planes.h"

@@ -1,7 +1,7 @@
 // The `ptr` argument of the segment products.
 #pragma once
 
-#include "kernels/gemm/gemm.h"
+#include "gemm/problem.h"
 #include "ops/checks.h"
 #include "ops/executor.h"
 

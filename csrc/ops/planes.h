@@ -1,7 +1,7 @@
 // Tensors of any rank as matrices, or stacks of them.
 #pragma once
 
-#include "device/plane.h"
+#include "core/plane.h"
 #include "ops/tensors.h"
 
 namespace tilewright::ops {

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/matrix.h"
+#include "core/matrix.h"
 #include "runtime/out_of_memory.h"
 
 namespace tilewright::ops {

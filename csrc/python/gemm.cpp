@@ -1,4 +1,4 @@
-#include "kernels/gemm/config.h"
+#include "gemm/planner.h"
 #include "python/bindings.h"
 
 namespace tilewright {

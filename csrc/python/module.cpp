@@ -1,7 +1,7 @@
 // tilewright._host: the planners and schedulers, runnable without a GPU, and what this build holds.
+#include "core/matrix.h"
 #include "python/bindings.h"
 #include "runtime/gpu.h"
-#include "runtime/matrix.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/switches.h"
 

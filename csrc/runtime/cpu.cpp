@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "device/element.h"
+#include "core/element.h"
 
 namespace tilewright::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "runtime/matrix.h"
+#include "core/matrix.h"
 
 namespace tilewright::cpu {
 

@@ -1,7 +1,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "device/dependent_launch.cuh"
+#include "arch/pdl.cuh"
 #include "runtime/launch.cuh"
 #include "runtime/switches.h"
 

@@ -18,7 +18,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;       // the same on every launch of a kernel
   int cluster = 0;            // blocks per cluster, for a kernel that uses cluster instructions
-  bool starts_early = false;  // where the device has dependent launch: see device/dependent_launch.cuh
+  bool starts_early = false;  // where the device has dependent launch: see arch/pdl.cuh
   // A multiprocessor divides its memory between cache and shared memory only when it is empty. This asks for the
   // division that kernels with much shared memory have, so as to start beside them.
   bool beside_large_blocks = false;

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tools.build.hipify import is_portable
-from tools.build.ninja_file import RULES, edge
+from tools.build.ninja_file import RULES, edge, object_of
 from tools.build.settings import CSRC, ROOT, choose_jobs
 
 HERE, FOLDER, TORCH = Path(__file__).parent, ROOT / "build/emulation", Path(torch.__file__).parent
@@ -26,12 +26,15 @@ def build():
     device = [*host, "-xc++", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-D__HIP__", "-Wno-psabi"]
     device += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
-    operators = {f"ops/{source.name}.o": source for source in sorted(CSRC.glob("ops/*.cpp"))}
+    portable = [
+        source for source in sorted(CSRC.rglob("*.cu")) if is_portable(source) and source.parent.name != "runtime"
+    ]
+    operators = {object_of(source): source for source in sorted(CSRC.glob("ops/*/*.cpp"))}
     edges = [edge(name, "compile", [source], compiler=host) for name, source in operators.items()]
     for chip, (lanes, generation) in CHIPS.items():
         macros = [f"-D__{chip}__", f"-D{generation}", f"-DEMULATED_LANES={lanes}", f'-DEMULATED_NAMESPACE="{chip}"']
-        sources = [HERE / "threads.cpp", *filter(is_portable, sorted(CSRC.glob("kernels/*/*.cu")))]
-        kernels = {f"{chip}/{source.parent.name}/{source.name}.o": source for source in sources}
+        kernels = {f"{chip}/{object_of(source)}": source for source in portable}
+        kernels[f"{chip}/threads.o"] = HERE / "threads.cpp"
         edges += [edge(name, "compile", [source], compiler=device + macros) for name, source in kernels.items()]
         libraries = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-ldl", "-Wl,-zdefs"]
         edges.append(edge(f"{chip}.so", "link", [*operators, *kernels], linker=[*cxx, "-shared"], libraries=libraries))

@@ -5,7 +5,7 @@ import sysconfig
 from pathlib import Path
 
 from . import dependencies, embedding, hipify
-from .settings import CSRC, SHARED_KERNELS, Settings, host_compiler
+from .settings import CSRC, Settings, host_compiler
 
 LIBRARY = "libtilewright.so"
 MODULE = "_host" + sysconfig.get_config_var("EXT_SUFFIX")
@@ -34,18 +34,18 @@ def escape(path: Path | str) -> str:
 
 
 def host_sources() -> list[Path]:
-    return sorted(path for pattern in ("ops/*.cpp", "runtime/*.cpp", "kernels/*/*.cpp") for path in CSRC.glob(pattern))
+    return sorted(path for path in CSRC.rglob("*.cpp") if path.parent != CSRC / "python")
 
 
-def gpu_sources(settings: Settings) -> list[Path]:
-    folders = [CSRC / "runtime", *(CSRC / "kernels" / name for name in [SHARED_KERNELS, *settings.families])]
-    return sorted(path for folder in folders for path in folder.glob("*.cu"))
+def gpu_sources(families: list[str]) -> list[Path]:
+    own = [name if name == "gemm" else f"kernels/{name}" for name in families]
+    return sorted(path for folder in ["runtime", "kernels/common", *own] for path in (CSRC / folder).rglob("*.cu"))
 
 
 def family_flags(source: Path, settings: Settings) -> list[str]:
-    """Tells csrc/ops/<family>.cpp and <family>_*.cpp whether their GPU kernels are in the build."""
-    built = settings.backend != "cpu" and source.stem.split("_")[0] in settings.families
-    return [f"-DTILEWRIGHT_GPU_KERNELS={built:d}"] if source.parent.name == "ops" else []
+    """Tells the files of csrc/ops/<family>/ whether their GPU kernels are in the build."""
+    built = settings.backend != "cpu" and source.parent.name in settings.families
+    return [f"-DTILEWRIGHT_GPU_KERNELS={built:d}"] if source.is_relative_to(CSRC / "ops") else []
 
 
 def code_generation(source: Path, settings: Settings) -> list[str]:
@@ -75,7 +75,7 @@ def cuda_edges(settings: Settings, nvcc: list[str], common: list[str]) -> dict[s
         object_of(source): edge(
             object_of(source), "compile", [source], compiler=device + code_generation(source, settings)
         )
-        for source in gpu_sources(settings)
+        for source in gpu_sources(settings.families)
         if settings.has_hopper or not source.stem.endswith("_sm90")
     }
 
@@ -84,7 +84,7 @@ def hip_edges(settings: Settings, common: list[str]) -> dict[str, str]:
     device = [str(settings.gpu_compiler), *common, f"-I{hipify.FOLDER}", *HOST_FLAGS, "-Wextra"]
     device.append("-ffp-contract=off")  # every kernel must form the same fused multiply-adds: those spelled out
     device += [f"--offload-arch={name}" for name in settings.amd_architectures]
-    translations = hipify.translate([source for source in gpu_sources(settings) if hipify.is_portable(source)])
+    translations = hipify.translate(list(filter(hipify.is_portable, gpu_sources(settings.families))))
     return {
         object_of(source): edge(object_of(source), "compile", [translation], compiler=device)
         for source, translation in translations.items()

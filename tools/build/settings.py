@@ -12,7 +12,6 @@ ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
-SHARED_KERNELS = "common"  # a folder of csrc/kernels that is no family
 NEEDED_FAMILIES = {"moe": ["gemm"], "ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
@@ -122,8 +121,7 @@ def choose_amd_architectures(hipcc: str) -> list[str]:
 
 
 def choose_families() -> list[str]:
-    known = sorted(path.name for path in (CSRC / "kernels").iterdir() if path.is_dir())
-    known.remove(SHARED_KERNELS)
+    known = sorted(path.name for path in (CSRC / "ops").iterdir() if path.is_dir())
     requested = listed(os.environ.get("TILEWRIGHT_FAMILIES", "")) or known
     if not set(requested) <= set(known):
         raise ValueError(f"TILEWRIGHT_FAMILIES must be among {known}, got {requested}")

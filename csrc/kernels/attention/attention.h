@@ -3,9 +3,9 @@
 
 #include <optional>
 
+#include "core/matrix.h"
 #include "kernels/attention/mask.h"
 #include "runtime/gpu.h"
-#include "runtime/matrix.h"
 
 namespace tilewright::attention {
 

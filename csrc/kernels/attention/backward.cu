@@ -1,10 +1,10 @@
 // The backward pass on any GPU. A block takes one item: K stays in shared memory, and V, dK and dV in registers. For
 // each query block the warps form the transposed weights and dS, and exchange both through shared memory. Then each
 // adds to its part of dK and dV, and forms its part of a partial dQ while the next query block arrives.
-#include "device/swizzled_tile.cuh"
+#include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
-#include "kernels/attention/turns.cuh"
+#include "tile/swizzled_tile.cuh"
 
 namespace tilewright::attention {
 namespace {

@@ -1,10 +1,10 @@
 // What Hopper's two backward kernels share: their inputs in shared memory, and the warps that load them.
 #pragma once
 
-#include "device/work_queue_sm90.cuh"
+#include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
-#include "kernels/attention/turns.cuh"
+#include "tile/work_queue_sm90.cuh"
 
 namespace tilewright::attention {
 

@@ -6,7 +6,7 @@
 #include <limits>
 #include <thread>
 
-#include "device/activation.h"
+#include "core/activation.h"
 #include "kernels/attention/schedule.h"
 
 namespace tilewright::attention {

@@ -2,9 +2,9 @@
 // arrives while the scores are formed, and the next K while they are used.
 //
 // In decoding, the rows are each query's heads of one group, and the grid's second dimension splits the key blocks.
-#include "device/swizzled_tile.cuh"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
+#include "tile/swizzled_tile.cuh"
 
 namespace tilewright::attention {
 namespace {

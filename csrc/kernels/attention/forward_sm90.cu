@@ -3,11 +3,11 @@
 //
 // In a step a warpgroup starts the scores of one key block and the weighted sum of the block before, and then runs the
 // softmax beside those products. The block before may be the last item's, so the tensor cores run on between items.
-#include "device/work_queue_sm90.cuh"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
+#include "tile/work_queue_sm90.cuh"
 
 namespace tilewright::attention {
 namespace {

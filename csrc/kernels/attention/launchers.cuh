@@ -1,12 +1,12 @@
 // What dispatch.cu launches.
 #pragma once
 
-#include "device/numeric.cuh"
+#include "arch/conversions.cuh"
+#include "core/with_constant.h"
+#include "kernels/attention/accumulators.cuh"
 #include "kernels/attention/config.h"
 #include "kernels/attention/scoring.h"
-#include "kernels/attention/sums.cuh"
 #include "runtime/launch.cuh"
-#include "runtime/with_constant.h"
 
 namespace tilewright::attention {
 

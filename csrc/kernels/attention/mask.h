@@ -1,7 +1,7 @@
 // Which queries of a sequence see which of its keys.
 #pragma once
 
-#include "device/host_device.h"
+#include "core/host_device.h"
 
 namespace tilewright::attention {
 

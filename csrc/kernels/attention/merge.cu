@@ -1,10 +1,10 @@
 // Merges the splits of decoding, in an order that their number alone decides. A few lanes share eight features of a
 // row.
-#include "device/activation.h"
-#include "device/eight_values.cuh"
-#include "device/fragments.cuh"
+#include "core/activation.h"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/common/launchers.cuh"
+#include "tile/eight_values.cuh"
+#include "tile/fragments.cuh"
 
 namespace tilewright::attention {
 namespace {

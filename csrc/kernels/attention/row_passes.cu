@@ -1,8 +1,8 @@
 // The passes over the rows before and after the main backward kernel. Eight lanes share a row of one head.
-#include "device/activation.h"
-#include "device/eight_values.cuh"
+#include "core/activation.h"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/common/launchers.cuh"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::attention {
 namespace {

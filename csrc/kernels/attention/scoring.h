@@ -5,7 +5,7 @@
 #include <cfloat>
 #include <numbers>
 
-#include "device/activation.h"
+#include "core/activation.h"
 
 namespace tilewright::attention {
 

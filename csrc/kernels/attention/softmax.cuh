@@ -1,9 +1,9 @@
 // The mask, the softmax and its gradient, on a warp's strip of scores as the matrix units leave it.
 #pragma once
 
-#include "device/fragments.cuh"
 #include "kernels/attention/mask.h"
 #include "kernels/attention/scoring.h"
+#include "tile/fragments.cuh"
 
 namespace tilewright::attention {
 

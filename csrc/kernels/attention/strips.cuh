@@ -1,8 +1,8 @@
 // A warp's strip of results, from its registers to a tensor.
 #pragma once
 
-#include "device/fragments.cuh"
 #include "kernels/attention/attention.h"
+#include "tile/fragments.cuh"
 
 namespace tilewright::attention {
 

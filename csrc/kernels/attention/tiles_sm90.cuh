@@ -1,10 +1,10 @@
 // Tiles of 16-bit rows in shared memory: how they get there and back, and their products.
 #pragma once
 
-#include "device/swizzled_tile.cuh"
-#include "device/tma_sm90.cuh"
-#include "device/wgmma_sm90.cuh"
+#include "arch/tma_sm90.cuh"
+#include "arch/wgmma_sm90.cuh"
 #include "kernels/attention/attention.h"
+#include "tile/swizzled_tile.cuh"
 
 namespace tilewright::attention {
 

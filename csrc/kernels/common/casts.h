@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "device/element.h"
-#include "device/plane.h"
-#include "runtime/with_constant.h"
+#include "core/element.h"
+#include "core/plane.h"
+#include "core/with_constant.h"
 
 namespace tilewright {
 

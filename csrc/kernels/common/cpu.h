@@ -6,8 +6,8 @@
 #include <cstring>
 #include <vector>
 
-#include "device/fp8.h"
-#include "device/tile.h"
+#include "core/fp8.h"
+#include "core/tiling.h"
 #include "kernels/common/casts.h"
 #include "runtime/cpu.h"
 

@@ -1,5 +1,5 @@
 // Adds up the tiles' column sums, in an order that depends on their number alone.
-#include "device/dependent_launch.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/common/launchers.cuh"
 
 namespace tilewright {

@@ -1,8 +1,8 @@
 // FP8 back to a wider type, in runs of eight elements of the contiguous result.
-#include "device/dependent_launch.cuh"
-#include "device/eight_values.cuh"
-#include "device/fp8_words.cuh"
+#include "arch/fp8_conversions.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/fp8/launchers.cuh"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::fp8 {
 namespace {

@@ -1,7 +1,7 @@
 // One scale per row, in one pass: a row's threads hold it in registers while they agree on its amax.
-#include "device/dependent_launch.cuh"
-#include "device/fp8_words.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/fp8/launchers.cuh"
+#include "tile/fp8_patch.cuh"
 
 namespace tilewright::fp8 {
 namespace {

@@ -1,6 +1,6 @@
 // Scales from amaxes, directly and through the histories of delayed scaling.
-#include "device/dependent_launch.cuh"
-#include "device/reduce.cuh"
+#include "arch/pdl.cuh"
+#include "arch/shuffle.cuh"
 #include "kernels/fp8/launchers.cuh"
 
 namespace tilewright::fp8 {

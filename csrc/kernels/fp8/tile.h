@@ -1,9 +1,9 @@
 // The tile kernel's compile-time parameters and run-time arguments. The host, nvcc and NVRTC all read this file.
 #pragma once
 
-#include "device/activation.h"
-#include "device/fp8.h"
-#include "device/tile.h"
+#include "core/activation.h"
+#include "core/fp8.h"
+#include "core/tiling.h"
 
 namespace tilewright::fp8 {
 

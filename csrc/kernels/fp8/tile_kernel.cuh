@@ -3,10 +3,10 @@
 // shared memory. nvcc compiles the instances that instances.h lists, and NVRTC any other.
 #pragma once
 
-#include "device/dependent_launch.cuh"
-#include "device/fp8_words.cuh"
-#include "device/staged_tile.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/fp8/tile.h"
+#include "tile/fp8_patch.cuh"
+#include "tile/staged_tile.cuh"
 
 namespace tilewright::fp8 {
 

@@ -1,8 +1,8 @@
 // The butterflies of the transform. Distances always rise from 1, so every layout gives the same bits.
 #pragma once
 
-#include "device/eight_values.cuh"
 #include "kernels/hadamard/config.h"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::hadamard {
 

@@ -2,9 +2,9 @@
 // timing.
 #include "kernels/hadamard/gradients.h"
 
-#include "device/eight_values.cuh"
 #include "kernels/common/launchers.cuh"
 #include "kernels/hadamard/config.h"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::hadamard {
 namespace {

@@ -1,10 +1,10 @@
 // The Walsh-Hadamard transform of rows, and the operators that can be fused in front of it.
 #pragma once
 
-#include "device/activation.h"
-#include "device/plane.h"
+#include "core/activation.h"
+#include "core/plane.h"
+#include "core/with_constant.h"
 #include "runtime/gpu.h"
-#include "runtime/with_constant.h"
 
 namespace tilewright::hadamard {
 

@@ -1,6 +1,6 @@
 // The kernel for many rows, and for any layout. A block keeps a piece of a row in registers from its load to its store,
 // and the piece's weights and signs from one row to the next.
-#include "device/arguments.cuh"
+#include "arch/arguments.cuh"
 #include "kernels/hadamard/signs.cuh"
 #include "kernels/hadamard/stages.cuh"
 

@@ -1,8 +1,8 @@
 // The signs of a lane's eight columns, from an aligned row.
 #pragma once
 
-#include "device/eight_values.cuh"
 #include "kernels/hadamard/hadamard.h"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::hadamard {
 

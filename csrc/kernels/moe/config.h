@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "kernels/gemm/config.h"
+#include "gemm/planner.h"
 #include "kernels/moe/moe.h"
 
 namespace tilewright::moe {

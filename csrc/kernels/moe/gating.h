@@ -1,7 +1,7 @@
 // activation(gate) * up, and its gradients, for one element on the CPU or a GPU.
 #pragma once
 
-#include "device/activation.h"
+#include "core/activation.h"
 
 namespace tilewright::moe {
 

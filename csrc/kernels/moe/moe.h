@@ -2,9 +2,9 @@
 // is a slot's place in the order of the experts. Rows of matrices are contiguous, except in `weights` and biases.
 #pragma once
 
-#include "device/fp8.h"
-#include "device/plane.h"
-#include "kernels/gemm/gemm.h"
+#include "core/fp8.h"
+#include "core/plane.h"
+#include "gemm/problem.h"
 #include "kernels/moe/gating.h"
 
 namespace tilewright::moe {

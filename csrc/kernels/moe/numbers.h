@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "device/element.h"
-#include "runtime/matrix.h"
+#include "core/element.h"
+#include "core/matrix.h"
 
 namespace tilewright::moe {
 

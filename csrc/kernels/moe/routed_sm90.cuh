@@ -1,7 +1,8 @@
 // What the products with gathered rows and a gate in their epilogue share.
 #pragma once
 
-#include "kernels/gemm/stream_policies_sm90.cuh"
+#include "arch/cp_async_sm80.cuh"
+#include "gemm/ws_policies_sm90.cuh"
 #include "kernels/moe/gate_runs.cuh"
 
 namespace tilewright::moe {

@@ -4,11 +4,11 @@
 
 #include <initializer_list>
 
-#include "device/numeric.cuh"
-#include "device/patch.cuh"
+#include "arch/conversions.cuh"
 #include "kernels/common/launchers.cuh"
 #include "kernels/moe/config.h"
 #include "kernels/moe/numbers.h"
+#include "tile/patch.cuh"
 
 namespace tilewright::moe {
 

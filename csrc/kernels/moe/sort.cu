@@ -1,7 +1,7 @@
 // The stable counting sort. Each block takes a span of the slots. From every block's counts it finds its own first row
 // for each expert, and then places its slots, a round of one per thread at a time.
-#include "device/dependent_launch.cuh"
-#include "device/numeric.cuh"
+#include "arch/conversions.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/common/launchers.cuh"
 #include "kernels/moe/config.h"
 #include "kernels/moe/numbers.h"

@@ -1,7 +1,7 @@
 // Which tile a call gets, and why.
 #pragma once
 
-#include "device/tile.h"
+#include "core/tiling.h"
 #include "kernels/mxfp8/layout.h"
 
 namespace tilewright::mxfp8 {

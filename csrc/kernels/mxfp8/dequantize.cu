@@ -1,8 +1,8 @@
 // MXFP8 back to a wider type. Each thread has a patch of codes, which lies within one block either way.
-#include "device/dependent_launch.cuh"
-#include "device/fp8_words.cuh"
-#include "device/staged_tile.cuh"
+#include "arch/fp8_conversions.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/mxfp8/launchers.cuh"
+#include "tile/staged_tile.cuh"
 
 namespace tilewright::mxfp8 {
 namespace {

@@ -1,7 +1,7 @@
 // The MXFP8 family's problems, on plain pointers.
 #pragma once
 
-#include "device/activation.h"
+#include "core/activation.h"
 #include "kernels/common/casts.h"
 #include "kernels/mxfp8/scales.h"
 #include "runtime/gpu.h"

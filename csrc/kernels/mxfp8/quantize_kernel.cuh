@@ -1,7 +1,7 @@
 // Every quantisation, one tile to a block: the loads, and the sums or the activation that come before the cast.
 #pragma once
 
-#include "device/dependent_launch.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/mxfp8/tile_quantizer.cuh"
 
 namespace tilewright::mxfp8 {

@@ -1,8 +1,8 @@
 // MXFP8's scales: how a block's is chosen, what its byte means, and where it lies.
 #pragma once
 
-#include "device/fp8.h"
-#include "device/plane.h"
+#include "core/fp8.h"
+#include "core/plane.h"
 
 namespace tilewright::mxfp8 {
 

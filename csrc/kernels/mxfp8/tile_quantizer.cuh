@@ -2,9 +2,9 @@
 // transposed data and the scales are first joined in shared memory.
 #pragma once
 
-#include "device/fp8_words.cuh"
-#include "device/staged_tile.cuh"
 #include "kernels/mxfp8/launchers.cuh"
+#include "tile/fp8_patch.cuh"
+#include "tile/staged_tile.cuh"
 
 namespace tilewright::mxfp8 {
 

@@ -1,7 +1,7 @@
 // The mat-vec that every GPU has: all of AMD's, and NVIDIA's in float32. A team of 32 lanes walks along a few rows, a
 // halfword of codes to a lane, and each value of x that it loads serves them all.
-#include "device/eight_values.cuh"
 #include "kernels/ternary/launchers.cuh"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::ternary {
 namespace {

@@ -2,7 +2,7 @@
 // (c - 1) * d. Groups of 64 weights in place of 128 are GGUF's Q2_0.
 #pragma once
 
-#include "device/activation.h"
+#include "core/activation.h"
 
 namespace tilewright::ternary {
 

@@ -12,10 +12,11 @@
 //                                         with zeros, to for_each_step
 #pragma once
 
-#include "device/barrier_sm80.cuh"
-#include "device/dependent_launch.cuh"
+#include "arch/mbarrier_sm80.cuh"
+#include "arch/pdl.cuh"
 #include "kernels/ternary/launchers.cuh"
 #include "kernels/ternary/mma_group_sm80.cuh"
+#include "tile/pipeline_state.cuh"
 
 namespace tilewright::ternary {
 

@@ -6,9 +6,9 @@
 // apart, and x is paired likewise.
 #pragma once
 
-#include "device/mma_sm80.cuh"
-#include "device/permute_sm80.cuh"
-#include "device/shared_memory.cuh"
+#include "arch/mma_sm80.cuh"
+#include "arch/prmt_sm80.cuh"
+#include "arch/shared_memory_sm80.cuh"
 #include "kernels/ternary/config.h"
 
 namespace tilewright::ternary {

@@ -1,4 +1,5 @@
 // Feeds the mat-vec by asynchronous copies, as wide as the alignment of the rows allows.
+#include "arch/cp_async_sm80.cuh"
 #include "kernels/ternary/mat_vec_sm80.cuh"
 
 namespace tilewright::ternary {

@@ -1,5 +1,5 @@
 // Feeds the mat-vec by the copy engine: two boxes a step.
-#include "device/tma_sm90.cuh"
+#include "arch/tma_sm90.cuh"
 #include "kernels/ternary/mat_vec_sm80.cuh"
 
 namespace tilewright::ternary {

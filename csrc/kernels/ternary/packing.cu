@@ -1,6 +1,6 @@
 // Packs, unpacks and pads weights. Each thread takes the eight of one halfword, or pads eight halfwords.
-#include "device/eight_values.cuh"
 #include "kernels/ternary/launchers.cuh"
+#include "tile/eight_values.cuh"
 
 namespace tilewright::ternary {
 namespace {

@@ -1,7 +1,7 @@
 // Weights of two bits: packing, unpacking and their product with activations.
 #pragma once
 
-#include "device/plane.h"
+#include "core/plane.h"
 #include "kernels/ternary/format.h"
 #include "runtime/gpu.h"
 

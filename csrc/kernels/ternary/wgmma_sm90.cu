@@ -5,12 +5,14 @@
 //                                     fragment while the tensor cores multiply the one before it
 //
 // A thread's two rows are neighbours, so that it stores them together.
-#include "device/counters.cuh"
-#include "device/dependent_launch.cuh"
-#include "device/permute_sm80.cuh"
-#include "device/tma_sm90.cuh"
-#include "device/wgmma_sm90.cuh"
+#include "arch/atomics.cuh"
+#include "arch/cp_async_sm80.cuh"
+#include "arch/pdl.cuh"
+#include "arch/prmt_sm80.cuh"
+#include "arch/tma_sm90.cuh"
+#include "arch/wgmma_sm90.cuh"
 #include "kernels/ternary/launchers.cuh"
+#include "tile/pipeline_sm90.cuh"
 
 namespace tilewright::ternary {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/element.h"
+#include "core/element.h"
 
 struct __nv_bfloat16 {
   __nv_bfloat16() = default;

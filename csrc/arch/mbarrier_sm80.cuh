@@ -1,0 +1,45 @@
+// What warp specialisation needs from sm_80 on: a warp's uniform index, and mbarriers in shared memory.
+#pragma once
+
+#include "arch/shared_memory_sm80.cuh"
+
+namespace tilewright {
+
+// The first lane's value. The compiler knows it to be the same across the warp, so what depends on it stays in uniform
+// registers.
+TW_DEVICE int same_in_warp(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+
+TW_DEVICE int warp_index() { return same_in_warp(threadIdx.x / 32); }
+
+// Counts arrivals. On Hopper it is also a Barrier, whose class cannot be compiled for older chips.
+struct ArrivalBarrier {
+  uint64_t state;
+
+  TW_DEVICE void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  TW_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // The arrival counts once this thread's copy_async calls have completed.
+  TW_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  TW_DEVICE void wait(uint32_t phase) {
+#if __CUDA_ARCH__ >= 900
+#define TW_POLL "try_wait"
+#else
+#define TW_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: mbarrier." TW_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(shared_address(this)),
+                 "r"(phase)
+                 : "memory");
+#undef TW_POLL
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,29 @@
+// Lets a kernel start while the one before it on the stream still runs. Does nothing before Hopper.
+#pragma once
+
+#include "core/host_device.h"
+
+namespace tilewright {
+
+// The next kernel, if it is launched with `starts_early`, may start once every block has come here.
+TW_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until the kernel before has finished and its writes are visible.
+TW_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Safe before the wait: L2 is coherent, so a value that the kernel before still changes is not read stale.
+TW_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+}  // namespace tilewright

@@ -1,0 +1,87 @@
+// The CPU path: one ATen product per group. Large groups use every thread in turn; small ones take a thread
+// each.
+#include "runtime/cpu.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "gemm/problem.h"
+
+namespace tilewright::gemm {
+namespace {
+
+// Below this many multiply-adds, waking other threads costs more than it saves.
+constexpr double kWorkWorthThreads = 1 << 17;
+
+double multiply_adds(const Product& product) {
+  return static_cast<double>(product.out.rows) * product.out.cols * std::max<int64_t>(product.a.cols, 1);
+}
+
+void multiply(const Product& product) { cpu::gemm(product.a, product.b, product.bias, product.out); }
+
+// Which products share the threads depends on the sizes alone, so the bits do not depend on timing.
+template <class ProductAt>
+void multiply_all(int64_t count, const ProductAt& product_at) {
+  double total = 0;
+  for (int64_t index = 0; index < count; ++index) total += multiply_adds(product_at(index));
+  const int threads = cpu::thread_count();
+  // Small enough that the last one to finish leaves the other threads idle only briefly.
+  const double small = total < kWorkWorthThreads ? -1 : total / (16.0 * threads);
+
+  for (int64_t index = 0; index < count; ++index) {
+    if (const Product product = product_at(index); multiply_adds(product) > small) multiply(product);
+  }
+  if (small < 0) return;
+  std::atomic<int64_t> next{0};
+  cpu::parallel_for(threads, 1, [&](int64_t, int64_t) {
+    for (int64_t index = next++; index < count; index = next++) {
+      if (const Product product = product_at(index); multiply_adds(product) <= small) multiply(product);
+    }
+  });
+}
+
+Matrix group_rows(const Matrix& matrix, const Offsets& ptr, int group) {
+  return matrix.slice_rows(ptr[group], ptr[group + 1] - ptr[group]);
+}
+
+void zero_rows(const Matrix& out, int64_t begin, int64_t end) {
+  const int64_t bytes = (end - begin) * out.cols * element_bytes(out.dtype);
+  if (bytes > 0) std::memset(out.slice_rows(begin, end - begin).data, 0, bytes);
+}
+
+}  // namespace
+
+void run_on_cpu(const SegmentProduct& problem) {
+  const Offsets& ptr = problem.ptr;
+  zero_rows(problem.out, 0, ptr[0]);
+  zero_rows(problem.out, ptr[ptr.groups], problem.out.rows);
+  multiply_all(ptr.groups, [&](int group) {
+    return Product{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
+                   group_rows(problem.out, ptr, group)};
+  });
+}
+
+void run_on_cpu(const SegmentOuter& problem) {
+  multiply_all(problem.ptr.groups, [&](int group) {
+    return Product{group_rows(problem.left, problem.ptr, group).transposed(),
+                   group_rows(problem.right, problem.ptr, group), Matrix{}, problem.out[group]};
+  });
+}
+
+void run_on_cpu(const SegmentBackward& problem) {
+  run_on_cpu(problem.input_gradient);
+  run_on_cpu(problem.weight_gradient);
+}
+
+void run_on_cpu(const SegmentSum& problem) {
+  for (int group = 0; group < problem.ptr.groups; ++group) {
+    cpu::sum_rows(group_rows(problem.values, problem.ptr, group), problem.out[group]);
+  }
+}
+
+void run_on_cpu(const GroupedProduct& problem) {
+  multiply_all(problem.products.size(), [&](int64_t index) { return problem.products[index]; });
+}
+
+}  // namespace tilewright::gemm

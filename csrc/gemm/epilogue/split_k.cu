@@ -1,0 +1,104 @@
+// Adds up the parts of sums that were split between blocks, in an order that the sizes alone decide.
+#include "gemm/tile_sources.cuh"
+
+namespace tilewright::gemm {
+namespace {
+
+constexpr int kThreads = 256;
+
+// out = first + rest[0] + ... + rest[count - 1], for share `share` of `shares` of the elements. Where a share is
+// too short to occupy the block, the spare threads take every so-many'th part.
+template <class T>
+TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixStack& rest, int count, int share,
+                         int shares) {
+  using Sum = Accumulator<T>;
+  using Unit = Vector<Sum>;
+  constexpr int kPerUnit = 16 / sizeof(Sum);
+  __shared__ Unit totals[kThreads];
+  const auto add = [](Unit& total, const Unit part) {
+#pragma unroll
+    for (int index = 0; index < kPerUnit; ++index) total.values[index] += part.values[index];
+  };
+
+  const int elements = static_cast<int>(out.rows * out.cols), units = ceil_div(elements, kPerUnit);
+  const int length = ceil_div(units, shares), end = min(units, (share + 1) * length);
+  const int lanes = min(length, kThreads), teams = kThreads / lanes, team = threadIdx.x / lanes;
+  for (int begin = share * length; begin < end; begin += lanes) {
+    const int unit = begin + threadIdx.x % lanes;
+    Unit total = {};
+    const auto add_parts = [&](auto load) {
+      if (team == 0) total = load(reinterpret_cast<const Unit*>(first.data)[unit]);
+#pragma unroll 4
+      for (int part = team; part < count; part += teams)
+        add(total, load(reinterpret_cast<const Unit*>(rest[part].data)[unit]));
+    };
+    if (unit < end && team < teams) {
+      if (const int present = elements - unit * kPerUnit; present >= kPerUnit) {
+        add_parts([](const Unit& whole) { return whole; });
+      } else {  // nothing wrote the padding
+        add_parts([&](const Unit& padded) {
+          Unit values = {};
+#pragma unroll
+          for (int index = 0; index < kPerUnit; ++index) {
+            if (index < present) values.values[index] = padded.values[index];
+          }
+          return values;
+        });
+      }
+    }
+    if (teams > 1) totals[threadIdx.x] = total;
+    __syncthreads();
+    if (unit >= end || team > 0) continue;
+    for (int other = 1; other < min(teams, count); ++other) add(total, totals[threadIdx.x + other * lanes]);
+#pragma unroll
+    for (int index = 0; index < kPerUnit; ++index) {
+      if (unit * kPerUnit + index < elements)
+        reinterpret_cast<T*>(out.data)[unit * kPerUnit + index] = static_cast<T>(total.values[index]);
+    }
+  }
+}
+
+// A group is added up by the ranges that it runs on into, so a group with more parts gets more blocks.
+template <class T>
+__global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_constant__ SumTarget target) {
+  wait_for_previous_kernel();
+  const RowRanges::CutGroup cut = target.cut_groups[blockIdx.x];
+  if (cut.group < 0) return;
+  const MatrixStack& slots = target.partials;
+  const int64_t head_stride = (RowRanges::head_slot(1) - RowRanges::head_slot(0)) * slots.stride;
+  const int heads = cut.last_range - cut.first_range;
+  add_share<T>(target.out[cut.group], slots[RowRanges::tail_slot(cut.first_range)],
+               {slots[RowRanges::head_slot(cut.first_range + 1)], head_stride}, heads,
+               (cut.last_range - blockIdx.x) * gridDim.y + blockIdx.y, heads * gridDim.y);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) add_grouped_partials(const __grid_constant__ GroupedTable table) {
+  const GroupedEntry& entry = table.entries[blockIdx.x];
+  if (entry.parts == 1) return;
+  const MatrixStack parts = partials_of(table, entry);
+  add_share<T>(entry.product.out, parts[0], {parts[1], parts.stride}, entry.parts - 1, blockIdx.y, gridDim.y);
+}
+
+// About two loads of each kind a thread, within a grid that is quick to launch.
+LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
+  return {dim3(columns, smaller(ceil_div(elements_per_column, 8 * kThreads), ceil_div(int64_t{2048}, columns))),
+          kThreads};
+}
+
+}  // namespace
+
+void add_partials(const SumTarget& target, Gpu& gpu) {
+  LaunchShape shape = shape_for(target.partition.ranges, target.partials.stride);
+  shape.starts_early = true;
+  with_element_type(target.out.first.dtype, [&]<class T>(T) { launch<add_segment_partials<T>>(gpu, shape, target); });
+}
+
+void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {
+  const Matrix& out = grouped.entries[0].product.out;
+  const int64_t elements = grouped.plan.workspace_bytes / element_bytes(accumulator_dtype(out.dtype));
+  with_element_type(out.dtype,
+                    [&]<class T>(T) { launch<add_grouped_partials<T>>(gpu, shape_for(table.count, elements), table); });
+}
+
+}  // namespace tilewright::gemm

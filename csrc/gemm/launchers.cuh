@@ -1,0 +1,59 @@
+// One launcher per kernel and problem. dispatch.cu chooses among them by the plan.
+#pragma once
+
+#include <stdexcept>
+
+#include "arch/conversions.cuh"
+#include "core/with_constant.h"
+#include "gemm/planner.h"
+#include "runtime/launch.cuh"
+
+namespace tilewright::gemm {
+
+// Where a sum over groups' rows goes. Whole groups go to `out`, pieces of cut groups to `partials`.
+struct SumTarget {
+  Offsets ptr;
+  Partition partition;
+  int64_t rows;
+  MatrixStack out;
+  MatrixStack partials;             // two slots per range, in the accumulator's dtype
+  RowRanges::CutGroup* cut_groups;  // one per range, written by the kernel for add_partials
+};
+
+struct GroupedTable {
+  const GroupedEntry* entries;
+  int count;
+  int64_t items;
+  char* partials;
+};
+
+void launch_resident_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_stream_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_fused_sm90(const SegmentBackward& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+
+void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
+
+void launch_tiled(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
+void launch_tiled(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_tiled(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
+
+void launch_column_sums(const SegmentSum& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void add_partials(const SumTarget& target, Gpu& gpu);
+void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
+
+template <Math kMath>
+using ElementOf = std::conditional_t<
+    kMath == Math::kBFloat16, BFloat16,
+    std::conditional_t<kMath == Math::kFloat16, Float16, std::conditional_t<kMath == Math::kFloat64, double, float>>>;
+
+template <class Body>
+void with_tensor_core_math(Math math, Body&& body) {
+  with_constant<Math::kBFloat16, Math::kFloat16, Math::kTf32, Math::kFloat32>(math, body);
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,150 @@
+// float32 products whose operands do not lie as wgmma wants them. It reads a TF32 operand from shared memory only
+// along the summed dimension, and cannot split it. So A goes through registers, and a warpgroup of its own converts B
+// from one ring into another. All of it works in chunks of 32 deep, from boxes of 128-byte lines.
+#pragma once
+
+#include "arch/mbarrier_sm90.cuh"
+#include "arch/wgmma_sm90.cuh"
+#include "gemm/launchers.cuh"
+
+namespace tilewright::gemm {
+
+inline constexpr int kTf32Depth = 32;
+inline constexpr int kSquareBytes = kTf32Depth * kChunkBytes;
+
+template <Math kMath>
+inline constexpr int kTf32Terms = kMath == Math::kFloat32 ? 2 : 1;
+
+// A warp's 16 rows of A for one chunk.
+using Tf32Fragments = uint32_t[4][4];
+
+// How B lies in its boxes.
+enum class Lines {
+  kAlongDepth,
+  kAcrossDepth,
+  // The same, with the even ones of every 8 lines summed first, to pair with load_fragments_across.
+  kAcrossDepthEvensFirst,
+};
+
+// From lines along the depth, starting at the warp's first.
+TW_DEVICE void load_fragments_along(Tf32Fragments& a, uint32_t lines) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) load_matrices<false>(a[step], lines + swizzled(lane % 16, 2 * step + lane / 16));
+}
+
+// From one `half` of the columns of a 32 x 32 square. Taking the even lines first keeps the lanes off each other's
+// banks. A thread's two rows of the product are neighbouring columns, which one load fetches.
+TW_DEVICE void load_fragments_across(Tf32Fragments& a, uint32_t square, int half) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    const int step = index / 2, odd = index % 2;
+    const uint32_t offset = swizzled(lane % 4 * 2 + odd, half * 4 + lane / 8) + lane / 4 % 2 * 8;
+    load_shared(square + offset + 8 * step * kChunkBytes, a[step][2 * odd], a[step][2 * odd + 1]);
+  }
+}
+
+TW_DEVICE void low_terms(Tf32Fragments& low, const Tf32Fragments& a) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) low[step][word] = split_truncated(a[step][word]).low;
+    pin_registers<4>(low[step]);
+  }
+}
+
+// A warpgroup's share of kSquares squares of 32 x 32, on their way to being B. A thread moves 4 x 4 of a square.
+template <Math kMath, Lines kLines, int kSquares>
+class SquareConverter {
+ public:
+  // address(square) says where each one is.
+  template <class Address>
+  TW_DEVICE void load(Address address) {
+#pragma unroll
+    for (int index = 0; index < 2 * kSquares; ++index) {
+      const int part = index % 4;
+      const int line =
+          kLines == Lines::kAcrossDepthEvensFirst ? block() / 2 * 8 + block() % 2 + 2 * part : 4 * block() + part;
+      load_shared(address(square(index)) + swizzled(line, unit()), values_[index / 4][part]);
+    }
+  }
+
+  // The low terms go `term_bytes` after the high ones.
+  template <class Address>
+  TW_DEVICE void store(Address address, int term_bytes) const {
+    constexpr bool kTranspose = kLines != Lines::kAlongDepth;
+#pragma unroll
+    for (int index = 0; index < 2 * kSquares; ++index) {
+      const int part = index % 4;
+      uint32_t high[4], low[4];
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const uint32_t bits = kTranspose ? values_[index / 4][word][part] : values_[index / 4][part][word];
+        const Tf32Terms terms = kMath == Math::kFloat32 ? split_rounded(bits) : split_truncated(bits);
+        high[word] = terms.high;
+        low[word] = terms.low;
+      }
+      const uint32_t destination = address(square(index)) + (kTranspose ? swizzled(4 * unit() + part, block())
+                                                                        : swizzled(4 * block() + part, unit()));
+      store_shared(destination, high);
+      if constexpr (kMath == Math::kFloat32) store_shared(destination + term_bytes, low);
+    }
+    fence_for_async_readers();
+    __syncwarp();
+  }
+
+ private:
+  static TW_DEVICE int square(int index) { return threadIdx.x / 64 % 2 + index / 4 * 2; }
+  static TW_DEVICE int unit() { return threadIdx.x % 8; }
+
+  // Which four lines. Eight neighbouring threads differ in it so that neither their loads nor their stores share a
+  // bank.
+  static TW_DEVICE int block() {
+    const int skew = kLines == Lines::kAlongDepth    ? 0
+                     : kLines == Lines::kAcrossDepth ? unit() / 2
+                                                     : unit() / 4 | (unit() & 2);
+    return skew ^ threadIdx.x / 8 % 8;
+  }
+
+  uint32_t values_[kSquares / 2][4][4];
+};
+
+// sums += a @ b over one chunk. In full fp32 the small cross products come first, the high ones go on top, and the
+// chunk joins `sums` by a rounded addition.
+template <Math kMath, int kCols>
+TW_DEVICE void multiply_tf32(float (&sums)[kCols / 2], const Tf32Fragments& a, uint32_t b, int term_bytes) {
+  const SharedOperand<false> b_high(b), b_low(b + term_bytes);
+  const auto add_high_products = [&](float* target) {
+    pin_registers<kCols / 2>(target);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) wgmma<float, kCols>(target, a[step], b_high, step, true);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers<kCols / 2>(target);
+  };
+  if constexpr (kMath == Math::kFloat32) {
+    Tf32Fragments a_low;
+    low_terms(a_low, a);
+    float recent[kCols / 2];
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      wgmma<float, kCols>(recent, a_low[step], b_high, step, step > 0);
+      wgmma<float, kCols>(recent, a[step], b_low, step, true);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers<kCols / 2>(recent);
+#pragma unroll
+    for (float& sum : recent) sum = without_nan(sum);
+    add_high_products(recent);
+#pragma unroll
+    for (int index = 0; index < kCols / 2; ++index) sums[index] += recent[index];
+  } else {
+    add_high_products(sums);
+  }
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,162 @@
+// One block's tile of a product on mma.sync, fed through a ring of cp.async stages. Takes any shape and
+// strides. kTransposedA and kTransposedB say which layout is fast: a product of two row-major matrices is
+// <false, false>.
+#pragma once
+
+#include "arch/cp_async_sm80.cuh"
+#include "arch/mma_sm80.cuh"
+#include "gemm/epilogue/staged_output.cuh"
+#include "gemm/loader/cp_async_sm80.cuh"
+#include "gemm/tile_sources.cuh"
+
+namespace tilewright::gemm {
+
+template <Math kMath, int kTileSize, bool kTransposedA, bool kTransposedB>
+class MmaMultiplier {
+ public:
+  static constexpr int kTile = kTileSize;
+  static constexpr int kWarpRows = kTile == 128 ? 64 : 32;  // by 32 columns
+  static constexpr int kThreads = 32 * (kTile / kWarpRows) * (kTile / 32);
+  static constexpr int kBlocksPerMultiprocessor = mma_blocks_per_multiprocessor(kTile, kMath);
+  static constexpr int kSharedBytes = mma_shared_bytes(kTile);
+
+  static TW_DEVICE void multiply(const Product& tile) {
+    extern __shared__ __align__(128) uint4 shared[];
+    const int warp = threadIdx.x / 32;
+    const int warp_row = warp / (kTile / 32) * kWarpRows, warp_col = warp % (kTile / 32) * 32;
+    const bool has_output = warp_row < tile.out.rows && warp_col < tile.out.cols;
+    const auto stage_at = [&](int stage) { return shared_address(shared) + stage * 2 * A::kStageBytes; };
+
+    A a(tile.a);
+    B b(tile.b.transposed());
+    int64_t depth_to_copy = tile.a.cols;
+    const auto copy_chunk = [&](int stage) {
+      if (depth_to_copy > 0) {
+        a.copy_chunk(stage_at(stage), depth_to_copy);
+        b.copy_chunk(stage_at(stage) + A::kStageBytes, depth_to_copy);
+      }
+      depth_to_copy -= A::kDepth;
+      commit_copies();
+    };
+
+    Sums sums = {}, cross = {};
+    __syncthreads();  // the last tile's output has left shared memory
+#pragma unroll 1
+    for (int stage = 0; stage < kMmaStages - 1; ++stage) copy_chunk(stage);
+    for (int stage = 0; depth_to_copy + (kMmaStages - 1) * A::kDepth > 0; stage = (stage + 1) % kMmaStages) {
+      wait_for_copies<kMmaStages - 2>();
+      __syncthreads();
+      copy_chunk((stage + kMmaStages - 1) % kMmaStages);
+      if (!has_output) continue;
+      if constexpr (kMath == Math::kFloat32) {
+        multiply_split(sums, cross, stage_at(stage), warp_row, warp_col);
+      } else {
+        multiply_chunk(sums, stage_at(stage), warp_row, warp_col);
+      }
+    }
+
+    __syncthreads();
+    auto* staged = reinterpret_cast<float*>(shared);
+    if (has_output) stage_output(staged, sums, cross, warp_row, warp_col);
+    __syncthreads();
+    Output::write(tile, staged);
+  }
+
+ private:
+  using T = ElementOf<kMath>;
+  using A = MmaOperand<T, kTile, kThreads, kTransposedA>;
+  using B = MmaOperand<T, kTile, kThreads, !kTransposedB>;
+  using Sums = float[kWarpRows / 16][4][4];
+  using Fragments = uint32_t[2][4];
+  using Output = StagedOutput<T, kTile, kThreads>;
+
+  static TW_DEVICE void multiply_chunk(Sums& sums, uint32_t stage, int warp_row, int warp_col) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      Fragments b;
+      B::template load_fragments<true>(b, stage + A::kStageBytes, warp_col, step);
+#pragma unroll
+      for (int block = 0; block < kWarpRows / 32; ++block) {
+        Fragments a;
+        A::template load_fragments<false>(a, stage, warp_row + 32 * block, step);
+#pragma unroll
+        for (int index = 0; index < 8; ++index) {
+          const int i = index / 4, j = index % 4;
+          warp_mma<T>(sums[2 * block + i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+        }
+      }
+    }
+  }
+
+  template <Tf32Terms kSplit(uint32_t)>
+  static TW_DEVICE void split(Fragments& high, Fragments& low) {
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const Tf32Terms terms = kSplit(high[index / 4][index % 4]);
+      high[index / 4][index % 4] = terms.high;
+      low[index / 4][index % 4] = terms.low;
+    }
+  }
+
+  // The high products of every 16 of depth start from zero and join `sums` by a rounded addition. The cross
+  // products are 2^-10 as large, so the tensor cores' truncation does them no harm.
+  static TW_DEVICE void multiply_split(Sums& sums, Sums& cross, uint32_t stage, int warp_row, int warp_col) {
+#pragma unroll
+    for (int first_step = 0; first_step < 4; first_step += 2) {
+      Fragments b[2], b_low[2];
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        B::template load_fragments<true>(b[step], stage + A::kStageBytes, warp_col, first_step + step);
+        split<split_rounded>(b[step], b_low[step]);
+      }
+#pragma unroll
+      for (int block = 0; block < kWarpRows / 32; ++block) {
+        float recent[8][4] = {};
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+          Fragments a, a_low;
+          A::template load_fragments<false>(a, stage, warp_row + 32 * block, first_step + step);
+          split<split_truncated>(a, a_low);
+#pragma unroll
+          for (int term = 0; term < 3; ++term) {
+#pragma unroll
+            for (int index = 0; index < 8; ++index) {
+              const int i = index / 4, j = index % 4;
+              const uint32_t* pair = (term == 2 ? b_low : b)[step][j / 2] + j % 2 * 2;
+              warp_mma<T>(term == 1 ? recent[index] : cross[2 * block + i][j], term == 0 ? a_low[i] : a[i], pair[0],
+                          pair[1]);
+            }
+          }
+        }
+#pragma unroll
+        for (int index = 0; index < 32; ++index) {
+          sums[2 * block + index / 16][index / 4 % 4][index % 4] += recent[index / 4][index % 4];
+        }
+      }
+    }
+  }
+
+  static TW_DEVICE void stage_output(float* staged, const Sums& sums, const Sums& cross, int warp_row, int warp_col) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int index = 0; index < kWarpRows; ++index) {
+      const int i = index / 16, j = index / 4 % 4, part = index % 4;
+      const int row = warp_row + A::outer_of_a(16 * i + part / 2 * 8 + lane / 4 % 8);
+      const int col = warp_col + 8 * j + lane % 4 * 2 + part % 2;
+      staged[row * Output::kStride + col] =
+          kMath == Math::kFloat32 ? add_cross_terms(sums[i][j][part], cross[i][j][part]) : sums[i][j][part];
+    }
+  }
+};
+
+// Launches the plan's math and tile, of 64 or 128.
+template <bool kTransposedA, bool kTransposedB, class Source>
+void launch_mma_tiles(const Source& source, const Plan& plan, Gpu& gpu) {
+  with_tensor_core_math(plan.math, [&]<Math kMath>() {
+    with_constant<64, 128>(plan.tile_rows, [&]<int kTile>() {
+      launch_tiles<MmaMultiplier<kMath, kTile, kTransposedA, kTransposedB>>(source, plan, gpu);
+    });
+  });
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,11 @@
+#include "gemm/mainloop/multistage_sm80.cuh"
+
+namespace tilewright::gemm {
+
+void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu) {
+  const ProductTiles source{problem, plan.partition};
+  if (problem.weights.first.is_transposed()) return launch_mma_tiles<false, true>(source, plan, gpu);
+  launch_mma_tiles<false, false>(source, plan, gpu);
+}
+
+}  // namespace tilewright::gemm

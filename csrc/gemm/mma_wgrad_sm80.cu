@@ -1,0 +1,12 @@
+#include "gemm/mainloop/multistage_sm80.cuh"
+
+namespace tilewright::gemm {
+
+void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
+  const OuterTiles source{problem.left, problem.right, target};
+  if (plan.tile_rows > 32) return launch_mma_tiles<true, false>(source, plan, gpu);
+  with_constant<Math::kTf32, Math::kFloat32>(
+      plan.math, [&]<Math kMath>() { launch_tiles<MmaMultiplier<kMath, 32, true, false>>(source, plan, gpu); });
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,107 @@
+// The three problems as streams of small products, each one block's tile, and the persistent kernel that
+// multiplies them. A tile's `out` is in the accumulator's dtype where it is a partial sum.
+#pragma once
+
+#include "arch/arguments.cuh"
+#include "gemm/prologue.cuh"
+
+namespace tilewright::gemm {
+
+template <int kTile>
+TW_DEVICE Product tile_of(const Product& whole, int64_t row, int64_t col) {
+  const int rows = at_most(whole.a.rows - row, kTile), cols = at_most(whole.b.cols - col, kTile);
+  return {whole.a.slice_rows(row, rows), whole.b.slice_cols(col, cols), whole.bias.slice_cols(col, cols),
+          whole.out.slice_rows(row, rows).slice_cols(col, cols)};
+}
+
+struct ProductTiles {
+  SegmentProduct problem;
+  Partition partition;
+
+  template <int kTile, class Visit>
+  TW_DEVICE void for_each_tile(Visit&& visit) const {
+    if (!begin_product(problem.ptr, problem.out)) return;
+    const RowRanges ranges(problem.ptr, partition);
+    const int64_t col_tiles = ceil_div(problem.out.cols, kTile);
+    for (int64_t item = blockIdx.x; item < partition.ranges * col_tiles; item += gridDim.x) {
+      const TileIndex<int64_t> at = banded_tile(item, partition.ranges, col_tiles);
+      // The partition makes a piece at most one tile long.
+      ranges.for_each_piece(at.row, [&](const Piece& piece) {
+        if (piece.rows == 0) return;
+        const Product rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
+                           problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
+        visit(tile_of<kTile>(rows, 0, at.col * kTile));
+      });
+    }
+  }
+};
+
+struct OuterTiles {
+  Matrix left;
+  Matrix right;
+  SumTarget target;
+
+  template <int kTile, class Visit>
+  TW_DEVICE void for_each_tile(Visit&& visit) const {
+    if (!begin_sum(target)) return;
+    const RowRanges ranges(target.ptr, target.partition);
+    const int row_tiles = ceil_div(left.cols, kTile), col_tiles = ceil_div(right.cols, kTile);
+    const int tiles = row_tiles * col_tiles;
+    for (int64_t item = blockIdx.x; item < target.partition.ranges * tiles; item += gridDim.x) {
+      const TileIndex<int> at = banded_tile<int>(item % tiles, row_tiles, col_tiles);
+      ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
+        const Product sum{left.slice_rows(piece.begin, piece.rows).transposed(),
+                          right.slice_rows(piece.begin, piece.rows), Matrix{},
+                          destination(target, piece.group, piece.slot)};
+        visit(tile_of<kTile>(sum, int64_t{at.row} * kTile, int64_t{at.col} * kTile));
+      });
+    }
+  }
+};
+
+TW_DEVICE MatrixStack partials_of(const GroupedTable& table, const GroupedEntry& entry) {
+  const Matrix& out = entry.product.out;
+  return {Matrix::dense(table.partials, accumulator_dtype(out.dtype), out.rows, out.cols).shifted(entry.first_partial),
+          partial_elements(out.rows, out.cols)};
+}
+
+struct GroupedTiles {
+  GroupedTable table;
+
+  template <int kTile, class Visit>
+  TW_DEVICE void for_each_tile(Visit&& visit) const {
+    int index = 0;
+    for (int64_t item = blockIdx.x; item < table.items; item += gridDim.x) {
+      for (int high = table.count; high - index > 1;) {
+        const int middle = (index + high) / 2;
+        (table.entries[middle].first_item <= item ? index : high) = middle;
+      }
+      const GroupedEntry& entry = table.entries[index];
+      const Product& whole = entry.product;
+      const int64_t row_tiles = ceil_div(whole.out.rows, kTile), col_tiles = ceil_div(whole.out.cols, kTile);
+      const int64_t part = (item - entry.first_item) / (row_tiles * col_tiles);
+      const TileIndex<int64_t> at =
+          banded_tile(item - entry.first_item - part * row_tiles * col_tiles, row_tiles, col_tiles);
+      const int64_t begin = part * entry.part_depth, depth = smaller(entry.part_depth, whole.a.cols - begin);
+      const Product sum{whole.a.slice_cols(begin, depth), whole.b.slice_rows(begin, depth),
+                        part == 0 ? whole.bias : Matrix{},
+                        entry.parts == 1 ? whole.out : partials_of(table, entry)[part]};
+      visit(tile_of<kTile>(sum, at.row * kTile, at.col * kTile));
+    }
+  }
+};
+
+template <class Multiplier, class Source>
+__global__ void TW_LAUNCH_BOUNDS(Multiplier::kThreads, Multiplier::kBlocksPerMultiprocessor)
+    tile_kernel(const __grid_constant__ Source source) {
+  held_in_memory(source).template for_each_tile<Multiplier::kTile>(
+      [](const Product& tile) { Multiplier::multiply(tile); });
+}
+
+template <class Multiplier, class Source>
+void launch_tiles(const Source& source, const Plan& plan, Gpu& gpu) {
+  launch<tile_kernel<Multiplier, Source>>(gpu, {dim3(plan.blocks), Multiplier::kThreads, Multiplier::kSharedBytes},
+                                          source);
+}
+
+}  // namespace tilewright::gemm

@@ -1,0 +1,135 @@
+// Quantising with a scale per block, and dequantising: schemas, argument checks and allocation.
+#include <torch/csrc/stable/library.h>
+
+#include <bit>
+
+#include "ops/fp8/call.h"
+
+namespace tilewright::ops {
+namespace {
+
+using fp8::Block;
+using fp8::kBlockSize;
+
+Block parse_block(const Checks& check, const Sizes& block) {
+  if (block == Sizes{1, kBlockSize}) return Block::kRun;
+  if (block == Sizes{kBlockSize, kBlockSize}) return Block::kSquare;
+  if (block == Sizes{1, -1}) return Block::kLine;
+  check.fail("block must be [1, 128], [128, 128] or [1, -1], got ", shape_text(block));
+}
+
+Sizes scale_shape(Sizes sizes, Block block) {
+  int64_t &rows = sizes.end()[-2], &cols = sizes.end()[-1];
+  if (block == Block::kSquare) rows = ceil_div(rows, kBlockSize);
+  cols = block == Block::kLine ? 1 : ceil_div(cols, kBlockSize);
+  return sizes;
+}
+
+class BlockwiseCall : public Fp8Call {
+ public:
+  BlockwiseCall(const char* op, const Tensor& x, std::optional<ScalarType> dtype, const Sizes& block, bool power_of_two)
+      : Fp8Call(op, {"x", x}), dtype_(fp8_dtype(dtype)) {
+    if (x.dim() < 2) fail("x must have two dimensions or more, got shape ", shape_text(x.sizes()));
+    problem.options.mode = fp8::Mode::kBlocks;
+    problem.options.input = element({"x", x});
+    problem.options.format = format("dtype", dtype_);
+    problem.options.block = parse_block(*this, block);
+    problem.options.rule = rule(dtype_, 0, power_of_two);
+    problem.operands = operands_of(input({"x", x}, Flatten::kToStack));
+    problem.pinned_candidate = pinned_candidate;
+  }
+
+  // Data of this shape and its scale_inv, which the problem is to write through `out` and `scales`.
+  std::tuple<Tensor, Tensor> allocate(const Sizes& sizes, Plane& out, fp8::BlockScales& scales) const {
+    const Block block = problem.options.block;
+    Tensor data = allocator(dtype_).shaped(sizes);
+    Tensor scale_inv = allocator(ScalarType::Float).shaped(scale_shape(sizes, block), block == Block::kRun);
+    if (data.numel() == 0 && scale_inv.numel() > 0) torch::stable::fill_(scale_inv, 1);  // whole rows of nothing
+    out = as_flat(data, Flatten::kToStack).plane;
+    scales = {as_flat(scale_inv, Flatten::kToStack).plane, sizes.end()[-2], nullptr};
+    return {data, scale_inv};
+  }
+
+  fp8::Cast problem{};
+
+ private:
+  ScalarType dtype_;
+};
+
+std::tuple<Tensor, Tensor> fp8_quantize_blockwise(const Tensor& x, std::optional<ScalarType> dtype, const Sizes& block,
+                                                  bool power_of_two) {
+  BlockwiseCall call("fp8_quantize_blockwise", x, dtype, block, power_of_two);
+  const auto plain = call.allocate(sizes_of(x), call.problem.operands.out, call.problem.options.scales);
+  call.run(call.problem);
+  return plain;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> fp8_quantize_blockwise_both(const Tensor& x, std::optional<ScalarType> dtype,
+                                                                       const Sizes& block, bool power_of_two) {
+  BlockwiseCall call("fp8_quantize_blockwise_both", x, dtype, block, power_of_two);
+  Sizes sizes = sizes_of(x);
+  const auto plain = call.allocate(sizes, call.problem.operands.out, call.problem.options.scales);
+  std::swap(sizes.end()[-2], sizes.end()[-1]);
+  const auto transposed = call.allocate(sizes, call.problem.operands.out_t, call.problem.options.scales_t);
+  call.run(call.problem);
+  return std::tuple_cat(plain, transposed);
+}
+
+// Where two kinds of block give scales of the same shape, they are the same blocks.
+Block block_of_scales(const Checks& check, const Tensor& data, const Tensor& scale_inv) {
+  std::string shapes;
+  for (const Block block : {Block::kRun, Block::kSquare, Block::kLine}) {
+    if (data.dim() < 2) break;
+    const Sizes shape = scale_shape(sizes_of(data), block);
+    if (shape == sizes_of(scale_inv)) return block;
+    shapes += " or shape " + shape_text(shape);
+  }
+  check.fail("scale_inv must have one element", shapes, ", got shape ", shape_text(scale_inv.sizes()));
+}
+
+Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, std::optional<ScalarType> optional_dtype) {
+  constexpr int kWhole = fp8::Dequantize::kWhole, kBlockShift = std::countr_zero(unsigned{kBlockSize});
+  Fp8Call call("fp8_dequantize", {"data", data});
+  const ScalarType dtype = optional_dtype.value_or(ScalarType::BFloat16);
+  const Fp8 format = call.format("data", data.scalar_type());
+  const Element output = call.element("dtype", dtype);
+  call.dtype({"scale_inv", scale_inv}, ScalarType::Float);
+  int row_shift = kWhole, col_shift = kWhole;
+  Flatten form = Flatten::kToMatrix;
+  if (scale_inv.numel() != 1) {
+    const Block block = block_of_scales(call, data, scale_inv);
+    row_shift = block == Block::kSquare ? kBlockShift : 0;
+    col_shift = block == Block::kLine ? kWhole : kBlockShift;
+    form = Flatten::kToStack;
+  }
+  Flat codes = call.input({"data", data}, form);
+  if (form == Flatten::kToMatrix && codes.plane.row_stride == codes.cols * codes.plane.col_stride) {
+    codes.cols *= std::exchange(codes.rows, 1);
+  }
+  const Plane scales = call.input({"scale_inv", scale_inv}, form).plane;
+  Tensor out = call.allocator(dtype).shaped(data.sizes());
+  call.run(fp8::Dequantize{codes.layers, codes.rows, codes.cols, format, codes.plane, scales, row_shift, col_shift,
+                           output, as_flat(out).plane.data});
+  return out;
+}
+
+}  // namespace
+
+// A dtype of None means float8_e4m3fn, or bfloat16 when dequantising.
+STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
+  library.def(
+      "fp8_quantize_blockwise(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
+      "(Tensor, Tensor)");
+  library.def(
+      "fp8_quantize_blockwise_both(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
+      "(Tensor, Tensor, Tensor, Tensor)");
+  library.def("fp8_dequantize(Tensor data, Tensor scale_inv, ScalarType? dtype=None) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
+  library.impl("fp8_quantize_blockwise", TORCH_BOX(&fp8_quantize_blockwise));
+  library.impl("fp8_quantize_blockwise_both", TORCH_BOX(&fp8_quantize_blockwise_both));
+  library.impl("fp8_dequantize", TORCH_BOX(&fp8_dequantize));
+}
+
+}  // namespace tilewright::ops
