@@ -14,16 +14,16 @@ Tile = tuple[int, int, int, int]
 
 
 def timed_tiles(left: int, descending: bool) -> list[Tile]:
-    """Query block, key block, ticket and the step at which it is added, if all key blocks start together."""
+    """Query block, key block, its place in the order and the step at which it adds, if all start together."""
     host: Any = host_module()
     sizes = (1, BLOCKS, BLOCKS, 1, 1, 8, 1, BLOCKS, BLOCKS)
     layout = host.attention.Layout(host.DType.bfloat16, sizes, True, (left, -1), [], [], [])
     tiles, last_added = [], [0] * BLOCKS
     for _, _, key, steps in host.attention.Schedule((1, 1), True, 1, 1, 0, descending).items(layout):
         time = 0
-        for query, ticket, _ in steps:
+        for query, order, _ in steps:
             time = last_added[query] = max(time, last_added[query]) + 1
-            tiles.append((query, key, ticket, time))
+            tiles.append((query, key, order, time))
     return tiles
 
 
@@ -31,9 +31,9 @@ def draw(figure: Any, panels: dict[str, list[Tile]]) -> None:
     figure.set_size_inches(11, 3.3)
     for axes, (title, tiles) in zip(figure.subplots(1, len(panels), sharey=True), panels.items(), strict=True):
         times = torch.full((BLOCKS, BLOCKS), torch.nan)
-        for query, key, ticket, time in tiles:
+        for query, key, order, time in tiles:
             times[query, key] = time
-            axes.text(key, query, str(ticket), ha="center", va="center", color="white" if time > 9 else "black")
+            axes.text(key, query, str(order), ha="center", va="center", color="white" if time > 9 else "black")
         image = axes.imshow(times, cmap="Blues", vmin=-1, vmax=2 * BLOCKS)
         axes.set(xlabel="key block", xticks=range(BLOCKS), yticks=range(BLOCKS))
         axes.set_title(f"{title}: {times.nan_to_num().max():.0f} steps", fontsize=10)

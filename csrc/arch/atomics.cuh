@@ -1,4 +1,4 @@
-// Counters in global memory, by which blocks take turns. Whoever sees a count also sees what was written before it.
+// Release and acquire on counters in global memory, and red.add. Whoever sees a count sees what was written before it.
 #pragma once
 
 #include "core/host_device.h"
@@ -25,32 +25,32 @@ TW_DEVICE void count_up(uint32_t* counter) {
 #endif
 }
 
-// kAddedAtOnce is the most neighbouring sums in global memory that one instruction adds to, without waiting for them.
+// kAddedAtOnce is the most neighbouring floats in global memory that one instruction adds to, without waiting for them.
 #if __CUDA_ARCH__ >= 900
 inline constexpr int kAddedAtOnce = 4;
 
-// The compiler would split a plain store beside add_to_sums.
-TW_DEVICE void store_sums(float* sums, const float (&values)[kAddedAtOnce]) {
-  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values[0]), "f"(values[1]), "f"(values[2]),
-               "f"(values[3])
+// The compiler would split a plain store beside red_add.
+TW_DEVICE void store_floats(float* address, const float (&values)[kAddedAtOnce]) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),
+               "f"(values[2]), "f"(values[3])
                : "memory");
 }
 
-TW_DEVICE void add_to_sums(float* sums, const float (&values)[kAddedAtOnce]) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(values[0]), "f"(values[1]),
+TW_DEVICE void red_add(float* address, const float (&values)[kAddedAtOnce]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]), "f"(values[1]),
                "f"(values[2]), "f"(values[3])
                : "memory");
 }
 #else
 inline constexpr int kAddedAtOnce = 1;
 
-TW_DEVICE void store_sums(float* sums, const float (&values)[kAddedAtOnce]) { *sums = values[0]; }
+TW_DEVICE void store_floats(float* address, const float (&values)[kAddedAtOnce]) { *address = values[0]; }
 
-TW_DEVICE void add_to_sums(float* sums, const float (&values)[kAddedAtOnce]) {
+TW_DEVICE void red_add(float* address, const float (&values)[kAddedAtOnce]) {
 #if defined(__HIP__)
-  atomicAdd(sums, values[0]);
+  atomicAdd(address, values[0]);
 #else
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sums), "f"(values[0]) : "memory");
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(values[0]) : "memory");
 #endif
 }
 #endif

@@ -15,7 +15,7 @@ using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
 
 template <class T>
-using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using AccumulatorOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Of a 16-bit type.
 template <class T>
@@ -66,7 +66,7 @@ TW_DEVICE Tf32Terms split_rounded(uint32_t bits) {
   return terms_with_high(bits, fabsf(__uint_as_float(bits)) < 3.4e38f ? bits + 0x1000u : bits);
 }
 
-// `main` sums products of high terms, `cross` products of a high and a low one. An infinite operand makes
+// `main` accumulates products of high terms, `cross` those of a high and a low one. An infinite operand makes
 // `cross` NaN, while `main` is already the right answer.
 TW_DEVICE float add_cross_terms(float main, float cross) { return isinf(main) ? main : main + cross; }
 

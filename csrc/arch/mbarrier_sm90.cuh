@@ -11,7 +11,7 @@ namespace tilewright {
 
 inline constexpr int kWarpgroupThreads = 128;
 
-// Counts arrivals and, for the copy engine, bytes.
+// Counts arrivals and, for TMA, bytes.
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
@@ -24,7 +24,7 @@ TW_DEVICE void arrive_at_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Orders this thread's stores to shared memory before later reads by wgmma or the copy engine.
+// Orders this thread's stores to shared memory before later reads by wgmma or TMA.
 TW_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Writes 16 bytes to the same shared address in block `rank` of the cluster, and counts them on its

@@ -1,5 +1,5 @@
-// A warp's product of two matrices of 16 lines in shared memory: sums[i][j] += dot(a[i], b[j]). It runs on AMD's matrix
-// cores where they have the type, and on ordinary arithmetic elsewhere. Each lane holds some rows of column lane % 16.
+// A warp's MMA on two matrices of 16 lines in shared memory: accumulator[i][j] += dot(a[i], b[j]). It uses AMD's MFMA
+// or WMMA where they have the type, and scalar FMAs elsewhere. Each lane holds some rows of column lane % 16.
 #pragma once
 
 #include "arch/conversions.cuh"
@@ -12,11 +12,11 @@ inline constexpr int kFragmentLines = 16;
 TW_DEVICE int fragment_col() { return threadIdx.x % kFragmentLines; }
 TW_DEVICE int fragment_quarter() { return threadIdx.x % kWarpLanes / kFragmentLines; }
 
-// In each of these, line_at(i) points to kDepth elements of line i, on a multiple of 16 bytes.
+// In each of these, line_at(i) points to kTileK elements of line i, on a multiple of 16 bytes.
 template <class T>
-struct PlainProduct {
-  static constexpr int kDepth = 16 / sizeof(T), kRows = kFragmentLines * kFragmentLines / kWarpLanes;
-  using Sums = Vector<Accumulator<T>, kRows>;
+struct ScalarMma {
+  static constexpr int kTileK = 16 / sizeof(T), kRows = kFragmentLines * kFragmentLines / kWarpLanes;
+  using Accumulator = Vector<AccumulatorOf<T>, kRows>;
 
   struct A {
     Vector<T> rows[kRows];
@@ -38,12 +38,12 @@ struct PlainProduct {
     return *reinterpret_cast<const B*>(line_at(fragment_col()));
   }
 
-  TW_DEVICE static void add(Sums& sums, const A& a, const B& b) {
-    using Sum = Accumulator<T>;
+  TW_DEVICE static void add(Accumulator& accumulator, const A& a, const B& b) {
+    using Sum = AccumulatorOf<T>;
 #pragma unroll
-    for (int index = 0; index < kDepth * kRows; ++index) {
+    for (int index = 0; index < kTileK * kRows; ++index) {
       const int step = index / kRows;
-      Sum& sum = sums.values[index % kRows];
+      Sum& sum = accumulator.values[index % kRows];
       sum = std::fma(static_cast<Sum>(a.rows[index % kRows].values[step]), static_cast<Sum>(b.values[step]), sum);
     }
   }
@@ -55,12 +55,12 @@ struct PlainProduct {
 
 #if defined(TW_MFMA) || defined(__GFX11__)
 
-// With MFMA, each quarter of the warp holds a quarter of the depth. With gfx11's WMMA, each half holds all of it.
+// With MFMA, each quarter of the warp holds a quarter of K. With gfx11's WMMA, each half holds all of it.
 template <class T>
-struct MatrixCoreProduct {
-  static constexpr int kDepth = 16, kRows = kFragmentLines * kFragmentLines / kWarpLanes;
+struct MatrixCoreMma {
+  static constexpr int kTileK = 16, kRows = kFragmentLines * kFragmentLines / kWarpLanes;
   static constexpr int kHeld = kWarpLanes == 64 ? 4 : 16;
-  using Sums = Vector<Accumulator<T>, kRows>;
+  using Accumulator = Vector<AccumulatorOf<T>, kRows>;
   using A = Vector<T, kHeld>;
   using B = A;
 
@@ -71,7 +71,7 @@ struct MatrixCoreProduct {
 
   template <class LineAt>
   TW_DEVICE static A load_a(LineAt line_at) {
-    return *reinterpret_cast<const A*>(line_at(fragment_col()) + fragment_quarter() * kHeld % kDepth);
+    return *reinterpret_cast<const A*>(line_at(fragment_col()) + fragment_quarter() * kHeld % kTileK);
   }
 
   template <class LineAt>
@@ -79,8 +79,8 @@ struct MatrixCoreProduct {
     return load_a(line_at);
   }
 
-  TW_DEVICE static void add(Sums& sums, const A& a, const B& b) {
-    auto total = as_register<Accumulator<T>>(sums);
+  TW_DEVICE static void add(Accumulator& accumulator, const A& a, const B& b) {
+    auto total = as_register<AccumulatorOf<T>>(accumulator);
 #if defined(TW_MFMA)
     if constexpr (std::is_same_v<T, BFloat16>) {
       total = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_register<short>(a), as_register<short>(b), total, 0, 0, 0);
@@ -103,7 +103,7 @@ struct MatrixCoreProduct {
       total = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_register<_Float16>(a), as_register<_Float16>(b), total);
     }
 #endif
-    __builtin_memcpy(&sums, &total, sizeof sums);
+    __builtin_memcpy(&accumulator, &total, sizeof accumulator);
   }
 
  private:
@@ -117,12 +117,12 @@ struct MatrixCoreProduct {
 };
 
 template <class T>
-using WarpProduct = std::conditional_t<kWarpLanes == 64 || sizeof(T) == 2, MatrixCoreProduct<T>, PlainProduct<T>>;
+using WarpMma = std::conditional_t<kWarpLanes == 64 || sizeof(T) == 2, MatrixCoreMma<T>, ScalarMma<T>>;
 
 #else
 
 template <class T>
-using WarpProduct = PlainProduct<T>;
+using WarpMma = ScalarMma<T>;
 
 #endif
 

@@ -1,4 +1,4 @@
-// A warp's 16 x 8 matrix product over 32 bytes of depth. For T = float the operands are TF32.
+// mma.sync: a warp's 16 x 8 tile over 32 bytes of K. For T = float the operands are TF32.
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
@@ -8,11 +8,12 @@
 namespace tilewright {
 
 template <class T>
-TW_DEVICE void warp_mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+TW_DEVICE void warp_mma(float (&accumulator)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   using Atom = std::conditional_t<std::is_same_v<T, float>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
                                   std::conditional_t<std::is_same_v<T, Float16>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                                      cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
-  Atom::fma(sum[0], sum[1], sum[2], sum[3], a[0], a[1], a[2], a[3], b0, b1, sum[0], sum[1], sum[2], sum[3]);
+  Atom::fma(accumulator[0], accumulator[1], accumulator[2], accumulator[3], a[0], a[1], a[2], a[3], b0, b1,
+            accumulator[0], accumulator[1], accumulator[2], accumulator[3]);
 }
 
 }  // namespace tilewright

@@ -1,19 +1,20 @@
-// Lets a kernel start while the one before it on the stream still runs. Does nothing before Hopper.
+// Programmatic dependent launch (PDL): a kernel starts while the one before it on the stream still runs. Does nothing
+// before Hopper.
 #pragma once
 
 #include "core/host_device.h"
 
 namespace tilewright {
 
-// The next kernel, if it is launched with `starts_early`, may start once every block has come here.
-TW_DEVICE void let_next_kernel_start() {
+// The next kernel, if it is launched with `pdl`, may start once every block has come here.
+TW_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Until the kernel before has finished and its writes are visible.
-TW_DEVICE void wait_for_previous_kernel() {
+TW_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

@@ -9,7 +9,7 @@ TW_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// The byte offset of 16-byte unit `unit` of 128-byte line `line`, in the layout that the copy engine and
+// The byte offset of 16-byte unit `unit` of 128-byte line `line`, in the layout that TMA and
 // wgmma call the 128-byte swizzle. The same unit of eight consecutive lines covers every bank.
 TW_DEVICE uint32_t swizzled(int line, int unit) { return line * 128 + ((unit ^ (line & 7)) << 4); }
 

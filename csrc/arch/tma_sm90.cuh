@@ -1,5 +1,5 @@
-// The copy engine (TMA). A box is, unless said otherwise, some rows of 128 bytes, swizzled in shared memory. What lies
-// outside the matrix reads as zero and is not written.
+// The Tensor Memory Accelerator. A TMA tile is, unless said otherwise, some rows of 128 bytes, swizzled in shared
+// memory. What lies outside the matrix reads as zero and is not written.
 #pragma once
 
 #include <cuda.h>
@@ -15,28 +15,28 @@
 
 namespace tilewright {
 
-struct BoxCorner {
+struct TmaCorner {
   int col;
   int row;
   int layer;
   int wrap = 0;
 };
 
-// A ragged map lets a box stop at any row, such as a group's last. Layer i of it is the kRaggedRows rows that end
-// before row i, so the engine's own bounds check cuts a box off there. Those layers start kRaggedRows rows before
-// the matrix. The map's base cannot, since a box that is wholly outside faults on an unmapped base. So a fourth
+// A ragged map lets a TMA tile stop at any row, such as a group's last. Layer i of it is the kRaggedRows rows that end
+// before row i, so TMA's own bounds check cuts a TMA tile off there. Those layers start kRaggedRows rows before
+// the matrix. The map's base cannot, since a TMA tile that is wholly outside faults on an unmapped base. So a fourth
 // dimension supplies the negative offset: kRaggedRows steps of 2^34 bytes less a row wrap around 2^64.
 inline constexpr int kRaggedRows = 1 << 30;
 
-// The box of a ragged map that starts at `row` and holds at most `rows_left` rows.
-TW_DEVICE BoxCorner ragged_corner(int col, int row, int rows_left) {
+// The TMA tile of a ragged map that starts at `row` and holds at most `rows_left` rows.
+TW_DEVICE TmaCorner ragged_corner(int col, int row, int rows_left) {
   const int rows = min(rows_left, kRaggedRows);
   return {col, kRaggedRows - rows, row + rows, kRaggedRows};
 }
 
-// A floating map is one box's rows, which can lie anywhere: its last two dimensions add any multiple of 16 bytes, in
-// steps of 16 and of 2^34, modulo 2^64. A box that starts `missing_rows` into them is cut short by as many.
-TW_DEVICE BoxCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int missing_rows) {
+// A floating map is one TMA tile's rows, which can lie anywhere: its last two dimensions add any multiple of 16 bytes,
+// in steps of 16 and of 2^34, modulo 2^64. A TMA tile that starts `missing_rows` into them is cut short by as many.
+TW_DEVICE TmaCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int missing_rows) {
   const uint64_t shift = offset_bytes - missing_rows * row_bytes;
   return {0, missing_rows, static_cast<int>(shift >> 4 & (1 << 30) - 1), static_cast<int>(shift >> 34)};
 }
@@ -44,53 +44,55 @@ TW_DEVICE BoxCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int
 class TensorMap {
  public:
   // Layer i is matrix i of a stack, whose rows are contiguous.
-  static TensorMap of_stack(const MatrixStack& stack, uint64_t layers, int box_rows) {
+  static TensorMap of_stack(const MatrixStack& stack, uint64_t layers, int tma_tile_rows) {
     const Matrix& matrix = stack.first;
     const uint64_t bytes = element_bytes(matrix.dtype);
     return TensorMap(matrix, {uint64_t(matrix.cols), uint64_t(matrix.rows), layers, 1},
-                     {matrix.row_stride * bytes, stack.stride * bytes, 0}, box_rows);
+                     {matrix.row_stride * bytes, stack.stride * bytes, 0}, tma_tile_rows);
   }
 
-  static TensorMap ragged(const Matrix& matrix, int box_rows) {
+  static TensorMap ragged(const Matrix& matrix, int tma_tile_rows) {
     const uint64_t row_bytes = matrix.row_stride * element_bytes(matrix.dtype);
     return TensorMap(matrix, {uint64_t(matrix.cols), kRaggedRows, uint64_t(matrix.rows + 1), kRaggedRows + 1},
-                     {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, box_rows);
+                     {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, tma_tile_rows);
   }
 
-  static TensorMap floating(const Matrix& box_rows) {
-    const uint64_t row_bytes = box_rows.row_stride * element_bytes(box_rows.dtype);
-    return TensorMap(box_rows, {uint64_t(box_rows.cols), uint64_t(box_rows.rows), 1 << 30, 1 << 30},
-                     {row_bytes, 16, uint64_t{1} << 34}, box_rows.rows);
+  static TensorMap floating(const Matrix& tma_tile_rows) {
+    const uint64_t row_bytes = tma_tile_rows.row_stride * element_bytes(tma_tile_rows.dtype);
+    return TensorMap(tma_tile_rows, {uint64_t(tma_tile_rows.cols), uint64_t(tma_tile_rows.rows), 1 << 30, 1 << 30},
+                     {row_bytes, 16, uint64_t{1} << 34}, tma_tile_rows.rows);
   }
 
-  // Of 4-byte words, in boxes of any shape that land as they are. Each array lists columns, rows and layers.
-  static TensorMap of_words(const Plane& plane, const int64_t (&sizes)[3], const int (&box)[3]) {
+  // Of 4-byte words, in TMA tiles of any shape that land as they are. Each array lists columns, rows and layers.
+  static TensorMap of_words(const Plane& plane, const int64_t (&sizes)[3], const int (&tma_tile)[3]) {
     return TensorMap(plane.data, 4, {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2]), 1},
                      {cuuint64_t(plane.row_stride), cuuint64_t(plane.layer_stride), 0},
-                     {cuuint32_t(box[0]), cuuint32_t(box[1]), cuuint32_t(box[2]), 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+                     {cuuint32_t(tma_tile[0]), cuuint32_t(tma_tile[1]), cuuint32_t(tma_tile[2]), 1},
+                     CU_TENSOR_MAP_SWIZZLE_NONE);
   }
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
 
-  // Starts a box on its way to L2.
-  TW_DEVICE void prefetch(BoxCorner at) const {
+  // Starts a TMA tile on its way to L2.
+  TW_DEVICE void prefetch(TmaCorner at) const {
     cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, at.col, at.row, at.layer, at.wrap);
   }
 
   // What is read only once is the first to leave L2.
-  TW_DEVICE void load(void* box, BoxCorner at, Barrier& barrier, bool once = false) const {
+  TW_DEVICE void load(void* tma_tile, TmaCorner at, Barrier& barrier, bool once = false) const {
     cute::SM90_TMA_LOAD_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier),
-                                 once ? kEarlyEviction : kOrdinaryEviction, box, at.col, at.row, at.layer, at.wrap);
+                                 once ? kEarlyEviction : kOrdinaryEviction, tma_tile, at.col, at.row, at.layer,
+                                 at.wrap);
   }
 
   // To the same address and barrier in both blocks of a cluster.
-  TW_DEVICE void load_for_pair(void* box, BoxCorner at, Barrier& barrier) const {
-    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, kOrdinaryEviction, box,
-                                           at.col, at.row, at.layer, at.wrap);
+  TW_DEVICE void load_for_pair(void* tma_tile, TmaCorner at, Barrier& barrier) const {
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, kOrdinaryEviction,
+                                           tma_tile, at.col, at.row, at.layer, at.wrap);
   }
 
-  TW_DEVICE void store(const void* box, BoxCorner at) const {
-    cute::SM90_TMA_STORE_4D::copy(&map_, box, at.col, at.row, at.layer, at.wrap);
+  TW_DEVICE void store(const void* tma_tile, TmaCorner at) const {
+    cute::SM90_TMA_STORE_4D::copy(&map_, tma_tile, at.col, at.row, at.layer, at.wrap);
     cute::tma_store_arrive();
   }
 
@@ -98,12 +100,12 @@ class TensorMap {
   static constexpr auto kOrdinaryEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int box_rows)
+  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int tma_tile_rows)
       : TensorMap(matrix.data, element_bytes(matrix.dtype), sizes, strides,
-                  {128u / element_bytes(matrix.dtype), cuuint32_t(box_rows), 1, 1}, CU_TENSOR_MAP_SWIZZLE_128B) {}
+                  {128u / element_bytes(matrix.dtype), cuuint32_t(tma_tile_rows), 1, 1}, CU_TENSOR_MAP_SWIZZLE_128B) {}
 
   TensorMap(char* data, int bytes, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
-            const cuuint32_t (&box)[4], CUtensorMapSwizzle swizzle) {
+            const cuuint32_t (&tma_tile)[4], CUtensorMapSwizzle swizzle) {
     static const auto encode = [] {
       void* function = nullptr;
       cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -112,7 +114,7 @@ class TensorMap {
     }();
     const cuuint32_t steps[] = {1, 1, 1, 1};
     const CUresult status = encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                                   4, data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                   4, data, sizes, strides, tma_tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
@@ -124,14 +126,14 @@ class TensorMap {
 
 // Until all but this thread's last kPending stores have been read out of shared memory.
 template <int kPending>
-TW_DEVICE void wait_for_box_stores() {
+TW_DEVICE void wait_for_tma_stores() {
   cute::tma_store_wait<kPending>();
 }
 
 // Until all of this thread's stores have reached global memory.
 TW_DEVICE void wait_for_stored_bytes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-// Orders the engine's accesses to global memory with this thread's own, such as those to a counter.
+// Orders TMA's accesses to global memory with this thread's own, such as those to a counter.
 TW_DEVICE void fence_for_global_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // From shared to global memory. Here and below, addresses and `bytes` are multiples of 16.
@@ -140,8 +142,8 @@ TW_DEVICE void store_bytes(void* destination, const void* source, uint32_t bytes
   cute::tma_store_arrive();
 }
 
-TW_DEVICE void add_floats(float* sums, const void* source, uint32_t bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums),
+TW_DEVICE void add_floats(float* address, const void* source, uint32_t bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(address),
                "r"(shared_address(source)), "r"(bytes)
                : "memory");
   cute::tma_store_arrive();

@@ -1,7 +1,7 @@
-// A warpgroup's asynchronous 64 x N matrix product over 32 bytes of depth. For T = float the operands are
+// wgmma: a warpgroup's asynchronous 64 x N tile over 32 bytes of K. For T = float the operands are
 // TF32, and for uint8_t E4M3.
 //
-// Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * h and columns 8 * j + 2 * (t % 4) + e of the sum, in
+// Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * h and columns 8 * j + 2 * (t % 4) + e of the accumulator, in
 // element 4 * j + 2 * h + e.
 #pragma once
 
@@ -17,14 +17,14 @@
 
 namespace tilewright {
 
-// An operand in swizzled 128-byte lines. The lines run along the depth or, if kTransposed (16-bit types
-// only), along the other dimension, in boxes 64 wide that are `box_bytes` apart.
+// An operand in swizzled 128-byte lines. The lines run along K or, if kTransposed (16-bit types
+// only), along the other dimension, in TMA tiles 64 wide that are `tma_tile_bytes` apart.
 template <bool kTransposed>
 struct SharedOperand {
   uint32_t low_word;
 
-  TW_DEVICE explicit SharedOperand(uint32_t address, uint32_t box_bytes = 8192)
-      : low_word((address & 0x3ffff) / 16 | box_bytes / 16 << 16) {}
+  TW_DEVICE explicit SharedOperand(uint32_t address, uint32_t tma_tile_bytes = 8192)
+      : low_word((address & 0x3ffff) / 16 | tma_tile_bytes / 16 << 16) {}
 
   TW_DEVICE SharedOperand shifted(uint32_t bytes) const {
     SharedOperand other = *this;
@@ -32,7 +32,7 @@ struct SharedOperand {
     return other;
   }
 
-  // The descriptor for the `step`th 32 bytes of depth.
+  // The descriptor for the `step`th 32 bytes of K.
   TW_DEVICE uint64_t at(int step) const {
     constexpr uint64_t kEightLines = 1024 / 16, kSwizzle128 = 1;
     return (low_word + step * (kTransposed ? 16 * 128 : 32) / 16) | kEightLines << 32 | kSwizzle128 << 62;
@@ -53,29 +53,30 @@ template <bool kTransposed>
 inline constexpr auto kMajor = kTransposed ? cute::SM90::GMMA::Major::MN : cute::SM90::GMMA::Major::K;
 
 template <class Atom, int... kIndex, class... Operands>
-TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* sum, bool accumulate, Operands... operands) {
-  Atom::fma(operands..., sum[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
+TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* accumulator, bool accumulate, Operands... operands) {
+  Atom::fma(operands..., accumulator[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(accumulate));
 }
 
 }  // namespace detail
 
-// Uses the first kCols / 2 elements of `sum`.
+// Uses the first kCols / 2 elements of `accumulator`.
 template <class T, int kCols, bool kTransposedA, bool kTransposedB>
-TW_DEVICE void wgmma(float* sum, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
+TW_DEVICE void wgmma(float* accumulator, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
                      bool accumulate) {
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
                                                          detail::WgmmaShape<T, kCols>, detail::kMajor<kTransposedA>,
                                                          detail::kMajor<kTransposedB>>());
-  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a.at(step), b.at(step));
+  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, accumulator, accumulate, a.at(step), b.at(step));
 }
 
 // The same with A in registers, laid out as for warp_mma.
 template <class T, int kCols, bool kTransposedB>
-TW_DEVICE void wgmma(float* sum, const uint32_t (&a)[4], SharedOperand<kTransposedB> b, int step, bool accumulate) {
+TW_DEVICE void wgmma(float* accumulator, const uint32_t (&a)[4], SharedOperand<kTransposedB> b, int step,
+                     bool accumulate) {
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
                                                          detail::WgmmaShape<T, kCols>, detail::kMajor<false>,
                                                          detail::kMajor<kTransposedB>>());
-  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, sum, accumulate, a[0], a[1], a[2], a[3],
+  detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, accumulator, accumulate, a[0], a[1], a[2], a[3],
                       b.at(step));
 }
 
@@ -94,10 +95,10 @@ TW_DEVICE void pin_registers(Register* registers) {
   for (int index = 0; index < kCount; ++index) cute::warpgroup_fence_operand(registers[index]);
 }
 
-// Stores this thread's sums to rows `row` and `row + row_gap` of `out`, as far as it reaches. Its rows hold whole
-// pairs.
+// Stores this thread's accumulator to rows `row` and `row + row_gap` of `out`, as far as it reaches. Its rows hold
+// whole pairs.
 template <class Out, int kCols>
-TW_DEVICE void store_sums(const float (&sums)[kCols / 2], const Matrix& out, int row, int row_gap) {
+TW_DEVICE void store_accumulator(const float (&accumulator)[kCols / 2], const Matrix& out, int row, int row_gap) {
   const int col = threadIdx.x % 4 * 2, cols_left = at_most(out.cols, kCols) - col;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -106,7 +107,8 @@ TW_DEVICE void store_sums(const float (&sums)[kCols / 2], const Matrix& out, int
 #pragma unroll
     for (int j = 0; j < kCols / 8; ++j) {
       if (8 * j < cols_left)
-        line[4 * j] = {static_cast<Out>(sums[4 * j + 2 * half]), static_cast<Out>(sums[4 * j + 2 * half + 1])};
+        line[4 * j] = {static_cast<Out>(accumulator[4 * j + 2 * half]),
+                       static_cast<Out>(accumulator[4 * j + 2 * half + 1])};
     }
   }
 }

@@ -24,7 +24,7 @@ using uintptr_t = unsigned long;
 #define TW_HOST_DEVICE inline
 #endif
 
-// `blocks` caps the registers of a thread, so that so many blocks fit a multiprocessor. AMD's have twice the
+// `blocks` caps the registers of a thread, so that so many blocks fit an SM. AMD's have twice the
 // registers, and HIP gives the second number another meaning.
 #if defined(__HIP__)
 #define TW_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)

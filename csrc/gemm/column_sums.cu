@@ -8,12 +8,13 @@ namespace {
 
 template <class T>
 __global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
-    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SumTarget given, int tile_cols) {
-  using Sum = Accumulator<T>;
+    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SplitKTarget given,
+                       int tile_cols) {
+  using Sum = AccumulatorOf<T>;
   constexpr int kPerLane = 16 / sizeof(T);
   __shared__ Sum lane_sums[kSumThreads * kPerLane];
-  const SumTarget& target = held_in_memory(given);
-  if (!begin_sum(target)) return;
+  const SplitKTarget& target = held_in_memory(given);
+  if (!begin_split_k(target)) return;
 
   const int lanes = tile_cols / kPerLane, row_step = kSumThreads / lanes;
   const int64_t tiles = ceil_div(values.cols, tile_cols);
@@ -58,7 +59,7 @@ __global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
 
 }  // namespace
 
-void launch_column_sums(const SegmentSum& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
+void launch_column_sums(const SegmentSum& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
   with_element_type(problem.values.dtype, [&]<class T>(T) {
     launch<column_sums_kernel<T>>(gpu, {dim3(plan.blocks), kSumThreads}, problem.values, target, plan.tile_cols);
   });

@@ -1,4 +1,4 @@
-// The CPU path: one ATen product per group. Large groups use every thread in turn; small ones take a thread
+// The CPU path: one ATen GEMM per group. Large groups use every thread in turn; small ones take a thread
 // each.
 #include "runtime/cpu.h"
 
@@ -14,29 +14,29 @@ namespace {
 // Below this many multiply-adds, waking other threads costs more than it saves.
 constexpr double kWorkWorthThreads = 1 << 17;
 
-double multiply_adds(const Product& product) {
-  return static_cast<double>(product.out.rows) * product.out.cols * std::max<int64_t>(product.a.cols, 1);
+double multiply_adds(const Gemm& gemm) {
+  return static_cast<double>(gemm.out.rows) * gemm.out.cols * std::max<int64_t>(gemm.a.cols, 1);
 }
 
-void multiply(const Product& product) { cpu::gemm(product.a, product.b, product.bias, product.out); }
+void multiply(const Gemm& gemm) { cpu::gemm(gemm.a, gemm.b, gemm.bias, gemm.out); }
 
-// Which products share the threads depends on the sizes alone, so the bits do not depend on timing.
-template <class ProductAt>
-void multiply_all(int64_t count, const ProductAt& product_at) {
+// Which GEMMs share the threads depends on the sizes alone, so the bits do not depend on timing.
+template <class GemmAt>
+void multiply_all(int64_t count, const GemmAt& gemm_at) {
   double total = 0;
-  for (int64_t index = 0; index < count; ++index) total += multiply_adds(product_at(index));
+  for (int64_t index = 0; index < count; ++index) total += multiply_adds(gemm_at(index));
   const int threads = cpu::thread_count();
   // Small enough that the last one to finish leaves the other threads idle only briefly.
   const double small = total < kWorkWorthThreads ? -1 : total / (16.0 * threads);
 
   for (int64_t index = 0; index < count; ++index) {
-    if (const Product product = product_at(index); multiply_adds(product) > small) multiply(product);
+    if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) > small) multiply(gemm);
   }
   if (small < 0) return;
   std::atomic<int64_t> next{0};
   cpu::parallel_for(threads, 1, [&](int64_t, int64_t) {
     for (int64_t index = next++; index < count; index = next++) {
-      if (const Product product = product_at(index); multiply_adds(product) <= small) multiply(product);
+      if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) <= small) multiply(gemm);
     }
   });
 }
@@ -52,20 +52,20 @@ void zero_rows(const Matrix& out, int64_t begin, int64_t end) {
 
 }  // namespace
 
-void run_on_cpu(const SegmentProduct& problem) {
+void run_on_cpu(const SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
   zero_rows(problem.out, 0, ptr[0]);
   zero_rows(problem.out, ptr[ptr.groups], problem.out.rows);
   multiply_all(ptr.groups, [&](int group) {
-    return Product{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
-                   group_rows(problem.out, ptr, group)};
+    return Gemm{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
+                group_rows(problem.out, ptr, group)};
   });
 }
 
-void run_on_cpu(const SegmentOuter& problem) {
+void run_on_cpu(const SegmentWgrad& problem) {
   multiply_all(problem.ptr.groups, [&](int group) {
-    return Product{group_rows(problem.left, problem.ptr, group).transposed(),
-                   group_rows(problem.right, problem.ptr, group), Matrix{}, problem.out[group]};
+    return Gemm{group_rows(problem.left, problem.ptr, group).transposed(),
+                group_rows(problem.right, problem.ptr, group), Matrix{}, problem.out[group]};
   });
 }
 
@@ -80,8 +80,8 @@ void run_on_cpu(const SegmentSum& problem) {
   }
 }
 
-void run_on_cpu(const GroupedProduct& problem) {
-  multiply_all(problem.products.size(), [&](int64_t index) { return problem.products[index]; });
+void run_on_cpu(const GroupedGemm& problem) {
+  multiply_all(problem.gemms.size(), [&](int64_t index) { return problem.gemms[index]; });
 }
 
 }  // namespace tilewright::gemm

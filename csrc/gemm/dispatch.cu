@@ -17,11 +17,11 @@ void launch_square_tiles([[maybe_unused]] const Plan& plan, Arguments&... argume
   launch_tiled(arguments...);
 }
 
-// Runs a kernel that sums over groups' rows, then adds up the pieces of the groups that were cut.
+// Runs a kernel whose K is each group's rows, then reduces the partials of the groups that were cut.
 template <class Problem, class Launch>
-void run_split_sum(const Problem& problem, int64_t rows, const Plan& plan, Gpu& gpu, Launch&& launch_kernel) {
+void run_split_k(const Problem& problem, int64_t rows, const Plan& plan, Gpu& gpu, Launch&& launch_kernel) {
   const Matrix& out = problem.out.first;
-  SumTarget target{problem.ptr, plan.partition, rows, problem.out, {}, nullptr};
+  SplitKTarget target{problem.ptr, plan.partition, rows, problem.out, {}, nullptr};
   if (plan.workspace_bytes > 0) {
     auto* workspace =
         static_cast<char*>(gpu.scratch(plan.workspace_bytes + plan.partition.ranges * sizeof(RowRanges::CutGroup)));
@@ -35,23 +35,23 @@ void run_split_sum(const Problem& problem, int64_t rows, const Plan& plan, Gpu& 
 
 }  // namespace
 
-void run_on_gpu(const SegmentProduct& problem, Gpu& gpu) {
+void run_on_gpu(const SegmentGemm& problem, Gpu& gpu) {
   if (problem.out.rows == 0 || problem.out.cols == 0) return;
   const Plan plan = plan_for(problem, gpu.info);
 #if TILEWRIGHT_HOPPER
   if (plan.kernel == Kernel::kResidentSm90) return launch_resident_sm90(problem, plan, gpu);
-  if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, plan, gpu);
+  if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, plan, gpu);
   if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, plan, gpu);
 #endif
   launch_square_tiles(plan, problem, plan, gpu);
 }
 
-void run_on_gpu(const SegmentOuter& problem, Gpu& gpu) {
+void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu) {
   if (has_no_output(problem)) return;
   const Plan plan = plan_for(problem, gpu.info);
-  run_split_sum(problem, problem.left.rows, plan, gpu, [&](const SumTarget& target) {
+  run_split_k(problem, problem.left.rows, plan, gpu, [&](const SplitKTarget& target) {
 #if TILEWRIGHT_HOPPER
-    if (plan.kernel == Kernel::kStreamSm90) return launch_stream_sm90(problem, target, plan, gpu);
+    if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, target, plan, gpu);
     if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, target, plan, gpu);
 #endif
     launch_square_tiles(plan, problem, target, plan, gpu);
@@ -61,8 +61,8 @@ void run_on_gpu(const SegmentOuter& problem, Gpu& gpu) {
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
   if (const std::optional<Plan> plan = fused_plan(problem, gpu.info)) {
-    return run_split_sum(problem.weight_gradient, problem.input_gradient.out.rows, *plan, gpu,
-                         [&](const SumTarget& target) { launch_fused_sm90(problem, target, *plan, gpu); });
+    return run_split_k(problem.weight_gradient, problem.input_gradient.out.rows, *plan, gpu,
+                       [&](const SplitKTarget& target) { launch_fused_sm90(problem, target, *plan, gpu); });
   }
 #endif
   run_on_gpu(problem.input_gradient, gpu);
@@ -72,11 +72,11 @@ void run_on_gpu(const SegmentBackward& problem, Gpu& gpu) {
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu) {
   if (has_no_output(problem)) return;
   const Plan plan = plan_for(problem, gpu.info);
-  run_split_sum(problem, problem.values.rows, plan, gpu,
-                [&](const SumTarget& target) { launch_column_sums(problem, target, plan, gpu); });
+  run_split_k(problem, problem.values.rows, plan, gpu,
+              [&](const SplitKTarget& target) { launch_column_sums(problem, target, plan, gpu); });
 }
 
-void run_on_gpu(const GroupedProduct& problem, Gpu& gpu) {
+void run_on_gpu(const GroupedGemm& problem, Gpu& gpu) {
   const GroupedPlan grouped = plan_for(problem, gpu.info);
   if (grouped.entries.empty()) return;
   const int64_t workspace_bytes = grouped.plan.workspace_bytes;

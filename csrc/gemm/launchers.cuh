@@ -11,7 +11,7 @@
 namespace tilewright::gemm {
 
 // Where a sum over groups' rows goes. Whole groups go to `out`, pieces of cut groups to `partials`.
-struct SumTarget {
+struct SplitKTarget {
   Offsets ptr;
   Partition partition;
   int64_t rows;
@@ -27,23 +27,23 @@ struct GroupedTable {
   char* partials;
 };
 
-void launch_resident_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_stream_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
-void launch_convert_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_convert_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
-void launch_fused_sm90(const SegmentBackward& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_resident_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_convert_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void launch_fused_sm90(const SegmentBackward& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 
-void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_mma_sm80(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_mma_sm80(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
-void launch_tiled(const SegmentProduct& problem, const Plan& plan, Gpu& gpu);
-void launch_tiled(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
+void launch_tiled(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_tiled(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_tiled(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
-void launch_column_sums(const SegmentSum& problem, const SumTarget& target, const Plan& plan, Gpu& gpu);
-void add_partials(const SumTarget& target, Gpu& gpu);
+void launch_column_sums(const SegmentSum& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void add_partials(const SplitKTarget& target, Gpu& gpu);
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
 template <Math kMath>

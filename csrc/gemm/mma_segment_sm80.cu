@@ -2,8 +2,8 @@
 
 namespace tilewright::gemm {
 
-void launch_mma_sm80(const SegmentProduct& problem, const Plan& plan, Gpu& gpu) {
-  const ProductTiles source{problem, plan.partition};
+void launch_mma_sm80(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
+  const SegmentTiles source{problem, plan.partition};
   if (problem.weights.first.is_transposed()) return launch_mma_tiles<false, true>(source, plan, gpu);
   launch_mma_tiles<false, false>(source, plan, gpu);
 }

@@ -2,8 +2,8 @@
 
 namespace tilewright::gemm {
 
-void launch_mma_sm80(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
-  const OuterTiles source{problem.left, problem.right, target};
+void launch_mma_sm80(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
+  const WgradTiles source{problem.left, problem.right, target};
   if (plan.tile_rows > 32) return launch_mma_tiles<true, false>(source, plan, gpu);
   with_constant<Math::kTf32, Math::kFloat32>(
       plan.math, [&]<Math kMath>() { launch_tiles<MmaMultiplier<kMath, 32, true, false>>(source, plan, gpu); });

@@ -11,16 +11,16 @@
 namespace tilewright::gemm {
 
 enum class Kernel {
-  kResidentSm90,  // narrow products: the weight stays in shared memory while rows pass through
-  kStreamSm90,    // wide 16-bit products and 16-bit weight gradients: both operands pass through
-  kConvertSm90,   // wide float32 products and weight gradients: one operand is converted on the way
-  kFusedSm90,     // both gradients of a narrow product
-  kMmaSm80,       // any shape and strides
-  kTiled,         // any shape and strides, in float64 or on AMD
-  kSimt,          // bias gradients
+  kResidentSm90,         // narrow GEMMs: the weight stays in shared memory while rows pass through
+  kWarpSpecialisedSm90,  // wide 16-bit GEMMs and 16-bit weight gradients: both operands pass through
+  kConvertSm90,          // wide float32 GEMMs and weight gradients: one operand is converted on the way
+  kFusedSm90,            // both gradients of a narrow GEMM
+  kMmaSm80,              // any shape and strides
+  kTiled,                // any shape and strides, in float64 or on AMD
+  kSimt,                 // bias gradients
 };
 
-// kFloat32 is three TF32 products, summed outside the tensor cores.
+// kFloat32 is 3xTF32, added up outside the tensor cores.
 enum class Math { kBFloat16, kFloat16, kTf32, kFloat32, kFloat64, kPlainFloat32 };
 
 struct Plan {
@@ -36,9 +36,9 @@ struct Plan {
 
 inline constexpr int64_t kMaxPartialBytes = 48 << 20;
 // The tensor cores' accumulator truncates. Over this many rows it loses at most 2^-12 of a sum of one sign.
-inline constexpr int64_t kMaxRowsPerSum = 1 << 15;
-// Every kernel steps through the summed dimension 128 bytes at a time.
-inline constexpr int kChunkBytes = 128;
+inline constexpr int64_t kMaxRowsPerAccumulator = 1 << 15;
+// Every kernel steps through K 128 bytes at a time.
+inline constexpr int kTileKBytes = 128;
 
 inline Math choose_math(DType dtype, bool allow_tf32) {
   switch (dtype) {
@@ -57,18 +57,18 @@ TW_HOST_DEVICE constexpr DType accumulator_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
-// Partial sums start on multiples of 16 bytes.
+// Split-K partials start on multiples of 16 bytes.
 TW_HOST_DEVICE constexpr int64_t partial_elements(int64_t rows, int64_t cols) { return round_up(rows * cols, 4); }
 
 // ---- Tiles of the kernels that every GPU has
 
-inline constexpr int kTiledBlocksPerMultiprocessor = 2;
+inline constexpr int kTiledBlocksPerSm = 2;
 inline constexpr int kMmaStages = 3;
 
-constexpr int mma_shared_bytes(int tile) { return kMmaStages * 2 * tile * kChunkBytes; }
+constexpr int mma_shared_bytes(int tile) { return kMmaStages * 2 * tile * kTileKBytes; }
 
 // As many as the registers allow: full fp32 holds two sets of accumulators.
-constexpr int mma_blocks_per_multiprocessor(int tile, Math math) {
+constexpr int mma_blocks_per_sm(int tile, Math math) {
   return tile == 128 ? (math == Math::kFloat32 ? 1 : 2) : tile == 64 ? (math == Math::kFloat32 ? 3 : 4) : 8;
 }
 
@@ -77,10 +77,10 @@ inline Plan tiled_plan(Math math, int tile, const DeviceInfo& device) {
   if (math == Math::kFloat64 || device.amd) {
     if (math == Math::kTf32 || math == Math::kFloat32) math = Math::kPlainFloat32;
     tile = math == Math::kFloat64 ? 64 : std::max(tile, 64);
-    return {Kernel::kTiled, math, tile, tile, 1, kTiledBlocksPerMultiprocessor * device.multiprocessors};
+    return {Kernel::kTiled, math, tile, tile, 1, kTiledBlocksPerSm * device.sm_count};
   }
   const int fit = std::max(1, device.shared_bytes / (mma_shared_bytes(tile) + 1024));
-  const int64_t blocks = std::min(fit, mma_blocks_per_multiprocessor(tile, math)) * device.multiprocessors;
+  const int64_t blocks = std::min(fit, mma_blocks_per_sm(tile, math)) * device.sm_count;
   return {Kernel::kMmaSm80, math, tile, tile, 1, blocks};
 }
 
@@ -89,11 +89,11 @@ inline Plan tiled_plan(Math math, int tile, const DeviceInfo& device) {
 inline constexpr int kResidentRows = 128;
 // Leaves six stages of rows beside the weights, enough to cover the memory latency.
 inline constexpr int kResidentWeightBytes = 128 << 10;
-inline constexpr int kStreamRows = 256;
-inline constexpr int kStreamCols = 128;
+inline constexpr int kWsRows = 256;
+inline constexpr int kWsCols = 128;
 inline constexpr int kConvertTile = 128;
 
-// Whether the copy engine can address the matrix: 16-byte rows, 32-bit coordinates and 40-bit strides.
+// Whether TMA can address the matrix: 16-byte rows, 32-bit coordinates and 40-bit strides.
 inline bool tma_reads(const Matrix& matrix) {
   constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
   return matrix.rows_aligned(16) && matrix.cols * element_bytes(matrix.dtype) % 16 == 0 && matrix.rows > 0 &&
@@ -107,28 +107,28 @@ inline bool tma_reads(const MatrixStack& stack) {
 }
 
 // Full fp32 keeps the weights as a high and a low TF32 term.
-TW_HOST_DEVICE constexpr int resident_weight_bytes(Math math, int chunks, int cols) {
-  return chunks * kChunkBytes * cols * (math == Math::kFloat32 ? 2 : 1);
+TW_HOST_DEVICE constexpr int resident_weight_bytes(Math math, int k_tiles, int cols) {
+  return k_tiles * kTileKBytes * cols * (math == Math::kFloat32 ? 2 : 1);
 }
 
 // The columns of the widest useful panel of weights that fits, or 0 if it would be too narrow to pay.
 inline int resident_panel(Math math, const Matrix& weights) {
   const int bytes = element_bytes(weights.dtype);
-  const int chunks = at_most(ceil_div(weights.rows * bytes, kChunkBytes), 1024);
+  const int k_tiles = at_most(ceil_div(weights.rows * bytes, kTileKBytes), 1024);
   int cols = 128;
-  while (cols > 32 && (cols / 2 >= weights.cols || resident_weight_bytes(math, chunks, cols) > kResidentWeightBytes)) {
+  while (cols > 32 && (cols / 2 >= weights.cols || resident_weight_bytes(math, k_tiles, cols) > kResidentWeightBytes)) {
     cols /= 2;
   }
-  if (resident_weight_bytes(math, chunks, cols) > kResidentWeightBytes) return 0;
+  if (resident_weight_bytes(math, k_tiles, cols) > kResidentWeightBytes) return 0;
   // Each panel reads the rows again, from L2. Only full fp32 has the arithmetic to hide that.
   const int64_t max_panels = math == Math::kFloat32 && cols > 32 ? 4 : 1;
   return ceil_div(weights.cols, cols) <= max_panels ? cols : 0;
 }
 
 // Two blocks side by side share their 256-row operand, which cuts L2 traffic by a third.
-inline Plan stream_plan(Math math, int64_t cols, const DeviceInfo& device) {
-  const int cluster = cols > kStreamCols ? 2 : 1;
-  return {Kernel::kStreamSm90, math, kStreamRows, kStreamCols, cluster, device.multiprocessors / cluster * cluster};
+inline Plan ws_plan(Math math, int64_t cols, const DeviceInfo& device) {
+  const int cluster = cols > kWsCols ? 2 : 1;
+  return {Kernel::kWarpSpecialisedSm90, math, kWsRows, kWsCols, cluster, device.sm_count / cluster * cluster};
 }
 
 // Then a group is rarely more than one tile high, and reading the weights takes the time.
@@ -150,14 +150,14 @@ inline int64_t output_tiles(const Plan& plan, int64_t rows, int64_t cols) {
 // Blocks claim ranges in order, each just long enough to pay for loading its weights: memory is fastest when all
 // blocks write near each other. Several panels get fixed ranges
 // instead: their blocks must read the same rows at the same time to share them in L2.
-inline Plan resident_plan(Math math, int cols, const SegmentProduct& problem, const DeviceInfo& device) {
+inline Plan resident_plan(Math math, int cols, const SegmentGemm& problem, const DeviceInfo& device) {
   const int64_t rows = problem.inputs.rows, k = problem.inputs.cols, n = problem.out.cols;
   const int64_t panels = ceil_div(n, cols);
   const int cost = group_cost(rows, problem.ptr.groups, k, n, problem.out.dtype, 64 << 10);
   const int64_t length = rows + int64_t{cost} * problem.ptr.groups;
-  const int64_t workers = std::clamp<int64_t>(device.multiprocessors / panels, 1, ceil_div(length, kResidentRows));
-  const int chunks = ceil_div(k * element_bytes(problem.out.dtype), kChunkBytes);
-  const int64_t range_bytes = std::max(256 << 10, 4 * resident_weight_bytes(math, chunks, cols));
+  const int64_t workers = std::clamp<int64_t>(device.sm_count / panels, 1, ceil_div(length, kResidentRows));
+  const int k_tiles = ceil_div(k * element_bytes(problem.out.dtype), kTileKBytes);
+  const int64_t range_bytes = std::max(256 << 10, 4 * resident_weight_bytes(math, k_tiles, cols));
   const int64_t claimable = length * (k + n) * element_bytes(problem.out.dtype) / range_bytes;
   if (panels > 1 || claimable < 3 * workers) {
     return {Kernel::kResidentSm90, math, kResidentRows, cols, 1, workers * panels, {workers, cost, 16}};
@@ -166,7 +166,7 @@ inline Plan resident_plan(Math math, int cols, const SegmentProduct& problem, co
 }
 
 // Ranges one tile long, for a plan with square tiles.
-inline Plan with_tile_ranges(Plan plan, const SegmentProduct& problem) {
+inline Plan with_tile_ranges(Plan plan, const SegmentGemm& problem) {
   const int cost = plan.tile_rows / 2;
   plan.partition = {ceil_div(problem.out.rows + int64_t{cost} * problem.ptr.groups, plan.tile_rows), cost,
                     plan.tile_rows};
@@ -190,8 +190,8 @@ inline Plan with_even_tiles(Plan plan, int64_t rows, int64_t cols, int groups) {
   return plan;
 }
 
-// Shares a sum over each group's rows, into [k, n] outputs, between the plan's blocks.
-inline Plan with_split_sums(Plan plan, int64_t rows, int groups, int64_t k, int64_t n, DType dtype) {
+// Split-K for a sum over each group's rows, into [k, n] outputs.
+inline Plan with_split_k(Plan plan, int64_t rows, int groups, int64_t k, int64_t n, DType dtype) {
   const int64_t workers = plan.blocks / plan.cluster;
   const int64_t tiles = output_tiles(plan, k, n);
   const int64_t bytes_per_range = 2 * partial_elements(k, n) * element_bytes(accumulator_dtype(dtype));
@@ -205,13 +205,13 @@ inline Plan with_split_sums(Plan plan, int64_t rows, int groups, int64_t k, int6
     const int cost = group_cost(rows, groups, k, n, dtype, pause_bytes);
     const int64_t length = rows + int64_t{cost} * groups;
     // The fused kernel's blocks are busy enough to run at unequal speeds. Shrinking ranges even that out, where
-    // there are the rows and the memory for their partial sums.
+    // there are the rows and the memory for their partials.
     const bool taper = plan.kernel == Kernel::kFusedSm90 && length >= 4096 * one_wave && affordable >= 4 * one_wave;
     const int waves = taper ? 4 : 1;
     const int64_t longest = length / (taper ? 2 : 1);
     const int64_t rounds =
-        std::clamp<int64_t>(ceil_div(longest, one_wave * kMaxRowsPerSum), 1, affordable / (one_wave * waves));
-    // A range shorter than this would spend more on its partial sums than on its rows.
+        std::clamp<int64_t>(ceil_div(longest, one_wave * kMaxRowsPerAccumulator), 1, affordable / (one_wave * waves));
+    // A range shorter than this would spend more on its partials than on its rows.
     const int64_t wave_ranges = std::min(one_wave * rounds, ceil_div(length, 256));
     plan.partition = {.ranges = wave_ranges * waves, .group_cost = cost, .alignment = 64, .waves = waves};
     plan.workspace_bytes = plan.partition.ranges * bytes_per_range;
@@ -223,20 +223,20 @@ inline Plan with_split_sums(Plan plan, int64_t rows, int groups, int64_t k, int6
 // ---- One plan per problem. Each takes a problem whose output is not empty.
 
 inline Plan convert_plan(Math math, const DeviceInfo& device) {
-  return {Kernel::kConvertSm90, math, kConvertTile, kConvertTile, 1, device.multiprocessors};
+  return {Kernel::kConvertSm90, math, kConvertTile, kConvertTile, 1, device.sm_count};
 }
 
-inline bool hopper_takes(const SegmentProduct& problem, const DeviceInfo& device) {
+inline bool hopper_takes(const SegmentGemm& problem, const DeviceInfo& device) {
   return device.hopper_kernels && problem.out.dtype != DType::kFloat64 && problem.ptr.groups > 0 &&
          tma_reads(problem.inputs) && tma_reads(problem.weights) && tma_reads(problem.out);
 }
 
-inline bool hopper_takes(const SegmentOuter& problem, const DeviceInfo& device) {
+inline bool hopper_takes(const SegmentWgrad& problem, const DeviceInfo& device) {
   return device.hopper_kernels && problem.left.dtype != DType::kFloat64 && tma_reads(problem.left) &&
          tma_reads(problem.right);
 }
 
-inline Plan plan_for(const SegmentProduct& problem, const DeviceInfo& device) {
+inline Plan plan_for(const SegmentGemm& problem, const DeviceInfo& device) {
   const DType dtype = problem.inputs.dtype;
   const Math math = choose_math(dtype, problem.allow_tf32);
   const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups;
@@ -245,42 +245,43 @@ inline Plan plan_for(const SegmentProduct& problem, const DeviceInfo& device) {
     const int cols = resident_panel(math, problem.weights.first);
     if (cols > 0 && (!problem.bias.data || problem.bias.rows_aligned(16)))
       return resident_plan(math, cols, problem, device);
-    // The other two read the weights through the copy engine, and count their tiles in 32 bits.
+    // The other two read the weights through TMA, and count their tiles in 32 bits.
     if (problem.weights.stride > 0 && tiles_countable(rows, n, groups)) {
       if (dtype == DType::kFloat32) return with_tile_ranges(convert_plan(math, device), problem);
-      return with_even_tiles(stream_plan(math, n, device), rows, n, groups);
+      return with_even_tiles(ws_plan(math, n, device), rows, n, groups);
     }
   }
   // Groups waste half a tile on average, which short groups cannot afford at 128 rows.
   return with_tile_ranges(tiled_plan(math, n > 64 && rows >= 64 * groups ? 128 : 64, device), problem);
 }
 
-inline Plan plan_for(const SegmentOuter& problem, const DeviceInfo& device) {
+inline Plan plan_for(const SegmentWgrad& problem, const DeviceInfo& device) {
   const DType dtype = problem.left.dtype;
   const Math math = choose_math(dtype, problem.allow_tf32);
   const int64_t k = problem.left.cols, n = problem.right.cols, narrow = std::min(k, n);
   const bool half = element_bytes(dtype) == 2;
   Plan plan = tiled_plan(math, narrow > 64 ? 128 : narrow > 32 || half ? 64 : 32, device);
-  // A small gradient reaches the speed of memory on mma.sync, which has several blocks per multiprocessor to wait with.
+  // A small gradient reaches the speed of memory on mma.sync, which has several blocks per SM to wait with.
   if (hopper_takes(problem, device)) {
-    if (half && std::max(k, n) > 32) plan = stream_plan(math, n, device);
+    if (half && std::max(k, n) > 32) plan = ws_plan(math, n, device);
     if (!half && narrow > 64) plan = convert_plan(math, device);
   }
-  return with_split_sums(plan, problem.left.rows, problem.ptr.groups, k, n, dtype);
+  return with_split_k(plan, problem.left.rows, problem.ptr.groups, k, n, dtype);
 }
 
 // One kernel for both gradients, where a block can hold the weights and all of their gradient: rows of 256 bytes.
 inline std::optional<Plan> fused_plan(const SegmentBackward& problem, const DeviceInfo& device) {
-  const SegmentOuter& outer = problem.weight_gradient;
-  const DType dtype = outer.left.dtype;
-  const int64_t k = outer.left.cols, n = outer.right.cols;
-  const int box_cols = kChunkBytes / element_bytes(dtype);
-  if (std::max(k, n) > 2 * box_cols || !hopper_takes(problem.input_gradient, device) || !hopper_takes(outer, device)) {
+  const SegmentWgrad& wgrad = problem.weight_gradient;
+  const DType dtype = wgrad.left.dtype;
+  const int64_t k = wgrad.left.cols, n = wgrad.right.cols;
+  const int tma_tile_cols = kTileKBytes / element_bytes(dtype);
+  if (std::max(k, n) > 2 * tma_tile_cols || !hopper_takes(problem.input_gradient, device) ||
+      !hopper_takes(wgrad, device)) {
     return std::nullopt;
   }
-  const int width = round_up(static_cast<int>(std::max(k, n)), box_cols);
-  const Plan plan{Kernel::kFusedSm90, choose_math(dtype, outer.allow_tf32), width, width, 1, device.multiprocessors};
-  return with_split_sums(plan, outer.left.rows, outer.ptr.groups, k, n, dtype);
+  const int width = round_up(static_cast<int>(std::max(k, n)), tma_tile_cols);
+  const Plan plan{Kernel::kFusedSm90, choose_math(dtype, wgrad.allow_tf32), width, width, 1, device.sm_count};
+  return with_split_k(plan, wgrad.left.rows, wgrad.ptr.groups, k, n, dtype);
 }
 
 inline constexpr int kSumThreads = 256;
@@ -291,16 +292,16 @@ inline Plan plan_for(const SegmentSum& problem, const DeviceInfo& device) {
   const int per_lane = 16 / element_bytes(dtype);
   int cols = per_lane;
   while (cols < problem.values.cols && cols < 32 * per_lane) cols *= 2;
-  const Plan plan{Kernel::kSimt, choose_math(dtype, false), 1, cols, 1, 4 * device.multiprocessors};
-  return with_split_sums(plan, problem.values.rows, problem.ptr.groups, 1, problem.values.cols, dtype);
+  const Plan plan{Kernel::kSimt, choose_math(dtype, false), 1, cols, 1, 4 * device.sm_count};
+  return with_split_k(plan, problem.values.rows, problem.ptr.groups, 1, problem.values.cols, dtype);
 }
 
-// One product of a grouped call. Its work items are tiles times parts; several parts split a long sum.
+// One GEMM of a grouped call. Its work items are tiles times parts; several parts are split-K.
 struct GroupedEntry {
-  Product product;
+  Gemm gemm;
   int64_t first_item;
   int64_t parts;
-  int64_t part_depth;
+  int64_t part_k;
   int64_t first_partial;  // in elements
 };
 
@@ -308,41 +309,40 @@ struct GroupedPlan {
   Plan plan;
   std::vector<GroupedEntry> entries;
   int64_t items = 0;
-  // The layout that most of the work has. Products in another take the slower, strided loads.
+  // The layout that most of the work has. GEMMs in another take the slower, strided loads.
   bool a_transposed = false;
   bool b_transposed = false;
 };
 
-inline GroupedPlan plan_for(const GroupedProduct& problem, const DeviceInfo& device) {
+inline GroupedPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device) {
   double work = 0, wide_work = 0, a_transposed_work = 0, b_transposed_work = 0;
-  for (const auto& [a, b, bias, out] : problem.products) {
+  for (const auto& [a, b, bias, out] : problem.gemms) {
     const double share = static_cast<double>(a.rows) * b.cols * a.cols;
     work += share;
     if (a.rows > 64 && b.cols > 64) wide_work += share;
     if (a.is_transposed()) a_transposed_work += share;
     if (b.is_transposed()) b_transposed_work += share;
   }
-  const DType dtype = problem.products[0].a.dtype;
-  // Large tiles pay once every multiprocessor gets a few steps of one.
-  const bool large = wide_work > work / 2 && work > 128.0 * 128 * 256 * device.multiprocessors;
+  const DType dtype = problem.gemms[0].a.dtype;
+  // Large tiles pay once every SM gets a few steps of one.
+  const bool large = wide_work > work / 2 && work > 128.0 * 128 * 256 * device.sm_count;
   GroupedPlan grouped{tiled_plan(choose_math(dtype, problem.allow_tf32), large ? 128 : 64, device), {}};
   Plan& plan = grouped.plan;
   grouped.a_transposed = a_transposed_work > work / 2;
   grouped.b_transposed = !grouped.a_transposed && b_transposed_work > work / 2;
 
   // No item is longer than a block's fair share. The parts then number at most twice the blocks.
-  int64_t total_depth = 0, partials = 0;
-  for (const auto& [a, b, bias, out] : problem.products) total_depth += output_tiles(plan, a.rows, b.cols) * a.cols;
-  const int64_t max_depth = std::max<int64_t>(512, ceil_div(total_depth, plan.blocks));
-  for (const Product& product : problem.products) {
-    const int64_t tiles = output_tiles(plan, product.a.rows, product.b.cols),
-                  depth = std::max<int64_t>(product.a.cols, 1);
+  int64_t total_k = 0, partials = 0;
+  for (const auto& [a, b, bias, out] : problem.gemms) total_k += output_tiles(plan, a.rows, b.cols) * a.cols;
+  const int64_t max_k = std::max<int64_t>(512, ceil_div(total_k, plan.blocks));
+  for (const Gemm& gemm : problem.gemms) {
+    const int64_t tiles = output_tiles(plan, gemm.a.rows, gemm.b.cols), k = std::max<int64_t>(gemm.a.cols, 1);
     if (tiles == 0) continue;
-    const int64_t part_depth = round_up(ceil_div(depth, ceil_div(depth, max_depth)), 64);
-    const int64_t parts = ceil_div(depth, part_depth);
-    grouped.entries.push_back({product, grouped.items, parts, part_depth, partials});
+    const int64_t part_k = round_up(ceil_div(k, ceil_div(k, max_k)), 64);
+    const int64_t parts = ceil_div(k, part_k);
+    grouped.entries.push_back({gemm, grouped.items, parts, part_k, partials});
     grouped.items += tiles * parts;
-    if (parts > 1) partials += parts * partial_elements(product.a.rows, product.b.cols);
+    if (parts > 1) partials += parts * partial_elements(gemm.a.rows, gemm.b.cols);
   }
   plan.blocks = std::min(plan.blocks, grouped.items);
   plan.workspace_bytes = partials * element_bytes(accumulator_dtype(dtype));

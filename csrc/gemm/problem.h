@@ -1,4 +1,4 @@
-// Grouped matrix products. The rows of outputs are contiguous; every other operand may have any strides.
+// Grouped GEMMs. The rows of outputs are contiguous; every other operand may have any strides.
 #pragma once
 
 #include <vector>
@@ -32,7 +32,7 @@ struct Offsets {
 
 // out[rows of g] = inputs[rows of g] @ weights[g] + bias[g]; other rows are zero.
 // The forward pass and, with transposed weights, the input gradient.
-struct SegmentProduct {
+struct SegmentGemm {
   Offsets ptr;
   Matrix inputs;        // [M, K]
   MatrixStack weights;  // [G, K, N]
@@ -42,7 +42,7 @@ struct SegmentProduct {
 };
 
 // out[g] = left[rows of g]^T @ right[rows of g]: the weight gradient.
-struct SegmentOuter {
+struct SegmentWgrad {
   Offsets ptr;
   Matrix left;      // [M, K]
   Matrix right;     // [M, N]
@@ -52,8 +52,8 @@ struct SegmentOuter {
 
 // Both gradients at once. The first's inputs are the output gradient, which is also one operand of the second.
 struct SegmentBackward {
-  SegmentProduct input_gradient;
-  SegmentOuter weight_gradient;
+  SegmentGemm input_gradient;
+  SegmentWgrad weight_gradient;
   bool grad_is_left = false;
 };
 
@@ -65,31 +65,31 @@ struct SegmentSum {
 };
 
 // out = a @ b + bias.
-struct Product {
+struct Gemm {
   Matrix a;     // [M, K]
   Matrix b;     // [K, N]
   Matrix bias;  // [1, N] or absent
   Matrix out;   // [M, N]
 };
 
-// At least one product, all of one dtype.
-struct GroupedProduct {
-  std::vector<Product> products;
+// At least one GEMM, all of one dtype.
+struct GroupedGemm {
+  std::vector<Gemm> gemms;
   bool allow_tf32 = false;
 };
 
 // These take a valid `ptr`.
-void run_on_cpu(const SegmentProduct& problem);
-void run_on_cpu(const SegmentOuter& problem);
+void run_on_cpu(const SegmentGemm& problem);
+void run_on_cpu(const SegmentWgrad& problem);
 void run_on_cpu(const SegmentBackward& problem);
 void run_on_cpu(const SegmentSum& problem);
-void run_on_cpu(const GroupedProduct& problem);
+void run_on_cpu(const GroupedGemm& problem);
 
 // These answer a bad `ptr` with an output of NaN.
-void run_on_gpu(const SegmentProduct& problem, Gpu& gpu);
-void run_on_gpu(const SegmentOuter& problem, Gpu& gpu);
+void run_on_gpu(const SegmentGemm& problem, Gpu& gpu);
+void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu);
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu);
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu);
-void run_on_gpu(const GroupedProduct& problem, Gpu& gpu);
+void run_on_gpu(const GroupedGemm& problem, Gpu& gpu);
 
 }  // namespace tilewright::gemm

@@ -39,16 +39,16 @@ TW_DEVICE void fill_rows(const Matrix& out, int64_t begin, int64_t end, Fill fil
 }
 
 // Writes the rows that no group owns. Returns whether the groups' rows are left to compute.
-TW_DEVICE bool begin_product(const Offsets& ptr, const Matrix& out) {
+TW_DEVICE bool begin_gemm(const Offsets& ptr, const Matrix& out) {
   const bool valid = offsets_valid(ptr, out.rows);
   fill_rows(out, 0, valid ? ptr[0] : out.rows, valid ? Fill::kZero : Fill::kNan);
   if (valid) fill_rows(out, ptr[ptr.groups], out.rows, Fill::kZero);
   return valid;
 }
 
-// Lists the groups that are cut. Returns whether the sums are left to compute.
-TW_DEVICE bool begin_sum(const SumTarget& target) {
-  let_next_kernel_start();
+// Lists the groups that are cut. Returns whether the result is left to compute.
+TW_DEVICE bool begin_split_k(const SplitKTarget& target) {
+  pdl_launch_dependents();
   const bool valid = offsets_valid(target.ptr, target.rows);
   if (!valid) fill_rows(target.out.first, 0, target.ptr.groups * target.out.first.rows, Fill::kNan);
   // Counted from the last thread, whose warp has no loads to start.
@@ -59,7 +59,7 @@ TW_DEVICE bool begin_sum(const SumTarget& target) {
   return valid;
 }
 
-TW_DEVICE Matrix destination(const SumTarget& target, int group, int slot) {
+TW_DEVICE Matrix destination(const SplitKTarget& target, int group, int slot) {
   return slot < 0 ? target.out[group] : target.partials[slot];
 }
 

@@ -1,6 +1,10 @@
-// Segment products with small weights, at the speed of memory. Each block takes one panel of columns and works through
-// ranges of rows. A producer thread keeps a ring of 128-row stages filled; two warpgroups hold the current group's
-// weights in shared memory, multiply 64 rows each, and store from their registers.
+// Segment GEMMs with small weights, at the speed of memory.
+//
+// Tile: 128 rows by one panel of up to 128 columns, whose weights stay in shared memory while the group lasts.
+// Warps: one thread claims ranges of rows, and one issues TMA loads. Two consumer warpgroups load the weights, run
+// wgmma on 64 rows each, and store from their registers.
+// Pipeline: one k-tile of the rows a stage, in the shared memory that the weights leave.
+// Order: one warpgroup walks the whole of K, so it does not matter which block claims a range.
 #include "gemm/mainloop/resident_sm90.cuh"
 #include "gemm/prologue.cuh"
 #include "gemm/work_sm90.cuh"
@@ -10,45 +14,45 @@ namespace {
 
 constexpr int kConsumerWarps = 8;
 constexpr int kConsumerThreads = 32 * kConsumerWarps;
-constexpr int kStageBytes = kResidentRows * kChunkBytes;
+constexpr int kStageBytes = kResidentRows * kTileKBytes;
 constexpr int kSlots = 14;
 
 struct Storage {
-  char slots[kSlots][kStageBytes];  // the ring, then the weights
-  RingBarriers<kSlots> ring;
+  char slots[kSlots][kStageBytes];  // the pipeline, then the weights
+  Pipeline<kSlots> pipeline;
   WorkQueue<Work> queue;
 };
 
 struct Parameters {
   TensorMap rows;
-  SegmentProduct problem;
+  SegmentGemm problem;
   Partition partition;
   uint32_t* counter;
   int panels;
-  int chunks;
+  int k_tiles;
   int stages;
   int panel_cols;
 };
 
 template <Math kMath, int kCols>
 TW_DEVICE void consume(const Parameters& parameters, Storage& storage, int warp) {
-  const SegmentProduct& problem = parameters.problem;
+  const SegmentGemm& problem = parameters.problem;
   const int first_col = blockIdx.x % parameters.panels * parameters.panel_cols;
   const int cols = at_most(problem.out.cols - first_col, parameters.panel_cols);
-  ResidentProduct<kMath, kCols, kConsumerThreads> product(storage.slots[parameters.stages], parameters.chunks);
-  RingPosition queued, position;
+  ResidentGemm<kMath, kCols, kConsumerThreads> gemm(storage.slots[parameters.stages], parameters.k_tiles);
+  PipelineState queued, position;
   for (Work work; receive<true>(storage.queue, queued, work);) {
-    product.use_weights(work.group, problem.weights[work.group].slice_cols(first_col, cols));
+    gemm.use_weights(work.group, problem.weights[work.group].slice_cols(first_col, cols));
     for (int row = work.first_row, end = row + work.rows; row < end; row += kResidentRows) {
-      product.run(
+      gemm.run(
           warp, problem.bias.slice_rows(work.group, 1).slice_cols(first_col, cols),
           problem.out.slice_rows(row, end - row).slice_cols(first_col, cols),
           [&](int) {
-            storage.ring.wait_full(position);
+            storage.pipeline.wait_full(position);
             return shared_address(storage.slots[position.stage]);
           },
           [&](int) {
-            storage.ring.arrive_empty(position);
+            storage.pipeline.arrive_empty(position);
             position.advance(parameters.stages);
           });
     }
@@ -69,15 +73,15 @@ TW_DEVICE void schedule(const Parameters& parameters, Storage& storage) {
   sender.send({});
 }
 
-TW_DEVICE void produce(const Parameters& parameters, Storage& storage, int chunk_depth) {
-  RingPosition position, queued;
+TW_DEVICE void produce(const Parameters& parameters, Storage& storage, int tile_k) {
+  PipelineState position, queued;
   WeightPrefetcher prefetcher;
   for (Work work; receive<false>(storage.queue, queued, work);) {
     prefetcher.prefetch(parameters.problem.weights, work.group, blockIdx.x % parameters.panels, parameters.panels);
     for (int row = work.first_row, end = row + work.rows; row < end; row += kResidentRows) {
-      for (int chunk = 0; chunk < parameters.chunks; ++chunk, position.advance(parameters.stages)) {
-        Barrier& full = storage.ring.begin_loads(position, kStageBytes);
-        parameters.rows.load(storage.slots[position.stage], ragged_corner(chunk * chunk_depth, row, end - row), full);
+      for (int k_tile = 0; k_tile < parameters.k_tiles; ++k_tile, position.advance(parameters.stages)) {
+        Barrier& full = storage.pipeline.begin_loads(position, kStageBytes);
+        parameters.rows.load(storage.slots[position.stage], ragged_corner(k_tile * tile_k, row, end - row), full);
       }
     }
   }
@@ -89,16 +93,16 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
   Storage& storage = aligned_shared<Storage>();
   if (threadIdx.x == kConsumerThreads) {
     parameters.rows.prefetch();
-    storage.ring.initialise(kConsumerWarps);
+    storage.pipeline.initialise(kConsumerWarps);
     storage.queue.initialise(kConsumerWarps + 1);
   }
-  if (!begin_product(parameters.problem.ptr, parameters.problem.out)) return;
+  if (!begin_gemm(parameters.problem.ptr, parameters.problem.out)) return;
 
   const int warp = warp_index();
   if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp == kConsumerWarps) {
-      if (cute::elect_one_sync()) produce(parameters, storage, kChunkBytes / sizeof(ElementOf<kMath>));
+      if (cute::elect_one_sync()) produce(parameters, storage, kTileKBytes / sizeof(ElementOf<kMath>));
     } else if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) {
       schedule(parameters, storage);
     }
@@ -110,18 +114,18 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 
 }  // namespace
 
-void launch_resident_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu) {
+void launch_resident_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
   const Matrix& weights = problem.weights.first;
   const int bytes = element_bytes(weights.dtype);
-  const int panels = ceil_div(weights.cols, plan.tile_cols), chunks = ceil_div(weights.rows * bytes, kChunkBytes);
+  const int panels = ceil_div(weights.cols, plan.tile_cols), k_tiles = ceil_div(weights.rows * bytes, kTileKBytes);
   const Parameters parameters{
       .rows = TensorMap::ragged(problem.inputs, kResidentRows),
       .problem = problem,
       .partition = plan.partition,
       .counter = claim_counter(plan.partition.ranges, plan.blocks / panels, gpu),
       .panels = panels,
-      .chunks = chunks,
-      .stages = kSlots - ceil_div(resident_weight_bytes(plan.math, chunks, plan.tile_cols), kStageBytes),
+      .k_tiles = k_tiles,
+      .stages = kSlots - ceil_div(resident_weight_bytes(plan.math, k_tiles, plan.tile_cols), kStageBytes),
       // Equal panels advance together.
       .panel_cols = static_cast<int>(round_up(ceil_div(weights.cols, panels), 16))};
   const LaunchShape shape =

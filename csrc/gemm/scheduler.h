@@ -139,7 +139,7 @@ TW_HOST_DEVICE TileIndex<Index> banded_tile(Index index, Index rows, Index cols)
   return {first_row + within % height, within / height};
 }
 
-// Numbers the output tiles of a segment product, group after group. A group's rows are split evenly over as
+// Numbers the output tiles of a segment GEMM, group after group. A group's rows are split evenly over as
 // few tiles as can hold them, so no tile is mostly padding. Lookups must come in increasing order.
 class EvenTiles {
  public:

@@ -1,5 +1,5 @@
-// The three problems as streams of small products, each one block's tile, and the persistent kernel that
-// multiplies them. A tile's `out` is in the accumulator's dtype where it is a partial sum.
+// The three problems as sequences of small GEMMs, each one block's tile, and the persistent kernel that
+// multiplies them. A tile's `out` is in the accumulator's dtype where it is a split-K partial.
 #pragma once
 
 #include "arch/arguments.cuh"
@@ -8,19 +8,19 @@
 namespace tilewright::gemm {
 
 template <int kTile>
-TW_DEVICE Product tile_of(const Product& whole, int64_t row, int64_t col) {
+TW_DEVICE Gemm tile_of(const Gemm& whole, int64_t row, int64_t col) {
   const int rows = at_most(whole.a.rows - row, kTile), cols = at_most(whole.b.cols - col, kTile);
   return {whole.a.slice_rows(row, rows), whole.b.slice_cols(col, cols), whole.bias.slice_cols(col, cols),
           whole.out.slice_rows(row, rows).slice_cols(col, cols)};
 }
 
-struct ProductTiles {
-  SegmentProduct problem;
+struct SegmentTiles {
+  SegmentGemm problem;
   Partition partition;
 
   template <int kTile, class Visit>
   TW_DEVICE void for_each_tile(Visit&& visit) const {
-    if (!begin_product(problem.ptr, problem.out)) return;
+    if (!begin_gemm(problem.ptr, problem.out)) return;
     const RowRanges ranges(problem.ptr, partition);
     const int64_t col_tiles = ceil_div(problem.out.cols, kTile);
     for (int64_t item = blockIdx.x; item < partition.ranges * col_tiles; item += gridDim.x) {
@@ -28,31 +28,30 @@ struct ProductTiles {
       // The partition makes a piece at most one tile long.
       ranges.for_each_piece(at.row, [&](const Piece& piece) {
         if (piece.rows == 0) return;
-        const Product rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
-                           problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
+        const Gemm rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
+                        problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
         visit(tile_of<kTile>(rows, 0, at.col * kTile));
       });
     }
   }
 };
 
-struct OuterTiles {
+struct WgradTiles {
   Matrix left;
   Matrix right;
-  SumTarget target;
+  SplitKTarget target;
 
   template <int kTile, class Visit>
   TW_DEVICE void for_each_tile(Visit&& visit) const {
-    if (!begin_sum(target)) return;
+    if (!begin_split_k(target)) return;
     const RowRanges ranges(target.ptr, target.partition);
     const int row_tiles = ceil_div(left.cols, kTile), col_tiles = ceil_div(right.cols, kTile);
     const int tiles = row_tiles * col_tiles;
     for (int64_t item = blockIdx.x; item < target.partition.ranges * tiles; item += gridDim.x) {
       const TileIndex<int> at = banded_tile<int>(item % tiles, row_tiles, col_tiles);
       ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
-        const Product sum{left.slice_rows(piece.begin, piece.rows).transposed(),
-                          right.slice_rows(piece.begin, piece.rows), Matrix{},
-                          destination(target, piece.group, piece.slot)};
+        const Gemm sum{left.slice_rows(piece.begin, piece.rows).transposed(), right.slice_rows(piece.begin, piece.rows),
+                       Matrix{}, destination(target, piece.group, piece.slot)};
         visit(tile_of<kTile>(sum, int64_t{at.row} * kTile, int64_t{at.col} * kTile));
       });
     }
@@ -60,7 +59,7 @@ struct OuterTiles {
 };
 
 TW_DEVICE MatrixStack partials_of(const GroupedTable& table, const GroupedEntry& entry) {
-  const Matrix& out = entry.product.out;
+  const Matrix& out = entry.gemm.out;
   return {Matrix::dense(table.partials, accumulator_dtype(out.dtype), out.rows, out.cols).shifted(entry.first_partial),
           partial_elements(out.rows, out.cols)};
 }
@@ -77,25 +76,24 @@ struct GroupedTiles {
         (table.entries[middle].first_item <= item ? index : high) = middle;
       }
       const GroupedEntry& entry = table.entries[index];
-      const Product& whole = entry.product;
+      const Gemm& whole = entry.gemm;
       const int64_t row_tiles = ceil_div(whole.out.rows, kTile), col_tiles = ceil_div(whole.out.cols, kTile);
       const int64_t part = (item - entry.first_item) / (row_tiles * col_tiles);
       const TileIndex<int64_t> at =
           banded_tile(item - entry.first_item - part * row_tiles * col_tiles, row_tiles, col_tiles);
-      const int64_t begin = part * entry.part_depth, depth = smaller(entry.part_depth, whole.a.cols - begin);
-      const Product sum{whole.a.slice_cols(begin, depth), whole.b.slice_rows(begin, depth),
-                        part == 0 ? whole.bias : Matrix{},
-                        entry.parts == 1 ? whole.out : partials_of(table, entry)[part]};
+      const int64_t begin = part * entry.part_k, k = smaller(entry.part_k, whole.a.cols - begin);
+      const Gemm sum{whole.a.slice_cols(begin, k), whole.b.slice_rows(begin, k), part == 0 ? whole.bias : Matrix{},
+                     entry.parts == 1 ? whole.out : partials_of(table, entry)[part]};
       visit(tile_of<kTile>(sum, at.row * kTile, at.col * kTile));
     }
   }
 };
 
 template <class Multiplier, class Source>
-__global__ void TW_LAUNCH_BOUNDS(Multiplier::kThreads, Multiplier::kBlocksPerMultiprocessor)
+__global__ void TW_LAUNCH_BOUNDS(Multiplier::kThreads, Multiplier::kBlocksPerSm)
     tile_kernel(const __grid_constant__ Source source) {
   held_in_memory(source).template for_each_tile<Multiplier::kTile>(
-      [](const Product& tile) { Multiplier::multiply(tile); });
+      [](const Gemm& tile) { Multiplier::multiply(tile); });
 }
 
 template <class Multiplier, class Source>

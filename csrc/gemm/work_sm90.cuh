@@ -6,26 +6,32 @@
 
 namespace tilewright::gemm {
 
-// A part of the output, and the part of the summed dimension that goes into it. No rows means no more work.
+// A part of the output, and the part of K that goes into it. No rows means no more work.
 struct alignas(16) Work {
   int group;
   int first_row;
   int rows;
   int first_col;
-  int first_depth;
-  int depth;
+  int first_k;
+  int k;
   int slot;  // as in Piece
   int unused;
 };
 
+// A kernel with a queue runs in clusters, if only of one block, and overlaps the clearing of its counter.
+template <class Storage>
+LaunchShape queue_launch_shape(int64_t blocks, int threads, int cluster, const uint32_t* counter) {
+  return {dim3(blocks), threads, kAlignedSharedBytes<Storage>, cluster, counter != nullptr};
+}
+
 // Receives into `work`, and returns whether there is any.
 template <bool kWholeWarp>
-TW_DEVICE bool receive(WorkQueue<Work>& queue, RingPosition& position, Work& work) {
+TW_DEVICE bool receive(WorkQueue<Work>& queue, PipelineState& position, Work& work) {
   work = queue.receive<kWholeWarp>(position);
   if constexpr (kWholeWarp) {
     // Tells the compiler that branches on these are uniform, which wgmma needs to stay asynchronous.
     work.rows = __shfl_sync(0xffffffffu, work.rows, 0);
-    work.depth = __shfl_sync(0xffffffffu, work.depth, 0);
+    work.k = __shfl_sync(0xffffffffu, work.k, 0);
   }
   return work.rows > 0;
 }
@@ -35,39 +41,36 @@ TW_DEVICE Matrix part_of(const Matrix& out, const Work& work) {
   return out.slice_rows(work.first_row, work.rows).slice_cols(work.first_col, out.cols - work.first_col);
 }
 
-// An empty sum takes one chunk, which reads as zeros.
-template <int kChunkDepth>
-TW_DEVICE int chunks_of(const Work& work) {
-  return max(1, ceil_div(work.depth, kChunkDepth));
+// An empty sum takes one k-tile, which reads as zeros.
+template <int kTileK>
+TW_DEVICE int k_tiles_of(const Work& work) {
+  return max(1, ceil_div(work.k, kTileK));
 }
 
-// A product's items are its EvenTiles.
-struct ProductTiles {
+// A GEMM's items are its EvenTiles.
+struct SegmentScheduler {
   Offsets ptr;
   int col_tiles;
   int tile_cols;
-  int depth;
+  int k;
 
-  ProductTiles(const Offsets& ptr, const Plan& plan, int64_t cols, int64_t depth)
+  SegmentScheduler(const Offsets& ptr, const Plan& plan, int64_t cols, int64_t k)
       : ptr(ptr),
         col_tiles(output_tiles(plan, 1, cols)),
         tile_cols(plan.cluster * plan.tile_cols),
-        depth(static_cast<int>(depth)) {}
+        k(static_cast<int>(k)) {}
 
   TW_DEVICE void schedule(WorkSender<Work>& sender, int row_step) const {
     EvenTiles tiles(ptr, col_tiles, row_step);
     for (EvenTiles::Tile tile; (tile = tiles.find(sender.claim())).group >= 0;) {
-      sender.send({.group = tile.group,
-                   .first_row = tile.begin,
-                   .rows = tile.rows,
-                   .first_col = tile.col * tile_cols,
-                   .depth = depth});
+      sender.send(
+          {.group = tile.group, .first_row = tile.begin, .rows = tile.rows, .first_col = tile.col * tile_cols, .k = k});
     }
   }
 };
 
 // A weight gradient's items are the output's tiles, range after range; each sends one Work per piece.
-TW_DEVICE void schedule_sums(WorkSender<Work>& sender, const SumTarget& target, int tile_rows, int tile_cols) {
+TW_DEVICE void schedule_split_k(WorkSender<Work>& sender, const SplitKTarget& target, int tile_rows, int tile_cols) {
   const int rows = static_cast<int>(target.out.first.rows);
   const uint32_t row_tiles = ceil_div(rows, tile_rows);
   const uint32_t col_tiles = ceil_div(static_cast<int>(target.out.first.cols), tile_cols);
@@ -81,14 +84,14 @@ TW_DEVICE void schedule_sums(WorkSender<Work>& sender, const SumTarget& target, 
                    .first_row = first_row,
                    .rows = min(rows - first_row, tile_rows),
                    .first_col = static_cast<int>(at.col) * tile_cols,
-                   .first_depth = static_cast<int>(piece.begin),
-                   .depth = static_cast<int>(piece.rows),
+                   .first_k = static_cast<int>(piece.begin),
+                   .k = static_cast<int>(piece.rows),
                    .slot = piece.slot});
     });
   }
 }
 
-inline uint32_t* sum_counter(const SumTarget& target, const Plan& plan, Gpu& gpu) {
+inline uint32_t* split_k_counter(const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
   const Matrix& out = target.out.first;
   return claim_counter(plan.partition.ranges * output_tiles(plan, out.rows, out.cols), plan.blocks / plan.cluster, gpu);
 }

@@ -1,24 +1,24 @@
-// Segment products with large weights, on the stream mainloop.
+// Segment GEMMs with large weights, on the warp-specialised mainloop.
 #include "gemm/ws_policies_sm90.cuh"
 
 namespace tilewright::gemm {
 namespace {
 
 template <class Element, bool kWeightsTransposed>
-struct ProductPolicy : StreamProduct {
+struct SegmentPolicy : WsSegmentGemm {
   using T = Element;
   static constexpr bool kColsTransposed = !kWeightsTransposed;
 
   TensorMap out_map;
-  SegmentProduct problem;
+  SegmentGemm problem;
 
-  TW_DEVICE bool begin() const { return begin_product(problem.ptr, problem.out); }
+  TW_DEVICE bool begin() const { return begin_gemm(problem.ptr, problem.out); }
 
-  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const {
-    return kWeightsTransposed ? BoxCorner{depth, col, work.group} : BoxCorner{col, depth, work.group};
+  TW_DEVICE TmaCorner col_corner(const Work& work, int col, int k) const {
+    return kWeightsTransposed ? TmaCorner{k, col, work.group} : TmaCorner{col, k, work.group};
   }
 
-  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
     float bias[2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -27,24 +27,25 @@ struct ProductPolicy : StreamProduct {
       }
     }
     output.store(
-        sums, work.rows, out_map, [&](float sum, int half) { return sum + bias[half]; },
+        accumulator, work.rows, out_map, [&](float sum, int half) { return sum + bias[half]; },
         [&](int row) { return row_corner(work, row, col); });
   }
 };
 
 }  // namespace
 
-void launch_stream_sm90(const SegmentProduct& problem, const Plan& plan, Gpu& gpu) {
-  const StreamShape shape = StreamShape::of_product(plan, problem.out.rows, problem.out.cols, problem.ptr.groups, gpu);
+void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
+  const WsShape shape = WsShape::of_gemm(plan, problem.out.rows, problem.out.cols, problem.ptr.groups, gpu);
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
     with_constant<false, true>(problem.weights.first.is_transposed(), [&]<bool kTransposed>() {
-      const ProductPolicy<ElementOf<kMath>, kTransposed> policy{
-          {TensorMap::of_stack(kTransposed ? problem.weights.transposed() : problem.weights, problem.ptr.groups, kBox),
-           TensorMap::ragged(problem.inputs, kBox),
+      const SegmentPolicy<ElementOf<kMath>, kTransposed> policy{
+          {TensorMap::of_stack(kTransposed ? problem.weights.transposed() : problem.weights, problem.ptr.groups,
+                               kTmaTile),
+           TensorMap::ragged(problem.inputs, kTmaTile),
            {problem.ptr, plan, problem.out.cols, problem.inputs.cols}},
-          TensorMap::ragged(problem.out, kBox),
+          TensorMap::ragged(problem.out, kTmaTile),
           problem};
-      launch_stream(policy, shape, plan, gpu);
+      launch_ws(policy, shape, plan, gpu);
     });
   });
 }

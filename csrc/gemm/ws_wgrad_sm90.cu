@@ -1,29 +1,29 @@
-// 16-bit weight gradients on the stream mainloop.
+// 16-bit weight gradients on the warp-specialised mainloop.
 #include "gemm/ws_policies_sm90.cuh"
 
 namespace tilewright::gemm {
 namespace {
 
 template <class Element>
-struct OuterPolicy : StreamOuter {
+struct WgradPolicy : WsWgrad {
   using T = Element;
 
-  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
     if (work.slot < 0) {
       output.store(
-          sums, work.rows, out_map, [](float sum, int) { return sum; },
-          [&](int row) { return BoxCorner{col, work.first_row + row, work.group}; });
+          accumulator, work.rows, out_map, [](float sum, int) { return sum; },
+          [&](int row) { return TmaCorner{col, work.first_row + row, work.group}; });
       return;
     }
     const Matrix partial = target.partials[work.slot];
     const int stride = static_cast<int>(partial.cols), cols_left = stride - col - output.col_of(0);
     float* line = &element<float>(partial, work.first_row + threadIdx.x % 4 * 2, col + output.col_of(0));
 #pragma unroll
-    for (int row = 0; row < kStreamRows; row += 8, line += 8 * stride) {
+    for (int row = 0; row < kWsRows; row += 8, line += 8 * stride) {
       if (row >= work.rows) break;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        if (index / 2 * 8 < cols_left) line[index % 2 * stride + index / 2 * 8] = sums[row / 2 + index];
+        if (index / 2 * 8 < cols_left) line[index % 2 * stride + index / 2 * 8] = accumulator[row / 2 + index];
       }
     }
   }
@@ -31,11 +31,10 @@ struct OuterPolicy : StreamOuter {
 
 }  // namespace
 
-void launch_stream_sm90(const SegmentOuter& problem, const SumTarget& target, const Plan& plan, Gpu& gpu) {
-  const StreamShape shape =
-      StreamShape::make(plan, problem.left.cols, problem.right.cols, sum_counter(target, plan, gpu));
+void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
+  const WsShape shape = WsShape::make(plan, problem.left.cols, problem.right.cols, split_k_counter(target, plan, gpu));
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
-    launch_stream(OuterPolicy<ElementOf<kMath>>{{problem.left, problem.right, target, plan}}, shape, plan, gpu);
+    launch_ws(WgradPolicy<ElementOf<kMath>>{{problem.left, problem.right, target, plan}}, shape, plan, gpu);
   });
 }
 

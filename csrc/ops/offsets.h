@@ -1,4 +1,4 @@
-// The `ptr` argument of the segment products.
+// The `ptr` argument of the segment GEMMs.
 #pragma once
 
 #include "gemm/problem.h"
@@ -38,7 +38,7 @@ inline int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument&
   return ptr.size(0) - 1;
 }
 
-// For a product with the matrices of `other`.
+// For a GEMM with the matrices of `other`.
 inline int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument& rows, const Tensor& other) {
   const int64_t groups = check_ptr(check, ptr, rows);
   if (groups != other.size(0)) {

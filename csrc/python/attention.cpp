@@ -25,8 +25,8 @@ struct OwnLayout {
   }
 };
 
-// For each number in use: its sequence, first head and block, and each block that it walks over, with its ticket and
-// its counter for the first head.
+// For each number in use: its sequence, first head and block, and each block that it walks over, with its place in the
+// order and its counter for the first head.
 py::list list_items(const Schedule& schedule, const OwnLayout& own) {
   const Layout layout = own.view();
   const CounterIndex counters = CounterIndex::for_queries(layout, schedule.tile);
@@ -37,10 +37,10 @@ py::list list_items(const Schedule& schedule, const OwnLayout& own) {
     py::list steps;
     for (int step = 0; step < item.partners; ++step) {
       const int block = item.partner(step);
-      const int ticket = schedule.by_keys ? item.ticket(layout.mask(item.sequence), schedule.tile, block) : 0;
+      const int order = schedule.by_keys ? item.order(layout.mask(item.sequence), schedule.tile, block) : 0;
       const int64_t counter =
           schedule.by_keys ? counters.of(item, item.head, item.sequence.query_begin, schedule.tile.queries, block) : 0;
-      steps.append(py::make_tuple(block, ticket, counter));
+      steps.append(py::make_tuple(block, order, counter));
     }
     items.append(py::make_tuple(item.sequence_index, item.head, item.block, steps));
   }
@@ -53,7 +53,7 @@ py::dict describe(const Plan& plan, int64_t workspace_bytes) {
   return py::dict("kernel"_a = kernels[static_cast<int>(plan.kernel)], "splits"_a = plan.splits,
                   "schedule"_a = schedule, "tile"_a = py::make_tuple(schedule.tile.queries, schedule.tile.keys),
                   "blocks"_a = plan.blocks, "workspace_bytes"_a = workspace_bytes,
-                  "heads_per_item"_a = schedule.heads_per_item, "section_width"_a = schedule.sections.width);
+                  "heads_per_item"_a = schedule.heads_per_item, "swizzle_width"_a = schedule.swizzle.width);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ py::dict plan_transform(Source source, Element element, int64_t rows, int64_t co
   const Plan plan = plan_for(
       {source, element, rows, cols, x, other, weight, weight_element, 0, block, sign_row, false, {}, {}}, device);
   constexpr const char* kConfigs[] = {"short", "long", "any layout", "narrow"};
-  const int64_t tile_cols = plan.config == Config::kNarrow ? cols : plan.teams * chunks_of(plan.config) * kChunkCols;
+  const int64_t tile_cols = plan.config == Config::kNarrow ? cols : plan.warps * chunks_of(plan.config) * kChunkCols;
   return py::dict("name"_a = kConfigs[static_cast<int>(plan.config)], "tile"_a = py::make_tuple(plan.slots, tile_cols),
                   "blocks"_a = plan.pieces * plan.row_blocks, "threads"_a = plan.threads);
 }

@@ -7,7 +7,7 @@ namespace {
 namespace py = pybind11;
 using namespace moe;
 
-// Each product of a layer that is not empty, in the order in which they run.
+// Each GEMM of a layer that is not empty, in the order in which they run.
 py::dict plan_layer(int64_t rows, int experts, const Matrix& hidden, const Matrix& gate_up, int64_t gate_up_stride,
                     const Matrix& down, int64_t down_stride, bool allow_tf32, const DeviceInfo& device) {
   const Layer layer{rows, experts, hidden, {gate_up, gate_up_stride}, {down, down_stride}};
@@ -19,38 +19,37 @@ py::dict plan_layer(int64_t rows, int experts, const Matrix& hidden, const Matri
     description["name"] = prefix + description["name"].cast<std::string>();
     return description;
   };
-  const auto product = [&](const MatrixStack& weights, Feed feed = Feed::kPlain, int64_t fused_cols = 0) {
+  const auto gemm = [&](const MatrixStack& weights, Feed feed = Feed::kPlain, int64_t fused_cols = 0) {
     const Matrix out = sorted(weights.first.cols);
     if (feed == Feed::kPlain)
-      return named(
-          plan_for(gemm::SegmentProduct{ptr, sorted(weights.first.rows), weights, {}, out, allow_tf32}, device), "");
+      return named(plan_for(gemm::SegmentGemm{ptr, sorted(weights.first.rows), weights, {}, out, allow_tf32}, device),
+                   "");
     const bool gathers = feed == Feed::kGather;
-    return named(product_plan(out, fused_cols, experts, gathers, device), gathers ? "gathered_gated_" : "gated_");
+    return named(gemm_plan(out, fused_cols, experts, gathers, device), gathers ? "gathered_gated_" : "gated_");
   };
-  const auto outer = [&](const Matrix& weights, Feed feed, int64_t sorted_cols) {
-    if (feed == Feed::kGather) return named(outer_plan(sorted(sorted_cols), hidden.cols, experts, device), "gathered_");
-    return named(plan_for(gemm::SegmentOuter{ptr, sorted(weights.rows), sorted(weights.cols), {}, allow_tf32}, device),
+  const auto wgrad = [&](const Matrix& weights, Feed feed, int64_t sorted_cols) {
+    if (feed == Feed::kGather) return named(wgrad_plan(sorted(sorted_cols), hidden.cols, experts, device), "gathered_");
+    return named(plan_for(gemm::SegmentWgrad{ptr, sorted(weights.rows), sorted(weights.cols), {}, allow_tf32}, device),
                  "");
   };
   py::dict steps;
-  steps["first product"] = product(layer.gate_up.transposed(), feeds.first_product, paired_cols(down.cols));
-  steps["second product"] = product(layer.down.transposed());
-  steps["gate gradient"] = product(layer.down, feeds.gate_gradient, down.cols);
-  steps["down gradient"] = outer(down, feeds.down_gradient, down.cols);
-  steps["hidden gradient"] = product(layer.gate_up);
-  steps["gate_up gradient"] = outer(gate_up, feeds.gate_up_gradient, gate_up.rows);
+  steps["first product"] = gemm(layer.gate_up.transposed(), feeds.first_gemm, paired_cols(down.cols));
+  steps["second product"] = gemm(layer.down.transposed());
+  steps["gate gradient"] = gemm(layer.down, feeds.gate_gradient, down.cols);
+  steps["down gradient"] = wgrad(down, feeds.down_gradient, down.cols);
+  steps["hidden gradient"] = gemm(layer.gate_up);
+  steps["gate_up gradient"] = wgrad(gate_up, feeds.gate_up_gradient, gate_up.rows);
   return steps;
 }
 
 // Each operand is its address, and its strides between rows, columns and layers.
-py::dict plan_fp8(int groups, int64_t rows, int64_t depth, int64_t cols, bool fnuz,
-                  const std::array<int64_t, 4>& inputs, const std::array<int64_t, 4>& weights,
-                  const DeviceInfo& device) {
+py::dict plan_fp8(int groups, int64_t rows, int64_t k, int64_t cols, bool fnuz, const std::array<int64_t, 4>& inputs,
+                  const std::array<int64_t, 4>& weights, const DeviceInfo& device) {
   const auto plane = [](const auto& at) { return Plane{reinterpret_cast<char*>(at[0]), at[1], at[2], at[3]}; };
   const Matrix out = Matrix::dense(nullptr, DType::kBFloat16, rows, cols);
   const Fp8 format = fnuz ? Fp8::kE4M3Fnuz : Fp8::kE4M3;
   return describe_gemm_plan(
-      plan_for(Fp8Product{{.groups = groups}, format, depth, plane(inputs), {}, plane(weights), {}, out}, device));
+      plan_for(Fp8Gemm{{.groups = groups}, format, k, plane(inputs), {}, plane(weights), {}, out}, device));
 }
 
 py::tuple plan_sort(int slots, int experts) {

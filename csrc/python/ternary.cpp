@@ -14,8 +14,8 @@ py::dict describe(const char* name, int64_t rows, int64_t tokens, int64_t blocks
 }
 
 // A slab's tile is its lines by all the tokens, and its blocks are the slabs.
-py::dict plan_slabs(Element element, int64_t tokens, int64_t width, int64_t depth) {
-  const int64_t line_bytes = depth * element_bytes(element), lines = slab_lines(width, line_bytes, kGpuSlabBytes);
+py::dict plan_slabs(Element element, int64_t tokens, int64_t width, int64_t k) {
+  const int64_t line_bytes = k * element_bytes(element), lines = slab_lines(width, line_bytes, kGpuSlabBytes);
   return describe("slabs", lines, tokens, ceil_div(width, lines), lines * line_bytes);
 }
 
@@ -29,7 +29,7 @@ py::dict plan_linear(Element element, int64_t tokens, Plane weights, int64_t row
   const int64_t copy_bytes = padded_copy_bytes(problem);
   if (kernel == Kernel::kWgmmaSm90) {
     return describe("wgmma_sm90", gemm.warpgroups * kWarpgroupRows, gemm.tile_tokens, gemm.blocks,
-                    copy_bytes + gemm.handover_bytes());
+                    copy_bytes + gemm.stream_k_bytes());
   }
   return describe(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80", mat_vec.row_tile, kPassTokens,
                   mat_vec.blocks * passes, copy_bytes);

@@ -46,7 +46,7 @@ void convert(const Matrix& from, const Matrix& to) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(borrow(to).get(), borrow(from).get(), /*non_blocking=*/0));
 }
 
-// Without AVX-512, ATen's 16-bit product is a plain loop, tens of times slower than its float32 one.
+// Without AVX-512, ATen's 16-bit GEMM is a plain loop, tens of times slower than its float32 one.
 bool has_fast_16_bit_gemm() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("avx512f");
@@ -80,17 +80,17 @@ void widened_gemm(const Matrix& a, const Matrix& b, const Matrix& bias, const Ma
     const Matrix out_rows = out.slice_rows(row, at_most(out.rows - row, kBlock));
     const Widened sum(out_rows);
     if (bias.data) convert(bias, sum.matrix);
-    for (int64_t depth = 0; depth < a.cols; depth += kBlock) {
-      const int count = at_most(a.cols - depth, kBlock);
-      aten_gemm(Widened::copy_of(a.slice_rows(row, out_rows.rows).slice_cols(depth, count)).matrix,
-                Widened::copy_of(b.slice_rows(depth, count)).matrix, bias.data || depth > 0 ? sum.matrix : Matrix{},
+    for (int64_t k = 0; k < a.cols; k += kBlock) {
+      const int count = at_most(a.cols - k, kBlock);
+      aten_gemm(Widened::copy_of(a.slice_rows(row, out_rows.rows).slice_cols(k, count)).matrix,
+                Widened::copy_of(b.slice_rows(k, count)).matrix, bias.data || k > 0 ? sum.matrix : Matrix{},
                 sum.matrix);
     }
     convert(sum.matrix, out_rows);
   }
 }
 
-// With AMX, torch's 16-bit product can read each row of `a` up to a multiple of 32 elements, and multiply the surplus
+// With AMX, torch's 16-bit GEMM can read each row of `a` up to a multiple of 32 elements, and multiply the surplus
 // by zeros (oneDNN issue 5717). A NaN or an infinity behind the row then makes the whole row of `out` NaN.
 bool may_have_leaked_nan(const Matrix& a, const Matrix& out) {
   if (a.cols % 32 == 0) return false;

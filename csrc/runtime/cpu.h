@@ -1,4 +1,4 @@
-// torch's thread pool and matrix product, on plain pointers.
+// torch's thread pool and GEMM, on plain pointers.
 #pragma once
 
 #include <functional>

@@ -27,7 +27,7 @@ void check_cuda(cudaError_t status, const char* action) {
 }
 
 static __global__ void clear_counters(uint32_t* counters) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   counters[threadIdx.x] = 0;
 }
 
@@ -45,7 +45,7 @@ static DeviceInfo describe_device(int index) {
     return value;
   };
   if (TILEWRIGHT_HIP) {
-    return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+    return {.sm_count = attribute(cudaDevAttrMultiProcessorCount),
             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlock),
             .amd = true,
             .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
@@ -57,10 +57,10 @@ static DeviceInfo describe_device(int index) {
                              std::to_string(capability / 10) + "." + std::to_string(capability % 10));
   }
   return {.capability = capability,
-          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .sm_count = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           .l2_bytes = attribute(cudaDevAttrL2CacheSize),
-          .dependent_launch = loaded_code_waits()};
+          .has_pdl = loaded_code_waits()};
 }
 
 DeviceInfo activate_device(int index) {
@@ -72,7 +72,7 @@ DeviceInfo activate_device(int index) {
   described = index;
   DeviceInfo info = properties;
   info.hopper_kernels = use_hopper_kernels(info.capability);
-  info.dependent_launch &= use_dependent_launch() && info.hopper_kernels;
+  info.has_pdl &= use_pdl() && info.hopper_kernels;
   return info;
 }
 
@@ -94,11 +94,11 @@ void launch_untyped(const Gpu& gpu, const LaunchShape& shape, const void* kernel
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
-  if (shape.starts_early && gpu.info.dependent_launch) {
+  if (shape.pdl && gpu.info.has_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.beside_large_blocks && gpu.info.dependent_launch) {
+  if (shape.beside_large_blocks && gpu.info.has_pdl) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }

@@ -9,12 +9,12 @@ namespace tilewright {
 
 struct DeviceInfo {
   int capability = 0;  // 90 for compute capability 9.0; 0 on AMD
-  int multiprocessors = 0;
-  int shared_bytes = 0;  // per multiprocessor
+  int sm_count = 0;
+  int shared_bytes = 0;  // per SM
   bool hopper_kernels = false;
   bool amd = false;
   int l2_bytes = 0;
-  bool dependent_launch = false;
+  bool has_pdl = false;
 };
 
 // One operator call on one GPU. Its memory comes from torch's allocator and is ordered on `stream`.

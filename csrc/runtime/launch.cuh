@@ -16,10 +16,10 @@ void check_cuda(cudaError_t status, const char* action);
 struct LaunchShape {
   dim3 blocks;
   int threads;
-  int shared_bytes = 0;       // the same on every launch of a kernel
-  int cluster = 0;            // blocks per cluster, for a kernel that uses cluster instructions
-  bool starts_early = false;  // where the device has dependent launch: see arch/pdl.cuh
-  // A multiprocessor divides its memory between cache and shared memory only when it is empty. This asks for the
+  int shared_bytes = 0;  // the same on every launch of a kernel
+  int cluster = 0;       // blocks per cluster, for a kernel that uses cluster instructions
+  bool pdl = false;      // programmatic dependent launch, where the device has it: see arch/pdl.cuh
+  // An SM divides its memory between cache and shared memory only when it is empty. This asks for the
   // division that kernels with much shared memory have, so as to start beside them.
   bool beside_large_blocks = false;
 };
@@ -52,7 +52,12 @@ const void* nvrtc_kernel(Gpu& gpu, const std::string& source, bool required);
 
 void clear(const Gpu& gpu, void* data, size_t bytes);
 
-// Launches a kernel that clears up to 1024 new counters. The next may start early, and need wait only before it counts.
+// Launches a kernel that clears up to 1024 new counters. With PDL, the next need wait only before it counts.
 uint32_t* zeroed_counters(Gpu& gpu, int count);
+
+// A work queue's counter of the items claimed beyond each worker's first, or null if there are none.
+inline uint32_t* claim_counter(int64_t items, int64_t workers, Gpu& gpu) {
+  return items > workers ? zeroed_counters(gpu, 1) : nullptr;
+}
 
 }  // namespace tilewright

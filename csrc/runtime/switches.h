@@ -36,7 +36,7 @@ inline NvrtcUse nvrtc_use(const DeviceInfo& device) {
 // Whether to wait for the GPU in order to check arguments that live on it.
 inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", {"0", "1"}); }
 
-inline bool use_dependent_launch() { return !read_switch("TILEWRIGHT_PDL", {"1", "0"}); }
+inline bool use_pdl() { return !read_switch("TILEWRIGHT_PDL", {"1", "0"}); }
 
 inline bool use_hopper_kernels(int capability) {
   return !read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}) && TILEWRIGHT_HOPPER && capability == 90;

@@ -1,4 +1,4 @@
-// A warp's products of 16-bit matrices, in fragments of 16 x 16 that stay in registers. NVIDIA's tensor cores and AMD's
+// A warp's GEMMs of 16-bit matrices, in fragments of 16 x 16 that stay in registers. NVIDIA's tensor cores and AMD's
 // matrix cores spread a fragment over the lanes differently, and code that follows FragmentLayout serves both.
 #pragma once
 
@@ -16,7 +16,7 @@ namespace tilewright {
 inline constexpr int kFragment = 16;
 
 // A lane holds kRows rows, 8 apart, and of each a run of kRun columns in every kPeriod. Fragments side by side make a
-// strip, which a lane keeps in one array. wgmma leaves a warp's sums as such a strip.
+// strip, which a lane keeps in one array. wgmma leaves a warp's accumulator as such a strip.
 struct FragmentLayout {
   static constexpr int kValues = kFragment * kFragment / kWarpLanes, kWords = kValues / 2;
 #if defined(__HIP__)
@@ -56,13 +56,14 @@ using Strip = float[kCols / kFragment * FragmentLayout::kValues];
 using Rounded = uint32_t[FragmentLayout::kWords];
 using PerRow = float[FragmentLayout::kRows];
 
-// Rounds a product's result into the left operand of the next.
+// Rounds a GEMM's result into the left operand of the next.
 template <class T, int kSteps>
-TW_DEVICE void round_to_fragments(const float* sums, Rounded (&fragments)[kSteps]) {
+TW_DEVICE void round_to_fragments(const float* accumulator, Rounded (&fragments)[kSteps]) {
   constexpr int kWords = FragmentLayout::kWords;
 #pragma unroll
   for (int word = 0; word < kWords * kSteps; ++word)
-    fragments[word / kWords][word % kWords] = narrow_pair<kElementOf<T>>(sums[2 * word], sums[2 * word + 1]);
+    fragments[word / kWords][word % kWords] =
+        narrow_pair<kElementOf<T>>(accumulator[2 * word], accumulator[2 * word + 1]);
 }
 
 template <int kCount>
@@ -106,17 +107,17 @@ TW_DEVICE void store_row(const float (&values)[kCount], int own_row, char* row, 
   });
 }
 
-// In each FragmentProduct, add() does sums[i][j] += dot(line i of left, line j of right).
+// In each Mma, add() does accumulator[i][j] += dot(line i of left, line j of right).
 #if !defined(__HIP__)
 
-struct FragmentProduct {
+struct Mma {
   using Operand = Words<16>;
 
   TW_DEVICE static Operand left(const Rounded& words) { return {words[0], words[1], words[2], words[3]}; }
 
   template <class T>
-  TW_DEVICE static void add(float* sums, const Operand& left, const Operand& right) {
-    auto* const halves = reinterpret_cast<float (*)[4]>(sums);
+  TW_DEVICE static void add(float* accumulator, const Operand& left, const Operand& right) {
+    auto* const halves = reinterpret_cast<float (*)[4]>(accumulator);
     warp_mma<T>(halves[0], left.words, right.words[0], right.words[1]);
     warp_mma<T>(halves[1], left.words, right.words[2], right.words[3]);
   }
@@ -125,7 +126,7 @@ struct FragmentProduct {
 #else
 
 // The matrix cores give a lane part of a column. They get the operands swapped, which makes that part of a row.
-struct FragmentProduct {
+struct Mma {
 #if defined(TW_MFMA)
   static constexpr int kHeld = 4;
 #else
@@ -135,8 +136,8 @@ struct FragmentProduct {
     uint32_t words[kHeld / 2];
   };
 
-  // A lane holds kHeld elements of one line of the right operand. gfx11's halves take the results in turns.
-  TW_DEVICE static int right_depth() { return kHeld == kFragment ? 0 : FragmentLayout::first_col(); }
+  // A lane holds kHeld elements of one line of the right operand. gfx11's halves take alternate results.
+  TW_DEVICE static int right_k() { return kHeld == kFragment ? 0 : FragmentLayout::first_col(); }
   TW_DEVICE static int right_line() {
     const int line = FragmentLayout::row(0);
 #if defined(__GFX11__)
@@ -158,41 +159,42 @@ struct FragmentProduct {
   }
 
   template <class T>
-  TW_DEVICE static void add(float* sums, const Operand& left, const Operand& right) {
-    Sums totals;
+  TW_DEVICE static void add(float* accumulator, const Operand& left, const Operand& right) {
+    Accumulator totals;
 #pragma unroll
-    for (int index = 0; index < FragmentLayout::kValues; ++index) totals.values[index] = sums[index];
-    totals = with_product<T>(totals, left, right);
-    // gfx11 has half the registers, and would put its products off until all their operands had been loaded.
+    for (int index = 0; index < FragmentLayout::kValues; ++index) totals.values[index] = accumulator[index];
+    totals = multiply_add<T>(totals, left, right);
+    // gfx11 has half the registers, and would put its MMAs off until all their operands had been loaded.
 #pragma unroll
     for (int index = 0; index < FragmentLayout::kValues; ++index)
-      sums[index] = kHeld == kFragment ? not_hoisted(totals.values[index]) : totals.values[index];
+      accumulator[index] = kHeld == kFragment ? not_hoisted(totals.values[index]) : totals.values[index];
   }
 
  private:
-  using Sums = Vector<float, FragmentLayout::kValues>;
+  using Accumulator = Vector<float, FragmentLayout::kValues>;
 
 #if defined(TW_MFMA) || defined(__GFX11__)
   template <class T>
-  TW_DEVICE static Sums with_product(Sums sums, Operand left, Operand right) {
-    using Cores = MatrixCoreProduct<T>;
-    Cores::add(sums, __builtin_bit_cast(typename Cores::A, right), __builtin_bit_cast(typename Cores::B, left));
-    return sums;
+  TW_DEVICE static Accumulator multiply_add(Accumulator accumulator, Operand left, Operand right) {
+    using Cores = MatrixCoreMma<T>;
+    Cores::add(accumulator, __builtin_bit_cast(typename Cores::A, right), __builtin_bit_cast(typename Cores::B, left));
+    return accumulator;
   }
 #else
   // For chips without matrix cores that we know. It is too long to repeat at every use.
   template <class T>
-  __device__ __attribute__((noinline)) static Sums with_product(Sums sums, Operand left, Operand right) {
+  __device__ __attribute__((noinline)) static Accumulator multiply_add(Accumulator accumulator, Operand left,
+                                                                       Operand right) {
 #pragma unroll
     for (int index = 0; index < FragmentLayout::kValues * kHeld / 2; ++index) {
       const int col = index % FragmentLayout::kValues, word = index / FragmentLayout::kValues;
       const uint32_t pair = from_other_lane(right.words[word], right_line() ^ (FragmentLayout::first_col() + col));
       for (const int shift : {0, 16}) {
-        sums.values[col] = std::fma(widen<kElementOf<T>>(left.words[word] >> shift),
-                                    widen<kElementOf<T>>(pair >> shift), sums.values[col]);
+        accumulator.values[col] = std::fma(widen<kElementOf<T>>(left.words[word] >> shift),
+                                           widen<kElementOf<T>>(pair >> shift), accumulator.values[col]);
       }
     }
-    return sums;
+    return accumulator;
   }
 #endif
 };
@@ -204,25 +206,23 @@ template <int kDown, int kSteps>
 struct RoundedStrips {
   Rounded fragments[kDown][kSteps];
 
-  TW_DEVICE FragmentProduct::Operand at(int strip, int step) const {
-    return FragmentProduct::left(fragments[strip][step]);
-  }
+  TW_DEVICE Mma::Operand at(int strip, int step) const { return Mma::left(fragments[strip][step]); }
 };
 
-// sums += left @ right.T over kDepth. Each operand gives its fragments with at(strip, step).
-template <class T, int kDepth, int kDown, int kCount, class Left, class Right>
-TW_DEVICE void add_products(float (&sums)[kDown][kCount], const Left& left, const Right& right) {
+// accumulator += left @ right.T over kTileK. Each operand gives its fragments with at(strip, step).
+template <class T, int kTileK, int kDown, int kCount, class Left, class Right>
+TW_DEVICE void warp_gemm(float (&accumulator)[kDown][kCount], const Left& left, const Right& right) {
 #pragma unroll
-  for (int step = 0; step < kDepth / kFragment; ++step) {
-    FragmentProduct::Operand lefts[kDown];
+  for (int step = 0; step < kTileK / kFragment; ++step) {
+    Mma::Operand lefts[kDown];
 #pragma unroll
     for (int down = 0; down < kDown; ++down) lefts[down] = left.at(down, step);
 #pragma unroll
     for (int across = 0; across < kCount / FragmentLayout::kValues; ++across) {
-      const FragmentProduct::Operand operand = right.at(across, step);
+      const Mma::Operand operand = right.at(across, step);
 #pragma unroll
       for (int down = 0; down < kDown; ++down)
-        FragmentProduct::add<T>(sums[down] + across * FragmentLayout::kValues, lefts[down], operand);
+        Mma::add<T>(accumulator[down] + across * FragmentLayout::kValues, lefts[down], operand);
       end_lookahead();
     }
   }

@@ -17,7 +17,7 @@ inline constexpr int kWarpArrivals = 1;
 TW_DEVICE bool arrives_for_warp() { return threadIdx.x % 32 < kWarpArrivals; }
 
 template <int kMaxStages>
-struct RingBarriers {
+struct Pipeline {
   Barrier full[kMaxStages];
   Barrier empty[kMaxStages];
 
@@ -30,23 +30,23 @@ struct RingBarriers {
     cutlass::arch::fence_barrier_init();
   }
 
-  TW_DEVICE void wait_empty(const RingPosition& at) { empty[at.stage].wait(at.phase ^ 1); }
+  TW_DEVICE void wait_empty(const PipelineState& at) { empty[at.stage].wait(at.phase ^ 1); }
   // For a whole warp, whose lanes are done with the stage.
-  TW_DEVICE void arrive_full(const RingPosition& at) {
+  TW_DEVICE void arrive_full(const PipelineState& at) {
     if (threadIdx.x % 32 == 0) full[at.stage].arrive();
   }
-  TW_DEVICE void arrive_empty(const RingPosition& at) {
+  TW_DEVICE void arrive_empty(const PipelineState& at) {
     if (arrives_for_warp()) empty[at.stage].arrive();
   }
 
   // Waits for room, and returns the barrier on which the stage's `bytes` are to be loaded.
-  TW_DEVICE Barrier& begin_loads(const RingPosition& at, int bytes) {
+  TW_DEVICE Barrier& begin_loads(const PipelineState& at, int bytes) {
     wait_empty(at);
     full[at.stage].arrive_and_expect_tx(bytes);
     return full[at.stage];
   }
 
-  TW_DEVICE void wait_full(const RingPosition& at) { full[at.stage].wait(at.phase); }
+  TW_DEVICE void wait_full(const PipelineState& at) { full[at.stage].wait(at.phase); }
 };
 
 }  // namespace tilewright

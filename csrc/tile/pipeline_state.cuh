@@ -5,9 +5,9 @@
 
 namespace tilewright {
 
-// A position in a ring. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
+// A position in a pipeline. The producer waits on a stage's `empty` barrier with phase ^ 1, which passes at once
 // on the first lap; consumers wait on its `full` barrier with `phase`.
-struct RingPosition {
+struct PipelineState {
   int stage = 0;
   uint32_t phase = 0;
 

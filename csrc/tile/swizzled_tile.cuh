@@ -46,20 +46,21 @@ TW_DEVICE void finish_copies() {
   __syncthreads();
 }
 
-inline constexpr int kBoxCols = 64;
+inline constexpr int kTmaTileCols = 64;
 
-// Boxes of 64 columns, one after the other. A box's rows are 128-byte lines, whose 16-byte units are permuted by the
-// row, so that neither a row nor a column meets a bank twice. Hopper's copy engine and wgmma know this layout.
+// TMA tiles of 64 columns, one after the other. A TMA tile's rows are 128-byte lines, whose 16-byte units are permuted
+// by the row, so that neither a row nor a column meets a bank twice. Hopper's TMA and wgmma know this layout.
 template <int kRows, int kCols>
 struct alignas(1024) SwizzledTile {
-  static constexpr int kBoxes = kCols / kBoxCols, kBoxBytes = kRows * 128, kBytes = kBoxes * kBoxBytes;
+  static constexpr int kTmaTiles = kCols / kTmaTileCols, kTmaTileBytes = kRows * 128,
+                       kBytes = kTmaTiles * kTmaTileBytes;
 
-  char boxes[kBoxes][kBoxBytes];
+  char tma_tiles[kTmaTiles][kTmaTileBytes];
 
   // The byte offset of the element that lies some rows and columns on from the one at `offset`. Neither addition may
   // carry within a row's place among 8 or a column's among 64.
   TW_DEVICE static uint32_t moved(uint32_t offset, uint32_t rows, uint32_t cols) {
-    return (offset ^ (cols % kBoxCols * 2 ^ rows % 8 * 16)) + (cols / kBoxCols * kBoxBytes + rows * 128);
+    return (offset ^ (cols % kTmaTileCols * 2 ^ rows % 8 * 16)) + (cols / kTmaTileCols * kTmaTileBytes + rows * 128);
   }
 
   // The whole block starts to copy rows of `cols` elements from address_of(row), with zeros beyond `rows` and `cols`.
@@ -74,7 +75,7 @@ struct alignas(1024) SwizzledTile {
       if (row + kRowsAtOnce > kRows && row + first_row >= kRows) break;
       const char* const source = address_of(first_row + row) + 2 * first_col;
 #pragma unroll
-      for (int col = 0; col < kCols; col += kBoxCols)
+      for (int col = 0; col < kCols; col += kTmaTileCols)
         start_copy<16>(at(moved(first, row, col)), source + 2 * col, first_row + row < rows && first_col + col < cols);
     }
   }
@@ -84,24 +85,24 @@ struct alignas(1024) SwizzledTile {
   template <bool kRight, bool kTransposed>
   class Lines {
    public:
-    TW_DEVICE Lines(const SwizzledTile& tile, int line, int depth) {
+    TW_DEVICE Lines(const SwizzledTile& tile, int line, int k) {
 #if defined(__HIP__)
       tile_ = &tile;
-      first_ = onward(0, line + (kRight ? FragmentProduct::right_line() : FragmentLayout::row(0)),
-                      depth + (kRight ? FragmentProduct::right_depth() : FragmentLayout::first_col()));
+      first_ = onward(0, line + (kRight ? Mma::right_line() : FragmentLayout::row(0)),
+                      k + (kRight ? Mma::right_k() : FragmentLayout::first_col()));
 #else
       const int lane = threadIdx.x % 32;
       const int row = kRight == kTransposed ? lane % 16 : lane % 8 + lane / 16 * 8;
       const int col = kRight == kTransposed ? lane / 16 * 8 : lane & 8;
-      first_ = moved(shared_address(&tile), (kTransposed ? depth : line) + row, (kTransposed ? line : depth) + col);
+      first_ = moved(shared_address(&tile), (kTransposed ? k : line) + row, (kTransposed ? line : k) + col);
 #endif
     }
 
-    TW_DEVICE FragmentProduct::Operand at(int strip, int step) const {
+    TW_DEVICE Mma::Operand at(int strip, int step) const {
       const uint32_t offset = onward(not_hoisted(first_), strip * kFragment, step * kFragment);
-      FragmentProduct::Operand operand;
+      Mma::Operand operand;
 #if defined(__HIP__)
-      constexpr int kCount = kRight ? FragmentProduct::kHeld : FragmentLayout::kValues, kAtOnce = smaller(kCount, 8);
+      constexpr int kCount = kRight ? Mma::kHeld : FragmentLayout::kValues, kAtOnce = smaller(kCount, 8);
       const auto address = [&](int index) { return tile_->at(onward(offset, 0, index)); };
       uint32_t words[kCount / 2];
 #pragma unroll
@@ -115,7 +116,7 @@ struct alignas(1024) SwizzledTile {
       if constexpr (kRight) {
         __builtin_memcpy(&operand, words, sizeof words);
       } else {
-        operand = FragmentProduct::left(words);
+        operand = Mma::left(words);
       }
 #else
       load_matrices<kTransposed>(operand.words, offset);
@@ -124,8 +125,8 @@ struct alignas(1024) SwizzledTile {
     }
 
    private:
-    TW_DEVICE static uint32_t onward(uint32_t offset, int lines, int depth) {
-      return kTransposed ? moved(offset, depth, lines) : moved(offset, lines, depth);
+    TW_DEVICE static uint32_t onward(uint32_t offset, int lines, int k) {
+      return kTransposed ? moved(offset, k, lines) : moved(offset, lines, k);
     }
 
     const SwizzledTile* tile_;
@@ -133,13 +134,13 @@ struct alignas(1024) SwizzledTile {
   };
 
   template <bool kTransposed = false>
-  TW_DEVICE Lines<false, kTransposed> left(int line, int depth = 0) const {
-    return {*this, line, depth};
+  TW_DEVICE Lines<false, kTransposed> left(int line, int k = 0) const {
+    return {*this, line, k};
   }
 
   template <bool kTransposed = false>
-  TW_DEVICE Lines<true, kTransposed> right(int line, int depth = 0) const {
-    return {*this, line, depth};
+  TW_DEVICE Lines<true, kTransposed> right(int line, int k = 0) const {
+    return {*this, line, k};
   }
 
   // Rounds a warp's strip into the tile. Its first column is as for Lines.

@@ -1,25 +1,13 @@
 // Dynamic scheduling for persistent kernels. One thread per cluster claims items from a counter in global memory,
 // decodes them, and sends the work to every warp of the cluster's blocks through shared memory.
 //
-// Multiprocessors get unequal shares of the bandwidth, so equal shares of the work would leave a slow tail.
+// SMs get unequal shares of the bandwidth, so equal shares of the work would leave a slow tail.
 #pragma once
 
 #include "arch/pdl.cuh"
-#include "runtime/launch.cuh"
 #include "tile/pipeline_sm90.cuh"
 
 namespace tilewright {
-
-// The counter of items claimed beyond each worker's first, or null if there are none.
-inline uint32_t* claim_counter(int64_t items, int64_t workers, Gpu& gpu) {
-  return items > workers ? zeroed_counters(gpu, 1) : nullptr;
-}
-
-// A kernel with a queue runs in clusters, if only of one block, and overlaps the clearing of its counter.
-template <class Storage>
-LaunchShape queue_launch_shape(int64_t blocks, int threads, int cluster, const uint32_t* counter) {
-  return {dim3(blocks), threads, kAlignedSharedBytes<Storage>, cluster, counter != nullptr};
-}
 
 // Lives in shared memory.
 template <class Work>
@@ -28,37 +16,37 @@ struct WorkQueue {
   static constexpr int kSlots = 8;
 
   Work slots[kSlots];
-  RingBarriers<kSlots> ring;
+  Pipeline<kSlots> pipeline;
 
   // `receivers` counts, over the cluster, the warps and single threads that receive.
-  TW_DEVICE void initialise(int receivers) { ring.initialise(receivers); }
+  TW_DEVICE void initialise(int receivers) { pipeline.initialise(receivers); }
 
   // The next work, which stays in place until it is popped.
-  TW_DEVICE const Work& peek(const RingPosition& position) {
-    ring.wait_full(position);
+  TW_DEVICE const Work& peek(const PipelineState& position) {
+    pipeline.wait_full(position);
     return slots[position.stage];
   }
 
   template <bool kWholeWarp = true>
-  TW_DEVICE void pop(RingPosition& position) {
+  TW_DEVICE void pop(PipelineState& position) {
     if constexpr (kWholeWarp) __syncwarp();
     for (int arrival = 0; arrival < (kWholeWarp ? 1 : kWarpArrivals); ++arrival)
-      ring.empty[position.stage].arrive(0, !kWholeWarp || arrives_for_warp());
+      pipeline.empty[position.stage].arrive(0, !kWholeWarp || arrives_for_warp());
     position.advance(kSlots);
   }
 
   template <bool kWholeWarp>
-  TW_DEVICE Work receive(RingPosition& position) {
+  TW_DEVICE Work receive(PipelineState& position) {
     const Work work = peek(position);
     pop<kWholeWarp>(position);
     return work;
   }
 
   // For one thread, to its own block.
-  TW_DEVICE void send(const Work& work, RingPosition& position) {
-    ring.wait_empty(position);
+  TW_DEVICE void send(const Work& work, PipelineState& position) {
+    pipeline.wait_empty(position);
     slots[position.stage] = work;
-    ring.full[position.stage].arrive();
+    pipeline.full[position.stage].arrive();
     position.advance(kSlots);
   }
 };
@@ -78,18 +66,18 @@ class WorkSender {
     }
     if (!counter_) return workers_;
     // Stay one item ahead and no more, or one worker would hoard the last items.
-    if (sent_ > 0 && sent_ <= kSlots) queue_.ring.empty[item_start_.stage].wait(item_start_.phase);
+    if (sent_ > 0 && sent_ <= kSlots) queue_.pipeline.empty[item_start_.stage].wait(item_start_.phase);
     item_start_ = position_;
     sent_ = 0;
-    wait_for_previous_kernel();
+    pdl_wait();
     return workers_ + atomicAdd(counter_, 1);
   }
 
   TW_DEVICE void send(const Work& work) {
     ++sent_;
     if (cluster_ == 1) return queue_.send(work, position_);  // st.async is defined only for clusters of several blocks
-    queue_.ring.wait_empty(position_);
-    Barrier& full = queue_.ring.full[position_.stage];
+    queue_.pipeline.wait_empty(position_);
+    Barrier& full = queue_.pipeline.full[position_.stage];
     int4 parts[sizeof(Work) / sizeof(int4)];
     memcpy(parts, &work, sizeof(Work));
     for (int rank = 0; rank < cluster_; ++rank) {
@@ -110,8 +98,8 @@ class WorkSender {
   uint32_t worker_;
   uint32_t workers_;
   uint32_t* counter_;
-  RingPosition position_;
-  RingPosition item_start_;
+  PipelineState position_;
+  PipelineState item_start_;
   int sent_ = -1;  // since the last claim
 };
 

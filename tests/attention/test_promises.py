@@ -15,7 +15,7 @@ LENGTHS = cumulative([700, 1, 1500, 0, 333])
 
 
 def busy_problems(gpu, mask):
-    """More items than multiprocessors: whole groups, split groups, packed sequences, wide heads and decoding."""
+    """More items than SMs: whole groups, split groups, packed sequences, wide heads and decoding."""
     return [
         Problem.padded(gpu, 4, 2048, 2048, (32, 16), 128, **mask),
         Problem.padded(gpu, 2, 1500, 1800, (8, 2), 64, **mask),
@@ -57,7 +57,7 @@ def test_gradients_keep_their_bits(gpu, mask):
 
 
 @pytest.mark.parametrize("dim", [128, 256])
-def test_without_tickets_only_the_query_gradient_varies(gpu, dim):
+def test_without_semaphores_only_the_query_gradient_varies(gpu, dim):
     problem = Problem.padded(gpu, 2, 4096, 4096, (8, 8), dim, deterministic=False)
     runs = [problem.run() for _ in range(10)]
     assert any(not torch.equal(run[2], runs[0][2]) for run in runs)

@@ -52,14 +52,14 @@ def assert_covers(items, lengths, first_heads, window, tile, by_keys):
     assert {tuple(item): sorted(block for block, _, _ in steps) for *item, steps in items} == expected
 
 
-def assert_tickets_in_order(items):
-    """Each query block has a counter of its own, whose tickets go 0, 1, 2... with the items' numbers."""
-    tickets, owners = defaultdict(list), defaultdict(set)
+def assert_adds_in_order(items):
+    """Each query block has a counter of its own, whose places in the order go 0, 1, 2... with the items' numbers."""
+    orders, owners = defaultdict(list), defaultdict(set)
     for sequence, head, _, steps in items:
-        for block, ticket, counter in steps:
-            tickets[counter].append(ticket)
+        for block, order, counter in steps:
+            orders[counter].append(order)
             owners[counter].add((sequence, head, block))
-    assert all(seen == list(range(len(seen))) for seen in tickets.values())
+    assert all(seen == list(range(len(seen))) for seen in orders.values())
     assert all(len(blocks) == 1 for blocks in owners.values())
     assert len(set.union(set(), *owners.values())) == len(owners)
 
@@ -91,13 +91,13 @@ def test_all_small_shapes_and_windows(tile):
         for schedule in orders:
             items = schedule.items(layout)
             assert_covers(items, lengths, [0], window, tile, by_keys=True)
-            assert_tickets_in_order(items)
+            assert_adds_in_order(items)
             for workers in range(1, len(items) + 1):
                 simulate(items, workers)
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_heads_sections_and_sequences(seed):
+def test_heads_swizzles_and_sequences(seed):
     rng = random.Random(seed)
     for _ in range(250):
         tile, window = (rng.randint(1, 4), rng.randint(1, 4)), (rng.randint(-1, 6), rng.randint(-1, 6))
@@ -116,7 +116,7 @@ def test_heads_sections_and_sequences(seed):
         for by_keys in (False, True):
             items = Schedule(tile, by_keys, sharing, rng.randint(1, 5), closing, rng.random() < 0.5).items(layout)
             assert_covers(items, lengths, range(0, heads[0], sharing), window, tile, by_keys)
-        assert_tickets_in_order(items)
+        assert_adds_in_order(items)
         for workers in (1, 2, rng.randint(3, 40)):
             simulate(items, workers, rng)
         # A group's items add to dK and dV in head order.
@@ -137,10 +137,10 @@ def test_the_simulation_finds_a_wait_for_a_later_item():
         simulate(items[::-1], 1)
 
 
-def test_the_diagonal_has_the_first_ticket():
+def test_the_diagonal_has_the_first_place_in_the_order():
     items = Schedule((1, 1), True, 1, 1, 0, True).items(padded(1, 3, 4, window=(2, 0)))
-    tickets = {(query, key): ticket for _, _, key, steps in items for query, ticket, _ in steps}
-    assert [[tickets.get((query, key)) for key in range(4)] for query in range(3)] == [
+    orders = {(query, key): order for _, _, key, steps in items for query, order, _ in steps}
+    assert [[orders.get((query, key)) for key in range(4)] for query in range(3)] == [
         [1, 0, None, None],
         [2, 1, 0, None],
         [None, 2, 1, 0],
@@ -156,14 +156,14 @@ def test_the_head_changes_fastest_within_a_section():
     ("length", "dim", "heads"), [(8192, 128, 4), (8192, 64, 8), (2048, 128, 16), (16384, 128, 2), (2**16, 128, 1)]
 )
 def test_sections_fit_l2(length, dim, heads):
-    assert plans(padded(2, length, length, (16, 16), dim=dim))[1]["section_width"] == heads
+    assert plans(padded(2, length, length, (16, 16), dim=dim))[1]["swizzle_width"] == heads
 
 
 def test_four_million_tokens():
     length = 2**22
     layout = padded(1, length, length, (2, 2), window=(0, 0))
     for plan, by_keys in zip(plans(layout), (False, True), strict=True):
-        assert plan["section_width"] == 1
+        assert plan["swizzle_width"] == 1
         items = [(head, block) for _, head, block, _ in plan["schedule"].items(layout)]
         assert sorted(items) == list(product(range(2), range(length // plan["tile"][by_keys])))
 

@@ -46,8 +46,8 @@ double number(Scalar scalar) {
   return scalar;
 }
 
-// A 16 x 16 product. Lane l holds line l % 16 of each operand: with 64 lanes the l / 16'th quarter of its depth, with
-// 32 all of it. It gets column l % 16 of the result, whose rows go to the lanes in runs or in turns.
+// A 16 x 16 MMA. Lane l holds line l % 16 of each operand: with 64 lanes the l / 16'th quarter of K, with
+// 32 all of it. It gets column l % 16 of the result, whose rows go to the lanes in runs or alternately.
 template <bool kInTurns, class Operand, class Sums>
 Sums matrix_product(Operand a, Operand b, Sums sums) {
   const Operand own[] = {a, b};

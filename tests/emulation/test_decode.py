@@ -8,7 +8,7 @@ from tests.helpers.promises import assert_same_bits, layouts
 from tests.ternary.reference import assert_is_linear, dequantize, either_group, quantize, random_packed
 
 
-# Rows that share a block, an odd number of teams, several pieces, and butterflies between teams.
+# Rows that share a block, an odd number of warps, several pieces, and butterflies between warps.
 @pytest.mark.parametrize(
     ("rows", "width", "block", "dtype"),
     [

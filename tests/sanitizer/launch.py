@@ -25,7 +25,7 @@ def stops(tool, random_cases, match):
 
 
 def as_seen_by(tool, stop):
-    """initcheck does not see the copy engine's stores, which on Hopper these operators go on to read."""
+    """initcheck does not see TMA's stores, which on Hopper these operators go on to read."""
     if tool == "initcheck" and stop.operator.startswith(("attention", "moe_experts")):
         return replace(stop, path="cuda-portable")
     return stop

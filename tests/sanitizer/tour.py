@@ -46,7 +46,7 @@ def gemm():
         yield from segments(precision, 300, 133, 138)
     yield from segments("fp16", 500, 648, 128)
     yield from segments("fp64", 700, 70, 40)
-    # More tiles than multiprocessors, so that a block goes on to another.
+    # More tiles than SMs, so that a block goes on to another.
     yield from segments("bf16", 36_000, 64, 64)
     yield from segments("bf16", 700, 136, 136, groups=140)
     yield from segments("tf32", 700, 136, 520, groups=70)
@@ -124,7 +124,7 @@ def hadamard():
     for operator in ["rms_norm", "swiglu"]:
         yield from stops(operator, dtype=BF16, rank=2, rows=70, cols=1001)
     yield from stops("rms_norm_hadamard", dtype=BF16, rank=2, rows=3300, cols=1024, block=64)  # blocks that loop
-    for cols in [64, 384]:  # several rows to a team
+    for cols in [64, 384]:  # several rows to a warp
         yield from stops("add_rms_norm_hadamard", dtype=BF16, rank=2, rows=701, cols=cols, block=64)
 
 

@@ -56,7 +56,7 @@ def test_every_operator(device, family):
 
 @pytest.mark.parametrize("family", ["gemm", "moe", "ternary", "attention"])
 def test_kernels_whose_blocks_wait_for_each_other(gpu, family):
-    """The tour reaches the work queues, the tickets and the split sums, while other streams hold multiprocessors."""
+    """The tour reaches the work queues, the dQ semaphores and split-K, while other streams hold SMs."""
     stops = [stop for stop in TOUR if stop.operator in catalogue.FAMILIES[family] and stop.path == "cuda"]
     assert_threads_agree([repeatable(stop.name, **stop.fixed | {"deterministic": True}) for stop in stops], gpu)
 

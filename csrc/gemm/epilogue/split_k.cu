@@ -1,4 +1,4 @@
-// Adds up the parts of sums that were split between blocks, in an order that the sizes alone decide.
+// The split-K reduction: adds up the blocks' partial results, in an order that the sizes alone decide.
 #include "gemm/tile_sources.cuh"
 
 namespace tilewright::gemm {
@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 template <class T>
 TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixStack& rest, int count, int share,
                          int shares) {
-  using Sum = Accumulator<T>;
+  using Sum = AccumulatorOf<T>;
   using Unit = Vector<Sum>;
   constexpr int kPerUnit = 16 / sizeof(Sum);
   __shared__ Unit totals[kThreads];
@@ -22,17 +22,17 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
 
   const int elements = static_cast<int>(out.rows * out.cols), units = ceil_div(elements, kPerUnit);
   const int length = ceil_div(units, shares), end = min(units, (share + 1) * length);
-  const int lanes = min(length, kThreads), teams = kThreads / lanes, team = threadIdx.x / lanes;
+  const int lanes = min(length, kThreads), slices = kThreads / lanes, slice = threadIdx.x / lanes;
   for (int begin = share * length; begin < end; begin += lanes) {
     const int unit = begin + threadIdx.x % lanes;
     Unit total = {};
     const auto add_parts = [&](auto load) {
-      if (team == 0) total = load(reinterpret_cast<const Unit*>(first.data)[unit]);
+      if (slice == 0) total = load(reinterpret_cast<const Unit*>(first.data)[unit]);
 #pragma unroll 4
-      for (int part = team; part < count; part += teams)
+      for (int part = slice; part < count; part += slices)
         add(total, load(reinterpret_cast<const Unit*>(rest[part].data)[unit]));
     };
-    if (unit < end && team < teams) {
+    if (unit < end && slice < slices) {
       if (const int present = elements - unit * kPerUnit; present >= kPerUnit) {
         add_parts([](const Unit& whole) { return whole; });
       } else {  // nothing wrote the padding
@@ -46,10 +46,10 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
         });
       }
     }
-    if (teams > 1) totals[threadIdx.x] = total;
+    if (slices > 1) totals[threadIdx.x] = total;
     __syncthreads();
-    if (unit >= end || team > 0) continue;
-    for (int other = 1; other < min(teams, count); ++other) add(total, totals[threadIdx.x + other * lanes]);
+    if (unit >= end || slice > 0) continue;
+    for (int other = 1; other < min(slices, count); ++other) add(total, totals[threadIdx.x + other * lanes]);
 #pragma unroll
     for (int index = 0; index < kPerUnit; ++index) {
       if (unit * kPerUnit + index < elements)
@@ -60,8 +60,8 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
 
 // A group is added up by the ranges that it runs on into, so a group with more parts gets more blocks.
 template <class T>
-__global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_constant__ SumTarget target) {
-  wait_for_previous_kernel();
+__global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_constant__ SplitKTarget target) {
+  pdl_wait();
   const RowRanges::CutGroup cut = target.cut_groups[blockIdx.x];
   if (cut.group < 0) return;
   const MatrixStack& slots = target.partials;
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) add_grouped_partials(const __grid_co
   const GroupedEntry& entry = table.entries[blockIdx.x];
   if (entry.parts == 1) return;
   const MatrixStack parts = partials_of(table, entry);
-  add_share<T>(entry.product.out, parts[0], {parts[1], parts.stride}, entry.parts - 1, blockIdx.y, gridDim.y);
+  add_share<T>(entry.gemm.out, parts[0], {parts[1], parts.stride}, entry.parts - 1, blockIdx.y, gridDim.y);
 }
 
 // About two loads of each kind a thread, within a grid that is quick to launch.
@@ -88,14 +88,14 @@ LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
 
 }  // namespace
 
-void add_partials(const SumTarget& target, Gpu& gpu) {
+void add_partials(const SplitKTarget& target, Gpu& gpu) {
   LaunchShape shape = shape_for(target.partition.ranges, target.partials.stride);
-  shape.starts_early = true;
+  shape.pdl = true;
   with_element_type(target.out.first.dtype, [&]<class T>(T) { launch<add_segment_partials<T>>(gpu, shape, target); });
 }
 
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {
-  const Matrix& out = grouped.entries[0].product.out;
+  const Matrix& out = grouped.entries[0].gemm.out;
   const int64_t elements = grouped.plan.workspace_bytes / element_bytes(accumulator_dtype(out.dtype));
   with_element_type(out.dtype,
                     [&]<class T>(T) { launch<add_grouped_partials<T>>(gpu, shape_for(table.count, elements), table); });

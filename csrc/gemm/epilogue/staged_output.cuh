@@ -1,4 +1,4 @@
-// The rows of a tile's sums on their way from shared memory to the output, with the bias.
+// The rows of a tile's accumulator on their way from shared memory to the output, with the bias.
 #pragma once
 
 #include "arch/conversions.cuh"
@@ -10,10 +10,10 @@ namespace tilewright::gemm {
 template <class T, int kTile, int kThreads>
 class StagedOutput {
  public:
-  using Sum = Accumulator<T>;
+  using Sum = AccumulatorOf<T>;
   static constexpr int kStride = kTile + 4;
 
-  static TW_DEVICE void write(const Product& tile, const Sum* staged) {
+  static TW_DEVICE void write(const Gemm& tile, const Sum* staged) {
     if (sizeof(T) == 2 && tile.out.dtype == DType::kFloat32) {
       write_as<float>(tile, staged);
     } else {
@@ -24,7 +24,7 @@ class StagedOutput {
  private:
   // For rows that take no vector stores. Neighbouring lanes write neighbouring elements, and so fill whole sectors.
   template <class Out>
-  static TW_DEVICE void write_singly(const Product& tile, const Sum* staged) {
+  static TW_DEVICE void write_singly(const Gemm& tile, const Sum* staged) {
     static_assert(kThreads % kTile == 0);
     const int col = not_hoisted<int>(threadIdx.x % kTile);
     if (col >= tile.out.cols) return;
@@ -37,7 +37,7 @@ class StagedOutput {
   }
 
   template <class Out>
-  static TW_DEVICE void write_as(const Product& tile, const Sum* staged) {
+  static TW_DEVICE void write_as(const Gemm& tile, const Sum* staged) {
     if (!tile.out.rows_aligned(4 * sizeof(Out))) return write_singly<Out>(tile, staged);
     const int col = not_hoisted<int>(threadIdx.x % (kTile / 4) * 4), valid = at_most(tile.out.cols - col, 4);
     if (valid <= 0) return;
@@ -49,12 +49,12 @@ class StagedOutput {
     const bool whole = valid == 4;
 #pragma unroll 2
     for (int row = threadIdx.x / (kTile / 4); row < tile.out.rows; row += kThreads / (kTile / 4)) {
-      const auto sums = *reinterpret_cast<const Vector<Sum, 4>*>(staged + row * kStride + col);
+      const auto accumulator = *reinterpret_cast<const Vector<Sum, 4>*>(staged + row * kStride + col);
       Vector<Out, 4> result;
       Out* const out = reinterpret_cast<Out*>(tile.out.data) + row * tile.out.row_stride + col;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        result.values[index] = static_cast<Out>(sums.values[index] + bias[index]);
+        result.values[index] = static_cast<Out>(accumulator.values[index] + bias[index]);
         if (!whole && index < valid) out[index] = result.values[index];
       }
       if (whole) *reinterpret_cast<Vector<Out, 4>*>(out) = result;

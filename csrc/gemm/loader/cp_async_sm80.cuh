@@ -1,8 +1,8 @@
 // One operand of the sm_80 kernel: its way from global memory into a stage, and from there into fragments.
 //
-// The operand is a matrix of [outer, depth], and a stage holds kTile of outer by 128 bytes of depth, as
-// 128-byte lines. They run along the depth or, if kTransposed, along the outer dimension. Any strides give
-// the right result; they are fast where global memory is contiguous along the lines. A stage starts on 128 bytes.
+// The operand is [MN, K], and a stage holds kTile of MN by 128 bytes of K, as 128-byte lines: K-major or, if
+// kTransposed, MN-major. Any strides give the right result; they are fast where global memory is contiguous along the
+// lines. A stage starts on 128 bytes.
 #pragma once
 
 #include "arch/conversions.cuh"
@@ -15,10 +15,10 @@ namespace tilewright::gemm {
 template <class T, int kTile, int kThreads, bool kTransposed>
 class MmaOperand {
  public:
-  static constexpr int kDepth = kChunkBytes / sizeof(T);
-  static constexpr int kStageBytes = kTile * kChunkBytes;
+  static constexpr int kTileK = kTileKBytes / sizeof(T);
+  static constexpr int kStageBytes = kTile * kTileKBytes;
 
-  TW_DEVICE explicit MmaOperand(const Matrix& operand) : outer_(static_cast<int>(operand.rows)) {
+  TW_DEVICE explicit MmaOperand(const Matrix& operand) : mn_(static_cast<int>(operand.rows)) {
     const Matrix lines = kTransposed ? operand.transposed() : operand;
     line_stride_ = lines.row_stride;
     element_stride_ = lines.col_stride;
@@ -28,11 +28,11 @@ class MmaOperand {
                                  : &element<T>(lines, first_line(), unit() * kPerUnit);
   }
 
-  // Starts copying the next chunk of depth, padded with zeros past `depth_left` and past the outer extent.
-  TW_DEVICE void copy_chunk(uint32_t stage, int64_t depth_left) {
-    const int depth = at_most(depth_left, kDepth);
-    const int lines = kTransposed ? depth : outer_;
-    const int length = kTransposed ? outer_ : depth;
+  // Starts copying the next k-tile, padded with zeros past `k_left` and past the last of MN.
+  TW_DEVICE void copy_k_tile(uint32_t stage, int64_t k_left) {
+    const int k = at_most(k_left, kTileK);
+    const int lines = kTransposed ? k : mn_;
+    const int length = kTransposed ? mn_ : k;
     const T* source = next_;
     if (access_bytes_ == 16) {
       const int valid = min(max(length - unit() * kPerUnit, 0), kPerUnit);
@@ -44,16 +44,16 @@ class MmaOperand {
     } else {
       copy_in_pieces(stage, source, line_stride_, element_stride_, lines, length, access_bytes_);
     }
-    next_ += kDepth * (kTransposed ? line_stride_ : element_stride_);
+    next_ += kTileK * (kTransposed ? line_stride_ : element_stride_);
   }
 
-  // 32 of outer, from `outer`, by the `step`th 32 bytes of depth: two A fragments, or two pairs of B
+  // 32 of MN, from `mn`, by the `step`th 32 bytes of K: two A fragments, or two pairs of B
   // fragments.
   template <bool kIsB>
-  static TW_DEVICE void load_fragments(uint32_t (&fragments)[2][4], uint32_t stage, int outer, int step) {
+  static TW_DEVICE void load_fragments(uint32_t (&fragments)[2][4], uint32_t stage, int mn, int step) {
     const int lane = threadIdx.x % 32;
     if constexpr (kTransposed && sizeof(T) == 4) {
-      // ldmatrix cannot transpose 32-bit elements. A takes neighbours in pairs, which reorders outer.
+      // ldmatrix cannot transpose 32-bit elements. A takes neighbours in pairs, which reorders M.
       const auto address = [&](int half, int index) {
         return stage + offset(lane % 4, index / 4) + index % 4 * 4 + (8 * step + 4 * half) * 128;
       };
@@ -62,17 +62,17 @@ class MmaOperand {
         const int block = index / 2, part = index % 2;
         uint32_t* const pair = fragments[block] + 2 * part;
         if constexpr (kIsB) {
-          load_shared(address(0, outer + 8 * index + lane / 4), pair[0]);
-          load_shared(address(1, outer + 8 * index + lane / 4), pair[1]);
+          load_shared(address(0, mn + 8 * index + lane / 4), pair[0]);
+          load_shared(address(1, mn + 8 * index + lane / 4), pair[1]);
         } else {
-          load_shared(address(part, outer + 16 * block + lane / 4 * 2), pair[0], pair[1]);
+          load_shared(address(part, mn + 16 * block + lane / 4 * 2), pair[0], pair[1]);
         }
       }
     } else {
-      const int outer_half = lane >> (kIsB ? 4 : 3) & 1, depth_half = lane >> (kIsB ? 3 : 4) & 1;
-      const int first = outer + 8 * outer_half;
+      const int mn_half = lane >> (kIsB ? 4 : 3) & 1, k_half = lane >> (kIsB ? 3 : 4) & 1;
+      const int first = mn + 8 * mn_half;
       const uint32_t corner =
-          stage + (kTransposed ? offset(8 * depth_half + lane % 8, first / 8) : offset(first + lane % 8, depth_half));
+          stage + (kTransposed ? offset(8 * k_half + lane % 8, first / 8) : offset(first + lane % 8, k_half));
       // Within the swizzle a move along a line flips bits, so one register serves all of a stage's addresses.
 #pragma unroll
       for (int block = 0; block < 2; ++block) {
@@ -82,16 +82,16 @@ class MmaOperand {
     }
   }
 
-  // The outer index that row `index` of the A fragments stands for.
-  static TW_DEVICE int outer_of_a(int index) {
+  // The row of A that row `index` of the A fragments stands for.
+  static TW_DEVICE int row_of_a(int index) {
     return kTransposed && sizeof(T) == 4 ? (index & ~15) + index % 8 * 2 + index % 16 / 8 : index;
   }
 
  private:
   static constexpr int kStrided = 0;  // as access_bytes_
   static constexpr int kPerUnit = 16 / sizeof(T);
-  static constexpr int kUnits = (kTransposed ? kTile : kDepth) / kPerUnit;
-  static constexpr int kLines = kTransposed ? kDepth : kTile;
+  static constexpr int kUnits = (kTransposed ? kTile : kTileK) / kPerUnit;
+  static constexpr int kLines = kTransposed ? kTileK : kTile;
   static constexpr int kLineStep = kThreads / kUnits;
   static_assert(kUnits % 8 == 0 && kLines % kLineStep == 0);
 
@@ -206,7 +206,7 @@ class MmaOperand {
   const T* next_;
   int64_t line_stride_;
   int64_t element_stride_;
-  int outer_;
+  int mn_;
   int access_bytes_;
 };
 

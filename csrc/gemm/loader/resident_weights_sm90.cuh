@@ -1,4 +1,4 @@
-// A panel of one group's weights in shared memory, as wgmma's B operand: per 128 bytes of depth, one line for
+// A panel of one group's weights in shared memory, as wgmma's B operand: per 128 bytes of K, one line for
 // each column. Threads put it there themselves, since on the way it is transposed, reordered and, for full
 // fp32, split.
 #pragma once
@@ -13,21 +13,21 @@ template <Math kMath, int kCols, int kThreads>
 struct ResidentWeights {
   using T = ElementOf<kMath>;
   static constexpr int kPerUnit = 16 / sizeof(T);
-  static constexpr int kTermBytes = kCols * kChunkBytes;
-  static constexpr int kChunkStride = resident_weight_bytes(kMath, 1, kCols);
+  static constexpr int kTermBytes = kCols * kTileKBytes;
+  static constexpr int kTileStride = resident_weight_bytes(kMath, 1, kCols);
 
   uint32_t address;
 
-  TW_DEVICE SharedOperand<false> operand(int chunk, int first_col = 0, int term = 0) const {
-    return SharedOperand<false>(address + chunk * kChunkStride + term * kTermBytes + first_col * kChunkBytes);
+  TW_DEVICE SharedOperand<false> operand(int k_tile, int first_col = 0, int term = 0) const {
+    return SharedOperand<false>(address + k_tile * kTileStride + term * kTermBytes + first_col * kTileKBytes);
   }
 
   // `panel` is [K, at most kCols]. Each thread moves square blocks of 16 bytes a side.
-  TW_DEVICE void load(const Matrix& panel, int chunks, int thread) const {
+  TW_DEVICE void load(const Matrix& panel, int k_tiles, int thread) const {
     constexpr int kColBlocks = kCols / kPerUnit, kBatch = sizeof(T) == 4 ? 4 : 2;
-    const bool along_depth = panel.is_transposed();
-    const int blocks = chunks * 8 * kColBlocks;
-    const int64_t line_stride = along_depth ? panel.col_stride : panel.row_stride;
+    const bool k_major = panel.is_transposed();
+    const int blocks = k_tiles * 8 * kColBlocks;
+    const int64_t line_stride = k_major ? panel.col_stride : panel.row_stride;
     for (int first = thread; first < blocks; first += kBatch * kThreads) {
       uint32_t lines[kBatch][kPerUnit][4];
       int units[kBatch], cols[kBatch];
@@ -35,8 +35,8 @@ struct ResidentWeights {
       for (int batch = 0; batch < kBatch; ++batch) {
         // Neighbouring lanes read neighbouring memory.
         const int block = first + batch * kThreads;
-        units[batch] = along_depth ? block / (8 * kColBlocks) * 8 + block % 8 : block / kColBlocks;
-        cols[batch] = (along_depth ? block / 8 : block) % kColBlocks * kPerUnit;
+        units[batch] = k_major ? block / (8 * kColBlocks) * 8 + block % 8 : block / kColBlocks;
+        cols[batch] = (k_major ? block / 8 : block) % kColBlocks * kPerUnit;
         const bool inside = units[batch] * kPerUnit < panel.rows && cols[batch] < panel.cols;
         const T* source = &element<T>(panel, units[batch] * kPerUnit, cols[batch]);
 #pragma unroll
@@ -53,7 +53,7 @@ struct ResidentWeights {
           uint32_t words[4];
 #pragma unroll
           for (int word = 0; word < 4; ++word) {
-            words[word] = along_depth ? lines[batch][col][word] : transposed_word(lines[batch], col, word);
+            words[word] = k_major ? lines[batch][col][word] : transposed_word(lines[batch], col, word);
           }
           store_unit(words, cols[batch] + col, units[batch]);
         }
@@ -78,7 +78,7 @@ struct ResidentWeights {
   }
 
   TW_DEVICE void store_unit(uint32_t (&words)[4], int col, int unit) const {
-    const uint32_t destination = address + unit / 8 * kChunkStride + swizzled(line_of(col), unit % 8);
+    const uint32_t destination = address + unit / 8 * kTileStride + swizzled(line_of(col), unit % 8);
     if constexpr (sizeof(T) == 4) {
       uint32_t low[4];
 #pragma unroll

@@ -1,6 +1,6 @@
-// float32 products whose operands do not lie as wgmma wants them. It reads a TF32 operand from shared memory only
-// along the summed dimension, and cannot split it. So A goes through registers, and a warpgroup of its own converts B
-// from one ring into another. All of it works in chunks of 32 deep, from boxes of 128-byte lines.
+// float32 GEMMs whose operands do not lie as wgmma wants them. It reads a TF32 operand from shared memory only
+// along K, and cannot split it. So A goes through registers, and a warpgroup of its own converts B
+// from one pipeline into another. All of it works in k-tiles of 32, from TMA tiles of 128-byte lines.
 #pragma once
 
 #include "arch/mbarrier_sm90.cuh"
@@ -9,39 +9,39 @@
 
 namespace tilewright::gemm {
 
-inline constexpr int kTf32Depth = 32;
-inline constexpr int kSquareBytes = kTf32Depth * kChunkBytes;
+inline constexpr int kTf32TileK = 32;
+inline constexpr int kSquareBytes = kTf32TileK * kTileKBytes;
 
 template <Math kMath>
 inline constexpr int kTf32Terms = kMath == Math::kFloat32 ? 2 : 1;
 
-// A warp's 16 rows of A for one chunk.
+// A warp's 16 rows of A for one k-tile.
 using Tf32Fragments = uint32_t[4][4];
 
-// How B lies in its boxes.
+// How B lies in its TMA tiles.
 enum class Lines {
-  kAlongDepth,
-  kAcrossDepth,
-  // The same, with the even ones of every 8 lines summed first, to pair with load_fragments_across.
-  kAcrossDepthEvensFirst,
+  kKMajor,
+  kMnMajor,
+  // The same, with the even ones of every 8 lines summed first, to pair with load_mn_major_fragments.
+  kMnMajorEvensFirst,
 };
 
-// From lines along the depth, starting at the warp's first.
-TW_DEVICE void load_fragments_along(Tf32Fragments& a, uint32_t lines) {
+// From K-major lines, starting at the warp's first.
+TW_DEVICE void load_k_major_fragments(Tf32Fragments& a, uint32_t lines) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int step = 0; step < 4; ++step) load_matrices<false>(a[step], lines + swizzled(lane % 16, 2 * step + lane / 16));
 }
 
 // From one `half` of the columns of a 32 x 32 square. Taking the even lines first keeps the lanes off each other's
-// banks. A thread's two rows of the product are neighbouring columns, which one load fetches.
-TW_DEVICE void load_fragments_across(Tf32Fragments& a, uint32_t square, int half) {
+// banks. A thread's two rows of the GEMM are neighbouring columns, which one load fetches.
+TW_DEVICE void load_mn_major_fragments(Tf32Fragments& a, uint32_t square, int half) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int index = 0; index < 8; ++index) {
     const int step = index / 2, odd = index % 2;
     const uint32_t offset = swizzled(lane % 4 * 2 + odd, half * 4 + lane / 8) + lane / 4 % 2 * 8;
-    load_shared(square + offset + 8 * step * kChunkBytes, a[step][2 * odd], a[step][2 * odd + 1]);
+    load_shared(square + offset + 8 * step * kTileKBytes, a[step][2 * odd], a[step][2 * odd + 1]);
   }
 }
 
@@ -65,7 +65,7 @@ class SquareConverter {
     for (int index = 0; index < 2 * kSquares; ++index) {
       const int part = index % 4;
       const int line =
-          kLines == Lines::kAcrossDepthEvensFirst ? block() / 2 * 8 + block() % 2 + 2 * part : 4 * block() + part;
+          kLines == Lines::kMnMajorEvensFirst ? block() / 2 * 8 + block() % 2 + 2 * part : 4 * block() + part;
       load_shared(address(square(index)) + swizzled(line, unit()), values_[index / 4][part]);
     }
   }
@@ -73,7 +73,7 @@ class SquareConverter {
   // The low terms go `term_bytes` after the high ones.
   template <class Address>
   TW_DEVICE void store(Address address, int term_bytes) const {
-    constexpr bool kTranspose = kLines != Lines::kAlongDepth;
+    constexpr bool kTranspose = kLines != Lines::kKMajor;
 #pragma unroll
     for (int index = 0; index < 2 * kSquares; ++index) {
       const int part = index % 4;
@@ -101,21 +101,19 @@ class SquareConverter {
   // Which four lines. Eight neighbouring threads differ in it so that neither their loads nor their stores share a
   // bank.
   static TW_DEVICE int block() {
-    const int skew = kLines == Lines::kAlongDepth    ? 0
-                     : kLines == Lines::kAcrossDepth ? unit() / 2
-                                                     : unit() / 4 | (unit() & 2);
+    const int skew = kLines == Lines::kKMajor ? 0 : kLines == Lines::kMnMajor ? unit() / 2 : unit() / 4 | (unit() & 2);
     return skew ^ threadIdx.x / 8 % 8;
   }
 
   uint32_t values_[kSquares / 2][4][4];
 };
 
-// sums += a @ b over one chunk. In full fp32 the small cross products come first, the high ones go on top, and the
-// chunk joins `sums` by a rounded addition.
+// accumulator += a @ b over one k-tile. In full fp32 the small cross products come first, the high ones go on top, and
+// the k-tile joins `accumulator` by a rounded addition.
 template <Math kMath, int kCols>
-TW_DEVICE void multiply_tf32(float (&sums)[kCols / 2], const Tf32Fragments& a, uint32_t b, int term_bytes) {
+TW_DEVICE void multiply_tf32(float (&accumulator)[kCols / 2], const Tf32Fragments& a, uint32_t b, int term_bytes) {
   const SharedOperand<false> b_high(b), b_low(b + term_bytes);
-  const auto add_high_products = [&](float* target) {
+  const auto add_high_terms = [&](float* target) {
     pin_registers<kCols / 2>(target);
     wgmma_begin();
 #pragma unroll
@@ -139,11 +137,11 @@ TW_DEVICE void multiply_tf32(float (&sums)[kCols / 2], const Tf32Fragments& a, u
     pin_registers<kCols / 2>(recent);
 #pragma unroll
     for (float& sum : recent) sum = without_nan(sum);
-    add_high_products(recent);
+    add_high_terms(recent);
 #pragma unroll
-    for (int index = 0; index < kCols / 2; ++index) sums[index] += recent[index];
+    for (int index = 0; index < kCols / 2; ++index) accumulator[index] += recent[index];
   } else {
-    add_high_products(sums);
+    add_high_terms(accumulator);
   }
 }
 

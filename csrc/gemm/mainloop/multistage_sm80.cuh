@@ -1,5 +1,5 @@
-// One block's tile of a product on mma.sync, fed through a ring of cp.async stages. Takes any shape and
-// strides. kTransposedA and kTransposedB say which layout is fast: a product of two row-major matrices is
+// One block's tile of a GEMM on mma.sync, fed through a pipeline of cp.async stages. Takes any shape and
+// strides. kTransposedA and kTransposedB say which layout is fast: a GEMM of two row-major matrices is
 // <false, false>.
 #pragma once
 
@@ -17,10 +17,10 @@ class MmaMultiplier {
   static constexpr int kTile = kTileSize;
   static constexpr int kWarpRows = kTile == 128 ? 64 : 32;  // by 32 columns
   static constexpr int kThreads = 32 * (kTile / kWarpRows) * (kTile / 32);
-  static constexpr int kBlocksPerMultiprocessor = mma_blocks_per_multiprocessor(kTile, kMath);
+  static constexpr int kBlocksPerSm = mma_blocks_per_sm(kTile, kMath);
   static constexpr int kSharedBytes = mma_shared_bytes(kTile);
 
-  static TW_DEVICE void multiply(const Product& tile) {
+  static TW_DEVICE void multiply(const Gemm& tile) {
     extern __shared__ __align__(128) uint4 shared[];
     const int warp = threadIdx.x / 32;
     const int warp_row = warp / (kTile / 32) * kWarpRows, warp_col = warp % (kTile / 32) * 32;
@@ -29,35 +29,35 @@ class MmaMultiplier {
 
     A a(tile.a);
     B b(tile.b.transposed());
-    int64_t depth_to_copy = tile.a.cols;
-    const auto copy_chunk = [&](int stage) {
-      if (depth_to_copy > 0) {
-        a.copy_chunk(stage_at(stage), depth_to_copy);
-        b.copy_chunk(stage_at(stage) + A::kStageBytes, depth_to_copy);
+    int64_t k_to_copy = tile.a.cols;
+    const auto copy_k_tile = [&](int stage) {
+      if (k_to_copy > 0) {
+        a.copy_k_tile(stage_at(stage), k_to_copy);
+        b.copy_k_tile(stage_at(stage) + A::kStageBytes, k_to_copy);
       }
-      depth_to_copy -= A::kDepth;
+      k_to_copy -= A::kTileK;
       commit_copies();
     };
 
-    Sums sums = {}, cross = {};
+    Accumulator accumulator = {}, cross = {};
     __syncthreads();  // the last tile's output has left shared memory
 #pragma unroll 1
-    for (int stage = 0; stage < kMmaStages - 1; ++stage) copy_chunk(stage);
-    for (int stage = 0; depth_to_copy + (kMmaStages - 1) * A::kDepth > 0; stage = (stage + 1) % kMmaStages) {
+    for (int stage = 0; stage < kMmaStages - 1; ++stage) copy_k_tile(stage);
+    for (int stage = 0; k_to_copy + (kMmaStages - 1) * A::kTileK > 0; stage = (stage + 1) % kMmaStages) {
       wait_for_copies<kMmaStages - 2>();
       __syncthreads();
-      copy_chunk((stage + kMmaStages - 1) % kMmaStages);
+      copy_k_tile((stage + kMmaStages - 1) % kMmaStages);
       if (!has_output) continue;
       if constexpr (kMath == Math::kFloat32) {
-        multiply_split(sums, cross, stage_at(stage), warp_row, warp_col);
+        multiply_split(accumulator, cross, stage_at(stage), warp_row, warp_col);
       } else {
-        multiply_chunk(sums, stage_at(stage), warp_row, warp_col);
+        multiply_k_tile(accumulator, stage_at(stage), warp_row, warp_col);
       }
     }
 
     __syncthreads();
     auto* staged = reinterpret_cast<float*>(shared);
-    if (has_output) stage_output(staged, sums, cross, warp_row, warp_col);
+    if (has_output) stage_output(staged, accumulator, cross, warp_row, warp_col);
     __syncthreads();
     Output::write(tile, staged);
   }
@@ -66,11 +66,11 @@ class MmaMultiplier {
   using T = ElementOf<kMath>;
   using A = MmaOperand<T, kTile, kThreads, kTransposedA>;
   using B = MmaOperand<T, kTile, kThreads, !kTransposedB>;
-  using Sums = float[kWarpRows / 16][4][4];
+  using Accumulator = float[kWarpRows / 16][4][4];
   using Fragments = uint32_t[2][4];
   using Output = StagedOutput<T, kTile, kThreads>;
 
-  static TW_DEVICE void multiply_chunk(Sums& sums, uint32_t stage, int warp_row, int warp_col) {
+  static TW_DEVICE void multiply_k_tile(Accumulator& accumulator, uint32_t stage, int warp_row, int warp_col) {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       Fragments b;
@@ -82,7 +82,7 @@ class MmaMultiplier {
 #pragma unroll
         for (int index = 0; index < 8; ++index) {
           const int i = index / 4, j = index % 4;
-          warp_mma<T>(sums[2 * block + i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+          warp_mma<T>(accumulator[2 * block + i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
         }
       }
     }
@@ -98,9 +98,10 @@ class MmaMultiplier {
     }
   }
 
-  // The high products of every 16 of depth start from zero and join `sums` by a rounded addition. The cross
+  // The high products of every 16 of K start from zero and join `accumulator` by a rounded addition. The cross
   // products are 2^-10 as large, so the tensor cores' truncation does them no harm.
-  static TW_DEVICE void multiply_split(Sums& sums, Sums& cross, uint32_t stage, int warp_row, int warp_col) {
+  static TW_DEVICE void multiply_split(Accumulator& accumulator, Accumulator& cross, uint32_t stage, int warp_row,
+                                       int warp_col) {
 #pragma unroll
     for (int first_step = 0; first_step < 4; first_step += 2) {
       Fragments b[2], b_low[2];
@@ -130,21 +131,23 @@ class MmaMultiplier {
         }
 #pragma unroll
         for (int index = 0; index < 32; ++index) {
-          sums[2 * block + index / 16][index / 4 % 4][index % 4] += recent[index / 4][index % 4];
+          accumulator[2 * block + index / 16][index / 4 % 4][index % 4] += recent[index / 4][index % 4];
         }
       }
     }
   }
 
-  static TW_DEVICE void stage_output(float* staged, const Sums& sums, const Sums& cross, int warp_row, int warp_col) {
+  static TW_DEVICE void stage_output(float* staged, const Accumulator& accumulator, const Accumulator& cross,
+                                     int warp_row, int warp_col) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int index = 0; index < kWarpRows; ++index) {
       const int i = index / 16, j = index / 4 % 4, part = index % 4;
-      const int row = warp_row + A::outer_of_a(16 * i + part / 2 * 8 + lane / 4 % 8);
+      const int row = warp_row + A::row_of_a(16 * i + part / 2 * 8 + lane / 4 % 8);
       const int col = warp_col + 8 * j + lane % 4 * 2 + part % 2;
-      staged[row * Output::kStride + col] =
-          kMath == Math::kFloat32 ? add_cross_terms(sums[i][j][part], cross[i][j][part]) : sums[i][j][part];
+      staged[row * Output::kStride + col] = kMath == Math::kFloat32
+                                                ? add_cross_terms(accumulator[i][j][part], cross[i][j][part])
+                                                : accumulator[i][j][part];
     }
   }
 };

@@ -7,7 +7,8 @@
 
 namespace tilewright::gemm {
 
-// For a producer, which runs a ring ahead: brings each new group's weights to L2 before the consumers ask for them.
+// For a producer, which runs the whole pipeline ahead: brings each new group's weights to L2 before the consumers ask
+// for them.
 struct WeightPrefetcher {
   int last_group = -1;
 
@@ -23,63 +24,63 @@ struct WeightPrefetcher {
 
 // The block's first kThreads threads share the weights.
 template <Math kMath, int kCols, int kThreads>
-class ResidentProduct {
+class ResidentGemm {
  public:
-  TW_DEVICE ResidentProduct(const void* weights, int chunks) : weights_{shared_address(weights)}, chunks_(chunks) {}
+  TW_DEVICE ResidentGemm(const void* weights, int k_tiles) : weights_{shared_address(weights)}, k_tiles_(k_tiles) {}
 
   TW_DEVICE void use_weights(int group, const Matrix& panel) {
     if (group == group_) return;
     group_ = group;
     sync_threads(1, kThreads);  // everyone is done with the last weights
-    weights_.load(panel, chunks_, threadIdx.x);
+    weights_.load(panel, k_tiles_, threadIdx.x);
     fence_for_async_readers();
     sync_threads(1, kThreads);
   }
 
-  // acquire(chunk) returns the address of the chunk's lines, kThreads / 2 of them; release(chunk) follows their last
+  // acquire(k_tile) returns the address of the k-tile's lines, kThreads / 2 of them; release(k_tile) follows their last
   // use. `out` starts at the first of those rows. The bias, if any, is one aligned row.
   template <class Acquire, class Release>
   TW_DEVICE void run(int warp, const Matrix& bias, const Matrix& out, Acquire acquire, Release release) const {
-    Sums sums = {};
+    Accumulator accumulator = {};
     if constexpr (kMath == Math::kFloat32) {
-      multiply_split(sums, warp, acquire, release);
+      multiply_split(accumulator, warp, acquire, release);
     } else {
-      multiply(sums, warp, acquire, release);
+      multiply(accumulator, warp, acquire, release);
     }
-    store(sums, warp, bias, out);
+    store(accumulator, warp, bias, out);
   }
 
  private:
   using T = ElementOf<kMath>;
-  using Sums = float[kCols / 2];
+  using Accumulator = float[kCols / 2];
 
   template <class Acquire, class Release>
-  TW_DEVICE void multiply(Sums& sums, int warp, Acquire acquire, Release release) const {
-    pin_registers<kCols / 2>(sums);
+  TW_DEVICE void multiply(Accumulator& accumulator, int warp, Acquire acquire, Release release) const {
+    pin_registers<kCols / 2>(accumulator);
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
-      const SharedOperand<false> rows(acquire(chunk) + warp / 4 * 64 * kChunkBytes);
+    for (int k_tile = 0; k_tile < k_tiles_; ++k_tile) {
+      const SharedOperand<false> rows(acquire(k_tile) + warp / 4 * 64 * kTileKBytes);
       wgmma_begin();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) wgmma<T, kCols>(sums, rows, weights_.operand(chunk), step, true);
+      for (int step = 0; step < 4; ++step) wgmma<T, kCols>(accumulator, rows, weights_.operand(k_tile), step, true);
       wgmma_commit();
       wgmma_wait<0>();
-      release(chunk);
+      release(k_tile);
     }
-    pin_registers<kCols / 2>(sums);
+    pin_registers<kCols / 2>(accumulator);
   }
 
-  // Each chunk's high products start from zero and join `sums` by a rounded addition, 64 columns at a time to save
-  // registers. The cross products are 2^-10 as large, so the tensor cores' truncation does them no harm.
+  // Each k-tile's high products start from zero and join `accumulator` by a rounded addition, 64 columns at a time to
+  // save registers. The cross products are 2^-10 as large, so the tensor cores' truncation does them no harm.
   template <class Acquire, class Release>
-  TW_DEVICE void multiply_split(Sums& sums, int warp, Acquire acquire, Release release) const {
+  TW_DEVICE void multiply_split(Accumulator& accumulator, int warp, Acquire acquire, Release release) const {
     constexpr int kPart = kCols < 64 ? kCols : 64;
-    Sums cross = {};
+    Accumulator cross = {};
     pin_registers<kCols / 2>(cross);
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
+    for (int k_tile = 0; k_tile < k_tiles_; ++k_tile) {
       Tf32Fragments high, low;
-      load_fragments_along(high, acquire(chunk) + 16 * warp * kChunkBytes);
+      load_k_major_fragments(high, acquire(k_tile) + 16 * warp * kTileKBytes);
       low_terms(low, high);
 #pragma unroll
       for (int col = 0; col < kCols; col += kPart) {
@@ -87,28 +88,29 @@ class ResidentProduct {
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
-          wgmma<T, kPart>(recent, high[step], weights_.operand(chunk, col), step, step > 0);
-          wgmma<T, kPart>(cross + col / 2, low[step], weights_.operand(chunk, col), step, true);
-          wgmma<T, kPart>(cross + col / 2, high[step], weights_.operand(chunk, col, 1), step, true);
+          wgmma<T, kPart>(recent, high[step], weights_.operand(k_tile, col), step, step > 0);
+          wgmma<T, kPart>(cross + col / 2, low[step], weights_.operand(k_tile, col), step, true);
+          wgmma<T, kPart>(cross + col / 2, high[step], weights_.operand(k_tile, col, 1), step, true);
         }
         wgmma_commit();
-        if (col == 0) release(chunk);
+        if (col == 0) release(k_tile);
         wgmma_wait<0>();
         pin_registers<kPart / 2>(recent);
 #pragma unroll
-        for (int index = 0; index < kPart / 2; ++index) sums[col / 2 + index] += recent[index];
+        for (int index = 0; index < kPart / 2; ++index) accumulator[col / 2 + index] += recent[index];
       }
     }
     pin_registers<kCols / 2>(cross);
 #pragma unroll
-    for (int index = 0; index < kCols / 2; ++index) sums[index] = add_cross_terms(sums[index], cross[index]);
+    for (int index = 0; index < kCols / 2; ++index)
+      accumulator[index] = add_cross_terms(accumulator[index], cross[index]);
   }
 
   // See ResidentWeights::line_of for the order of the columns.
-  static TW_DEVICE void store(Sums& sums, int warp, const Matrix& bias, const Matrix& out) {
+  static TW_DEVICE void store(Accumulator& accumulator, int warp, const Matrix& bias, const Matrix& out) {
     constexpr int kPerUnit = 16 / sizeof(T), kBlocks = kCols / (4 * kPerUnit);
     const auto sum_at = [&](int block, int half, int index) -> float& {
-      return sums[2 * kPerUnit * block + index / 2 * 4 + 2 * half + index % 2];
+      return accumulator[2 * kPerUnit * block + index / 2 * 4 + 2 * half + index % 2];
     };
     const int row = 16 * warp + threadIdx.x % 32 / 4, first_col = threadIdx.x % 4 * kPerUnit;
     const int cols_left = static_cast<int>(out.cols) - first_col;
@@ -143,7 +145,7 @@ class ResidentProduct {
   }
 
   ResidentWeights<kMath, kCols, kThreads> weights_;
-  int chunks_;
+  int k_tiles_;
   int group_ = -1;
 };
 

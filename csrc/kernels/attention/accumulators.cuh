@@ -9,7 +9,7 @@ namespace tilewright::attention {
 
 // A gradient in float32, before its scale: [slab, B * H * S, 64], where slab i has the features from 64 * i on. Within
 // a slab they lie in one of the two orders below.
-struct Sums {
+struct GlobalAccumulator {
   float* data;
   int heads;
   int rows;
@@ -21,10 +21,10 @@ struct Sums {
   }
 };
 
-// For the copy engine, which sends rows as they lie in shared memory. There four neighbours must use different banks.
+// For TMA, which sends rows as they lie in shared memory. There four neighbours must use different banks.
 struct RowOrder {
-  TW_DEVICE static float* row(const Sums& sums, int slab, int64_t row_index) {
-    return sums.data + slab * sums.slab_stride + row_index * kSlabCols;
+  TW_DEVICE static float* row(const GlobalAccumulator& accumulator, int slab, int64_t row_index) {
+    return accumulator.data + slab * accumulator.slab_stride + row_index * kSlabCols;
   }
   // Where a row keeps a run of 8 features.
   TW_DEVICE static int stored_run(int row, int run) { return run ^ (row & 3); }
@@ -35,9 +35,9 @@ struct RowOrder {
 struct LaneOrder {
   static constexpr int kPeers = FragmentLayout::kPeers, kBandRows = kSlabRowMultiple / kAddedAtOnce;
 
-  TW_DEVICE static float* row(const Sums& sums, int slab, int64_t row_index) {
+  TW_DEVICE static float* row(const GlobalAccumulator& accumulator, int slab, int64_t row_index) {
     const int within = row_index & (kBandRows - 1);
-    return RowOrder::row(sums, slab, row_index - within) + within * kPeers * kAddedAtOnce;
+    return RowOrder::row(accumulator, slab, row_index - within) + within * kPeers * kAddedAtOnce;
   }
   // From there to a lane's own column of the slab.
   TW_DEVICE static constexpr int offset(int peer, int own_col) {

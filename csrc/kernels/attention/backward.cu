@@ -15,12 +15,12 @@ struct Parameters : BackwardCall {
   Heads q, k, v, grad_out, grad_k, grad_v;
 };
 
-// A warp's part of a product's result, kWarpRows high. Warps beyond the result's width have none.
+// A warp's part of a GEMM's result, kWarpRows high. Warps beyond the result's width have none.
 template <int kRows, int kCols, int kWarpRows>
 struct WarpPart {
   static constexpr int kStrips = kWarpRows / kFragment, kWarpsDown = kRows / kWarpRows;
   static constexpr int kWidth = larger(kCols / (kWarps / kWarpsDown), kFragment);
-  using Sums = Strip<kWidth>[kStrips];
+  using Accumulator = Strip<kWidth>[kStrips];
 
   TW_DEVICE static int row(int strip = 0) {
     return threadIdx.x / kWarpLanes % kWarpsDown * kWarpRows + strip * kFragment;
@@ -41,14 +41,14 @@ class BackwardBlock {
     SwizzledTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
     alignas(16) float log2_totals[kQueries], deltas[kQueries];
     Item item;
-    Turn turns[2];  // of even and odd steps
+    Semaphore semaphores[2];  // of even and odd steps
   };
 
   TW_DEVICE BackwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
 
   TW_DEVICE void run() {
     if (item_.partners > 0) walk();
-    if (call_.plan.parts > 1) return add_key_sums();
+    if (call_.plan.parts > 1) return add_dkv();
     const HeadRows rows = own_keys();
 #pragma unroll
     for (int strip = 0; strip < KeyPart::kStrips; ++strip) {
@@ -64,7 +64,7 @@ class BackwardBlock {
   using KeyPart = WarpPart<kKeys, kDim, 2 * kFragment>;
   using QueryPart = WarpPart<kQueries, kDim, 2 * kFragment>;
   // Both stall their warp, so they are in different ones, and stall before the same barrier.
-  static constexpr int kAwaitingThread = 0, kPassingThread = kThreads - 1;
+  static constexpr int kAcquiringThread = 0, kReleasingThread = kThreads - 1;
 
   TW_DEVICE HeadRows own_keys() const { return key_rows(item_.sequence, item_.key_head, item_.block * kKeys); }
 
@@ -79,23 +79,23 @@ class BackwardBlock {
       const int block = item_.partner(partner);
       finish_copies();
       if (ScorePart::exists()) exchange_scores(block * kQueries);
-      // By now the step before has added its sums, and this need not wait for them.
-      if (threadIdx.x == kPassingThread && step > 0) shared_.turns[(step - 1) % 2].pass_on();
-      if (threadIdx.x == kAwaitingThread)
-        (shared_.turns[step % 2] = call_.query_turn(item_, {kQueries, kKeys}, block, head)).await();
+      // By now the step before has added its dQ, and this need not wait for it.
+      if (threadIdx.x == kReleasingThread && step > 0) shared_.semaphores[(step - 1) % 2].release();
+      if (threadIdx.x == kAcquiringThread)
+        (shared_.semaphores[step % 2] = call_.dq_semaphore(item_, {kQueries, kKeys}, block, head)).acquire();
       __syncthreads();
 
       const int row = KeyPart::row(), col = KeyPart::col();
-      add_products<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
-      add_products<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
+      warp_gemm<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
+      warp_gemm<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
       __syncthreads();
 
       if (++partner == item_.partners) partner = 0, ++head;
       if (step + 1 < steps) start_queries(item_.partner(partner), head);
-      add_query_sums(step);
+      add_dq(step);
     }
     __syncthreads();
-    if (threadIdx.x == kPassingThread) shared_.turns[(steps - 1) % 2].pass_on();
+    if (threadIdx.x == kReleasingThread) shared_.semaphores[(steps - 1) % 2].release();
   }
 
   template <class Tile>
@@ -142,8 +142,8 @@ class BackwardBlock {
     for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
       const int col = ScorePart::col() + done;
       Strip<kAtOnce> weights[1] = {}, grads[1] = {};
-      add_products<T, kDim>(weights, shared_.k.left(row), shared_.q.right(col));
-      add_products<T, kDim>(grads, values_, shared_.grad_out.right(col));
+      warp_gemm<T, kDim>(weights, shared_.k.left(row), shared_.q.right(col));
+      warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
       subtract_deltas(grads[0], shared_.deltas + col);
       if (call_.scoring.capped) cap_with_slopes(weights[0], grads[0], call_.scoring);
       restore_weights(weights[0], shared_.log2_totals + col, call_.scoring.outer, call_.layout.mask(item_.sequence),
@@ -154,38 +154,39 @@ class BackwardBlock {
     }
   }
 
-  TW_DEVICE void add_query_sums(int step) {
+  TW_DEVICE void add_dq(int step) {
     const int col = QueryPart::col();
     if (col >= call_.layout.dim) return;
-    typename QueryPart::Sums sums = {};
-    add_products<T, kKeys>(sums, shared_.exchange.template left<true>(kQueries + QueryPart::row()),
-                           shared_.k.template right<true>(col));
-    const Turn turn = shared_.turns[step % 2];
+    typename QueryPart::Accumulator accumulator = {};
+    warp_gemm<T, kKeys>(accumulator, shared_.exchange.template left<true>(kQueries + QueryPart::row()),
+                        shared_.k.template right<true>(col));
+    const Semaphore semaphore = shared_.semaphores[step % 2];
 #pragma unroll
     for (int strip = 0; strip < QueryPart::kStrips; ++strip) {
-      add_strip<QueryPart::kWidth>(sums[strip], call_.workspace.query_sums, turn, QueryPart::row(strip), col);
+      add_strip<QueryPart::kWidth>(accumulator[strip], call_.workspace.dq_accumulator, semaphore, QueryPart::row(strip),
+                                   col);
     }
   }
 
-  TW_DEVICE void add_key_sums() {
-    const Turn turn = call_.key_turn(item_, {kQueries, kKeys});
-    if (threadIdx.x == kAwaitingThread) turn.await();
+  TW_DEVICE void add_dkv() {
+    const Semaphore semaphore = call_.dkv_semaphore(item_, {kQueries, kKeys});
+    if (threadIdx.x == kAcquiringThread) semaphore.acquire();
     __syncthreads();
 #pragma unroll
     for (int strip = 0; strip < KeyPart::kStrips; ++strip) {
       const int row = KeyPart::row(strip), col = KeyPart::col();
-      add_strip<KeyPart::kWidth>(grad_v_[strip], call_.workspace.key_sums, turn, row, col);
-      add_strip<KeyPart::kWidth>(grad_k_[strip], call_.workspace.key_sums, turn, row, kDim + col);
+      add_strip<KeyPart::kWidth>(grad_v_[strip], call_.workspace.dkv_accumulator, semaphore, row, col);
+      add_strip<KeyPart::kWidth>(grad_k_[strip], call_.workspace.dkv_accumulator, semaphore, row, kDim + col);
     }
     __syncthreads();
-    if (threadIdx.x == kPassingThread) turn.pass_on();
+    if (threadIdx.x == kReleasingThread) semaphore.release();
   }
 
   const Parameters& call_;
   Shared& shared_;
   const Item& item_;
   RoundedStrips<1, kDim / kFragment> values_ = {};
-  typename KeyPart::Sums grad_k_ = {}, grad_v_ = {};
+  typename KeyPart::Accumulator grad_k_ = {}, grad_v_ = {};
 };
 
 template <class Block>

@@ -1,8 +1,11 @@
-// The backward pass on Hopper for heads of up to 128 features. A block keeps one key block's K and V in shared memory,
-// and its dK and dV in the registers of two warpgroups, 64 keys each. For each query block they form the transposed
-// scores and their gradient, add to dK and dV, and exchange dS so that each can form half of a partial dQ.
+// The backward pass on Hopper, for heads of up to 128 features.
 //
-// Results leave through shared memory. Two warps take turns to send them off.
+// Tile: 128 keys by 64 or 128 queries. K and V stay in shared memory, and dK and dV in registers.
+// Warps: one claims items and loads the query blocks, one loads K and V, and two writers send results off by TMA. Two
+// consumer warpgroups take 64 keys each. For each query block they form S^T and dS^T, add to dK and dV, and exchange dS
+// so that each can form half of a partial dQ.
+// Pipelines: two stages of Q and dO, one of K and V, and an outgoing stage for each writer.
+// Order: a semaphore for each query block admits the partial dQs in the order that schedule.h fixes.
 #include "kernels/attention/backward_sm90.cuh"
 
 namespace tilewright::attention {
@@ -19,20 +22,20 @@ struct BackwardKernel {
 
   // A result on its way out.
   union Outgoing {
-    float sums[2][kGroupRows][kSlabCols];  // a warpgroup's each
+    float accumulator[2][kGroupRows][kSlabCols];  // a warpgroup's each
     SharedTile<kKeys, kDim> key_gradient;
   };
 
   struct Outbox {
-    Outgoing outgoing[kTicketWarps];
+    Outgoing outgoing[kSemaphoreWarps];
   };
 
   struct Shared : Inputs::Tiles, Outbox, Inputs::Signals {
-    RingBarriers<kTicketWarps> outgoing_ring;
+    Pipeline<kSemaphoreWarps> outgoing_pipeline;
 
     TW_DEVICE void initialise() {
       Inputs::Signals::initialise(kConsumerWarps);
-      outgoing_ring.initialise(1, kConsumerWarps * kWarpArrivals);
+      outgoing_pipeline.initialise(1, kConsumerWarps * kWarpArrivals);
     }
   };
 
@@ -42,12 +45,13 @@ struct BackwardKernel {
     TW_DEVICE Writer(const Parameters& call, Shared& shared, int stage) : call_(call), shared_(shared), stage_(stage) {}
 
     TW_DEVICE void run() {
-      RingPosition in_queue;
+      PipelineState in_queue;
       for (const Item* item; !(item = &shared_.queue.peek(in_queue))->is_end();
            shared_.queue.template pop<false>(in_queue)) {
         Inputs::for_each_step(call_, *item, [&](int block, int head) {
           if (!takes_next()) return;
-          add_in_turn(call_.workspace.query_sums, 0, kSlabs, call_.query_turn(*item, {kQueries, kKeys}, block, head));
+          add_in_order(call_.workspace.dq_accumulator, 0, kSlabs,
+                       call_.dq_semaphore(*item, {kQueries, kKeys}, block, head));
         });
         // dV's slabs come first, and then dK's.
 #pragma unroll 1
@@ -56,45 +60,48 @@ struct BackwardKernel {
           if (call_.plan.parts == 1) {
             store_key_gradient(*item, result);
           } else {
-            add_in_turn(call_.workspace.key_sums, result, 1, call_.key_turn(*item, {kQueries, kKeys}, result));
+            add_in_order(call_.workspace.dkv_accumulator, result, 1,
+                         call_.dkv_semaphore(*item, {kQueries, kKeys}, result));
           }
         }
       }
     }
 
    private:
-    TW_DEVICE bool takes_next() { return results_++ % kTicketWarps == stage_; }
+    TW_DEVICE bool takes_next() { return results_++ % kSemaphoreWarps == stage_; }
 
     TW_DEVICE const Outgoing& receive() {
-      shared_.outgoing_ring.full[stage_].wait((results_ - 1) / kTicketWarps % 2);
+      shared_.outgoing_pipeline.full[stage_].wait((results_ - 1) / kSemaphoreWarps % 2);
       return shared_.outgoing[stage_];
     }
 
     TW_DEVICE void release() {
-      wait_for_box_stores<0>();
-      for (int arrival = 0; arrival < kWarpArrivals; ++arrival) shared_.outgoing_ring.empty[stage_].arrive();
+      wait_for_tma_stores<0>();
+      for (int arrival = 0; arrival < kWarpArrivals; ++arrival) shared_.outgoing_pipeline.empty[stage_].arrive();
     }
 
     // The stage holds two slabs of 64 rows, or one of 128.
-    TW_DEVICE void add_in_turn(const Sums& sums, int first_slab, int slabs, const Turn& turn) {
+    TW_DEVICE void add_in_order(const GlobalAccumulator& accumulator, int first_slab, int slabs,
+                                const Semaphore& semaphore) {
       float* const destination =
-          RowOrder::row(sums, first_slab, sums.row_index(turn.rows.batch, turn.rows.first, turn.rows.head));
-      const int bytes = smaller(turn.rows.count, 2 * kGroupRows / slabs) * kSlabCols * sizeof(float);
-      const bool first = turn.first();
-      if (turn.counter && !first) {
-        turn.await();
+          RowOrder::row(accumulator, first_slab,
+                        accumulator.row_index(semaphore.rows.batch, semaphore.rows.first, semaphore.rows.head));
+      const int bytes = smaller(semaphore.rows.count, 2 * kGroupRows / slabs) * kSlabCols * sizeof(float);
+      const bool first = semaphore.first();
+      if (semaphore.counter && !first) {
+        semaphore.acquire();
         fence_for_global_copies();
       }
       const Outgoing& outgoing = receive();
       for (int slab = 0; slab < slabs; ++slab) {
-        float* const to = destination + slab * sums.slab_stride;
-        first ? store_bytes(to, outgoing.sums[slab], bytes) : add_floats(to, outgoing.sums[slab], bytes);
+        float* const to = destination + slab * accumulator.slab_stride;
+        first ? store_bytes(to, outgoing.accumulator[slab], bytes) : add_floats(to, outgoing.accumulator[slab], bytes);
       }
       release();
-      if (!turn.counter) return;
+      if (!semaphore.counter) return;
       wait_for_stored_bytes();
       fence_for_global_copies();
-      turn.pass_on();
+      semaphore.release();
     }
 
     TW_DEVICE void store_key_gradient(const Item& item, bool of_keys) {
@@ -115,18 +122,18 @@ struct BackwardKernel {
         : call_(call), shared_(shared), group_(warp / 4), warp_row_(warp * kFragment) {}
 
     TW_DEVICE void run() {
-      RingPosition in_queue, keys_at;
+      PipelineState in_queue, keys_at;
       while (true) {
         const Item& item = shared_.queue.peek(in_queue);
         if (same_in_warp(item.head) < 0) return;
 #pragma unroll
         for (int index = 0; index < kDim / 2; ++index) grad_k_[index] = grad_v_[index] = 0;
         if (const int partners = same_in_warp(item.partners); partners > 0) {
-          shared_.key_ring.wait_full(keys_at);
+          shared_.key_pipeline.wait_full(keys_at);
           const int query_begin = same_in_warp(item.sequence.query_begin);
           Inputs::walk(call_, item, partners, warp_row_,
                        [&](const Mask& mask, int query, int key, bool) { take_step(mask, query, key, query_begin); });
-          shared_.key_ring.arrive_empty(keys_at);
+          shared_.key_pipeline.arrive_empty(keys_at);
           keys_at.advance(1);
         }
         if (call_.plan.parts == 1) {
@@ -136,7 +143,8 @@ struct BackwardKernel {
         } else {
 #pragma unroll
           for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-            send_sums((slab < kSlabs ? grad_v_ : grad_k_) + slab % kSlabs * kSlabCols / 2, item.sequence.key_begin);
+            send_accumulator((slab < kSlabs ? grad_v_ : grad_k_) + slab % kSlabs * kSlabCols / 2,
+                             item.sequence.key_begin);
           }
         }
         shared_.queue.pop(in_queue);
@@ -148,14 +156,14 @@ struct BackwardKernel {
     TW_DEVICE void take_step(const Mask& mask, int query, int key, int query_begin) {
       const int stage = queries_at_.stage;
       float weights[kQueries / 2], grad_scores[kQueries / 2];
-      shared_.query_ring.wait_full(queries_at_);
-      start_row_products<T>(weights, shared_.k, group_ * kGroupRows, shared_.q[stage]);
-      start_row_products<T>(grad_scores, shared_.v, group_ * kGroupRows, shared_.grad_out[stage]);
+      shared_.query_pipeline.wait_full(queries_at_);
+      start_gemm_nt<T>(weights, shared_.k, group_ * kGroupRows, shared_.q[stage]);
+      start_gemm_nt<T>(grad_scores, shared_.v, group_ * kGroupRows, shared_.grad_out[stage]);
 
       const auto weigh = [&] {
         restore_weights(weights, shared_.log2_totals[stage], call_.scoring.outer, mask, query, key);
       };
-      // The weights are formed beside the second product, unless the cap's slopes would need registers until then.
+      // The weights are formed beside the second GEMM, unless the cap's slopes would need registers until then.
       if constexpr (!kCapped) {
         wgmma_wait<1>();
         pin_registers<kQueries / 2>(weights);
@@ -178,58 +186,57 @@ struct BackwardKernel {
       shared_.grad_scores[stage].store(rounded_grads, warp_row_);
       publish(shared_.grad_scores_stored[stage]);
 
-      // dV's product covers the wait for the other half of dS, and dK's the sending of dQ.
-      float query_sums[kSlabCols / 2];
-      start_weighted_sums<T>(grad_v_, rounded_weights, shared_.grad_out[stage]);
+      // dV's GEMM covers the wait for the other half of dS, and dK's the sending of dQ.
+      float dq_accumulator[kSlabCols / 2];
+      start_gemm_nn<T>(grad_v_, rounded_weights, shared_.grad_out[stage]);
       shared_.grad_scores_stored[stage].wait(queries_at_.phase);
       // A warpgroup takes one of two slabs, or half the rows of the only one.
-      Inputs::template start_query_sums<T>(query_sums, shared_, stage, kSlabs == 1 ? group_ : 0,
-                                           kSlabs == 1 ? 0 : group_);
-      start_weighted_sums<T>(grad_k_, rounded_grads, shared_.q[stage]);
+      Inputs::template start_dq<T>(dq_accumulator, shared_, stage, kSlabs == 1 ? group_ : 0, kSlabs == 1 ? 0 : group_);
+      start_gemm_nn<T>(grad_k_, rounded_grads, shared_.q[stage]);
       wgmma_wait<1>();
-      pin_registers<kSlabCols / 2>(query_sums);
-      send_sums(query_sums, query_begin);
+      pin_registers<kSlabCols / 2>(dq_accumulator);
+      send_accumulator(dq_accumulator, query_begin);
       wgmma_wait<0>();
       pin_registers<kDim / 2>(grad_k_);
       pin_registers<kDim / 2>(grad_v_);
-      shared_.query_ring.arrive_empty(queries_at_);
+      shared_.query_pipeline.arrive_empty(queries_at_);
       queries_at_.advance(Inputs::kStages);
     }
 
-    // 64 x 64 sums, of a sequence that starts at `first_row` of its tensor.
-    TW_DEVICE void send_sums(const float* sums, int first_row) {
+    // 64 x 64 values, of a sequence that starts at `first_row` of its tensor.
+    TW_DEVICE void send_accumulator(const float* accumulator, int first_row) {
       const int lane = threadIdx.x % 32, row = warp_row_ + lane / 4;
       const uint32_t first = shared_address(&shared_.outgoing[outgoing_at_.stage]) + row * kSlabCols * sizeof(float) +
                              RowOrder::stored_run(first_row + row, 0) * 32 + lane % 4 * 8;
-      shared_.outgoing_ring.wait_empty(outgoing_at_);
+      shared_.outgoing_pipeline.wait_empty(outgoing_at_);
 #pragma unroll
       for (int pair = 0; pair < kSlabCols / 4; ++pair) {
         const int run = pair / 2, half = pair % 2;
-        store_shared((first ^ run % 4 * 32) + run / 4 * 128 + half * 8 * kSlabCols * sizeof(float), sums[2 * pair],
-                     sums[2 * pair + 1]);
+        store_shared((first ^ run % 4 * 32) + run / 4 * 128 + half * 8 * kSlabCols * sizeof(float),
+                     accumulator[2 * pair], accumulator[2 * pair + 1]);
       }
-      publish(shared_.outgoing_ring.full[outgoing_at_.stage]);
-      outgoing_at_.advance(kTicketWarps);
+      publish(shared_.outgoing_pipeline.full[outgoing_at_.stage]);
+      outgoing_at_.advance(kSemaphoreWarps);
     }
 
-    TW_DEVICE void send_key_gradient(const float (&sums)[kDim / 2]) {
+    TW_DEVICE void send_key_gradient(const float (&accumulator)[kDim / 2]) {
       uint32_t rounded[kDim / kFragment][4];
-      round_to_fragments<T>(sums, rounded);
-      shared_.outgoing_ring.wait_empty(outgoing_at_);
+      round_to_fragments<T>(accumulator, rounded);
+      shared_.outgoing_pipeline.wait_empty(outgoing_at_);
       shared_.outgoing[outgoing_at_.stage].key_gradient.store(rounded, warp_row_);
-      publish(shared_.outgoing_ring.full[outgoing_at_.stage]);
-      outgoing_at_.advance(kTicketWarps);
+      publish(shared_.outgoing_pipeline.full[outgoing_at_.stage]);
+      outgoing_at_.advance(kSemaphoreWarps);
     }
 
     const Parameters& call_;
     Shared& shared_;
     const int group_;
     const int warp_row_;
-    RingPosition queries_at_, outgoing_at_;
+    PipelineState queries_at_, outgoing_at_;
     float grad_k_[kDim / 2], grad_v_[kDim / 2];
   };
 
-  TW_DEVICE static void take_turns(const Parameters& call, Shared& shared, int stage) {
+  TW_DEVICE static void serve_semaphores(const Parameters& call, Shared& shared, int stage) {
     Writer(call, shared, stage).run();
   }
   TW_DEVICE static void consume(const Parameters& call, Shared& shared, int warp) {

@@ -9,7 +9,7 @@
 namespace tilewright::attention {
 
 inline constexpr int kConsumerWarps = 8, kBackwardThreads = 3 * kWarpgroupThreads;
-inline constexpr int kTicketWarps = 2;  // which take turns to wait for tickets, while the products go on
+inline constexpr int kSemaphoreWarps = 2;  // which alternate at the semaphores, while the GEMMs go on
 
 template <int kDim>
 struct BackwardInputs {
@@ -37,16 +37,16 @@ struct BackwardInputs {
 
   struct Signals {
     float log2_totals[kStages][kQueries], deltas[kStages][kQueries];
-    RingBarriers<1> key_ring;
-    RingBarriers<kStages> query_ring;
+    Pipeline<1> key_pipeline;
+    Pipeline<kStages> query_pipeline;
     Barrier grad_scores_stored[kStages];
     WorkQueue<Item> queue;
 
     TW_DEVICE void initialise(int warps_with_grad_scores) {
       for (Barrier& stored : grad_scores_stored) stored.init(warps_with_grad_scores * kWarpArrivals);
-      key_ring.initialise(kConsumerWarps);
-      query_ring.initialise(kConsumerWarps, 1 + 32);
-      queue.initialise(kConsumerWarps + 1 + kTicketWarps);
+      key_pipeline.initialise(kConsumerWarps);
+      query_pipeline.initialise(kConsumerWarps, 1 + 32);
+      queue.initialise(kConsumerWarps + 1 + kSemaphoreWarps);
     }
   };
 
@@ -81,7 +81,7 @@ struct BackwardInputs {
     const Workspace& workspace = call.workspace;
     const int lane = threadIdx.x % 32;
     const uint32_t items = call.items();
-    RingPosition in_queue, at;
+    PipelineState in_queue, at;
     while (true) {
       const uint32_t number = same_in_warp(lane == 0 ? atomicAdd(workspace.claimed, 1) : 0);
       Item item = Item::end();
@@ -91,8 +91,8 @@ struct BackwardInputs {
 
       for_each_step(call, item, [&](int block, int head) {
         const HeadRows rows = query_rows(item.sequence, head, block * kQueries);
-        Barrier& loaded = signals.query_ring.full[at.stage];
-        signals.query_ring.wait_empty(at);
+        Barrier& loaded = signals.query_pipeline.full[at.stage];
+        signals.query_pipeline.wait_empty(at);
         if (cute::elect_one_sync()) {
           loaded.arrive_and_expect_tx(2 * tiles.q[0].kBytes);
           call.q.load(tiles.q[at.stage], rows, loaded);
@@ -114,48 +114,48 @@ struct BackwardInputs {
   }
 
   TW_DEVICE static void load_keys(const Call& call, Tiles& tiles, Signals& signals) {
-    RingPosition in_queue, at;
+    PipelineState in_queue, at;
     for (Item item; !(item = signals.queue.template receive<false>(in_queue)).is_end();) {
       if (item.partners == 0) continue;
       const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kKeys);
       call.k.template prefetch<kDim>(rows);
       call.v.template prefetch<kDim>(rows);
-      Barrier& loaded = signals.key_ring.begin_loads(at, 2 * tiles.k.kBytes);
+      Barrier& loaded = signals.key_pipeline.begin_loads(at, 2 * tiles.k.kBytes);
       call.k.load(tiles.k, rows, loaded);
       call.v.load(tiles.v, rows, loaded);
       at.advance(1);
     }
   }
 
-  // Starts 64 x 64 of a partial dQ, from one box of a step's dS and one of K.
+  // Starts 64 x 64 of a partial dQ, from one TMA tile of a step's dS and one of K.
   template <class T>
-  TW_DEVICE static void start_query_sums(Strip<kSlabCols>& sums, const Tiles& tiles, int stage, int query_box,
-                                         int slab) {
-    const auto grad_scores = tiles.grad_scores[stage].template operand<true>(0, query_box);
+  TW_DEVICE static void start_dq(Strip<kSlabCols>& accumulator, const Tiles& tiles, int stage, int query_tma_tile,
+                                 int slab) {
+    const auto grad_scores = tiles.grad_scores[stage].template operand<true>(0, query_tma_tile);
     const auto keys = tiles.k.template operand<true>(0, slab);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < kKeys / kFragment; ++step) wgmma<T, kSlabCols>(sums, grad_scores, keys, step, step > 0);
+    for (int step = 0; step < kKeys / kFragment; ++step)
+      wgmma<T, kSlabCols>(accumulator, grad_scores, keys, step, step > 0);
     wgmma_commit();
   }
 };
 
-// Once every warp has done this, what they stored is there for the tensor cores and the copy engine.
+// Once every warp has done this, what they stored is there for the tensor cores and TMA.
 TW_DEVICE void publish(Barrier& stored) {
   fence_for_async_readers();
   __syncwarp();
   if (arrives_for_warp()) stored.arrive();
 }
 
-// In the first warpgroup one warp claims items and loads the query blocks, one loads K and V, and two see to tickets.
 template <class Kernel>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
     backward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
   auto& shared = block_shared<typename Kernel::Shared>();
   if (threadIdx.x == 0) shared.initialise();
   __syncthreads();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   const int warp = warp_index();
   if (warp < 4) {
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     if (warp == 0) {
       Kernel::Inputs::load_queries(call, shared, shared);
     } else if (cute::elect_one_sync()) {
-      warp == 1 ? Kernel::Inputs::load_keys(call, shared, shared) : Kernel::take_turns(call, shared, warp - 2);
+      warp == 1 ? Kernel::Inputs::load_keys(call, shared, shared) : Kernel::serve_semaphores(call, shared, warp - 2);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();

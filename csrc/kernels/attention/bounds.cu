@@ -53,7 +53,7 @@ const uint32_t* check_bounds(const Layout& layout, const Results& results, Gpu& 
   if (!layout.has_bounds()) return nullptr;
   auto* const verdict = static_cast<uint32_t*>(gpu.scratch(sizeof(uint32_t)));
   const int64_t rows = int64_t{layout.batch} * (results.of_keys ? layout.key_rows : layout.query_rows);
-  launch<check_and_fill>(gpu, {dim3(at_most(rows, 4 * gpu.info.multiprocessors)), kThreads}, layout, results, verdict);
+  launch<check_and_fill>(gpu, {dim3(at_most(rows, 4 * gpu.info.sm_count)), kThreads}, layout, results, verdict);
   return verdict;
 }
 

@@ -17,7 +17,7 @@ enum class Kernel { kHopper, kPortable, kDecoding };
 constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
 constexpr int hopper_forward_dim(int dim) { return dim > 128 && dim <= 192 ? 192 : padded_dim(dim); }
 
-// A warpgroup takes 64 queries. At 64 features the exponentials take as long as the products, and a third warpgroup
+// A warpgroup takes 64 queries. At 64 features the exponentials take as long as the GEMMs, and a third warpgroup
 // keeps both units busy. Beyond 128, two stages of keys fill the shared memory.
 TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int dim) {
   return {dim == 64 ? 192 : 128, dim == 256 ? 80 : dim == 192 ? 112 : 128};
@@ -42,7 +42,7 @@ TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd) {
 // Its rows are the queries times the heads of an item.
 TW_HOST_DEVICE constexpr Tile decoding_tile(int dim, bool amd) { return {64, (amd ? 4096 : 8192) / dim}; }
 
-// That many fit a multiprocessor of the H100.
+// That many fit an SM of the H100.
 TW_HOST_DEVICE constexpr int decoding_blocks(int dim) { return dim == 256 ? 2 : 3; }
 
 inline void require_half_precision(const Layout& layout) {
@@ -69,35 +69,35 @@ inline Plan plan_for(Kernel kernel, int dim, const Layout& layout, Schedule sche
   const int64_t items = schedule.count_items(layout);
   check_tile_count(items);
   schedule.items = items;
-  schedule.sections.width =
-      at_most(int64_t{layout.batch} * layout.query_heads / schedule.heads_per_item, schedule.sections.width);
-  return {kernel, dim, schedule, kernel == Kernel::kHopper ? at_most(items, device.multiprocessors) : schedule.items};
+  schedule.swizzle.width =
+      at_most(int64_t{layout.batch} * layout.query_heads / schedule.heads_per_item, schedule.swizzle.width);
+  return {kernel, dim, schedule, kernel == Kernel::kHopper ? at_most(items, device.sm_count) : schedule.items};
 }
 
 inline Kernel training_kernel(const DeviceInfo& device) {
   return device.hopper_kernels ? Kernel::kHopper : Kernel::kPortable;
 }
 
-// Sections would end on long items. So the last rounds are one wider section that takes the longest first.
+// Swizzle groups would end on long items. So the last rounds are one wider group that takes the longest first.
 inline int closing_width(const Layout& layout, const Schedule& schedule, int rounds, const DeviceInfo& device) {
   const int64_t heads = int64_t{layout.batch} * (layout.query_heads / schedule.heads_per_item);
   const int64_t blocks = schedule.count_items(layout) / heads;
-  return at_most(heads, larger<int64_t>(rounds * device.multiprocessors / blocks, 1));
+  return at_most(heads, larger<int64_t>(rounds * device.sm_count / blocks, 1));
 }
 
-// The longest items come first. Sections hold K and V, at 2 bytes an element.
+// The longest items come first. Swizzle groups hold K and V, at 2 bytes an element.
 inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
   const int dim = device.hopper_kernels ? hopper_forward_dim(layout.dim) : padded_dim(layout.dim);
   Schedule schedule{device.hopper_kernels ? hopper_forward_tile(dim) : portable_forward_tile(dim, device.amd)};
   schedule.descending = layout.reach.right <= layout.reach.left;
   int64_t head_bytes = int64_t{layout.max_keys} * layout.dim * 4;
   if (schedule.descending && !layout.packed()) {
-    // With a closing section to even out the end, the others can leave room for two at a time, and for the copy that
+    // With a closing group to even out the end, the others can leave room for two at a time, and for the copy that
     // each half of L2 keeps of what it reads.
-    schedule.sections.closing_width = closing_width(layout, schedule, 3, device);
+    schedule.swizzle.closing_width = closing_width(layout, schedule, 3, device);
     head_bytes *= 4;
   }
-  schedule.sections.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
+  schedule.swizzle.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
   return plan_for(training_kernel(device), dim, layout, schedule, device);
 }
 
@@ -113,12 +113,12 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
   schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
   while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
   schedule.tile.queries /= schedule.heads_per_item;
-  schedule.sections.width = INT32_MAX;
+  schedule.swizzle.width = INT32_MAX;
   Plan plan = plan_for(Kernel::kDecoding, dim, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
   constexpr int kFewestKeys = 256, kLongKeys = 2048, kRounds = 4;
-  const int room = device.multiprocessors * decoding_blocks(dim), items = plan.schedule.items;
+  const int room = device.sm_count * decoding_blocks(dim), items = plan.schedule.items;
   const int keys = keys_in_reach(layout, schedule.tile.queries);
   const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));
   plan.splits = larger(smaller(wanted, keys / kFewestKeys), 1);
@@ -131,7 +131,7 @@ inline Plan forward_plan(const Layout& layout, const DeviceInfo& device) {
   if (layout.max_queries <= 32) return decoding_plan(layout, device);
   const Plan plan = training_plan(layout, device);
   const bool idle = layout.max_queries <= 128 && keys_in_reach(layout, layout.max_queries) >= 2048 &&
-                    plan.schedule.items <= device.multiprocessors / 2;
+                    plan.schedule.items <= device.sm_count / 2;
   return idle ? decoding_plan(layout, device) : plan;
 }
 
@@ -140,9 +140,9 @@ inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
   return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.dim + 1) * 4 : 0;
 }
 
-// Sums in float32 are kept, and sent, in slabs of so many features.
+// Float32 accumulators are kept, and sent, in slabs of so many features.
 inline constexpr int kSlabCols = 64;
-inline constexpr int kSlabRowMultiple = 8;  // for the bands of sums.cuh
+inline constexpr int kSlabRowMultiple = 8;  // for the bands of accumulators.cuh
 
 struct BackwardPlan : Plan {
   int parts;  // the items that share a key block, and add to its dK and dV in head order
@@ -151,17 +151,17 @@ struct BackwardPlan : Plan {
 
   // The workspace, in 4-byte words.
   int64_t statistics;
-  int64_t query_sums;
-  int64_t key_sums;
-  int64_t query_tickets;
-  int64_t key_tickets;
+  int64_t dq_accumulator;
+  int64_t dkv_accumulator;
+  int64_t dq_semaphores;
+  int64_t dkv_semaphores;
 
   int64_t workspace_bytes() const {
-    return 4 * (2 * statistics + query_sums + key_sums + query_tickets + key_tickets + 1);
+    return 4 * (2 * statistics + dq_accumulator + dkv_accumulator + dq_semaphores + dkv_semaphores + 1);
   }
 
-  // Whether the copy engine adds the sums, in RowOrder. Otherwise warps add them from registers, in LaneOrder.
-  bool copies_sums() const { return kernel == Kernel::kHopper && dim <= 128; }
+  // Whether TMA adds to the accumulators, in RowOrder. Otherwise warps add from registers, in LaneOrder.
+  bool adds_by_tma() const { return kernel == Kernel::kHopper && dim <= 128; }
 };
 
 inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
@@ -172,28 +172,28 @@ inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& o
   const bool masked = reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
   const bool first_is_longest = masked && reach.right < reach.left;
 
-  // An item that takes its whole group loads K and V once, and sums dK and dV in registers. But too few items leave
-  // multiprocessors idle, and long ones of unequal lengths drift further apart than L2 can bridge.
+  // An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
+  // leave SMs idle, and long ones of unequal lengths drift further apart than L2 can bridge.
   constexpr int kItemsPerWorker = 6, kMostUnequalSteps = 128;
   const int seen_by = smaller(layout.max_queries, reach.left + reach.right + schedule.tile.keys);
   const int most_steps = larger(ceil_div(seen_by, schedule.tile.queries), 1);
   int& sharing = schedule.heads_per_item;
   if (first_is_longest) sharing = std::clamp(kMostUnequalSteps / most_steps, 1, sharing);
   while (sharing > 1 &&
-         (layout.group() % sharing || schedule.count_items(layout) < kItemsPerWorker * device.multiprocessors)) {
+         (layout.group() % sharing || schedule.count_items(layout) < kItemsPerWorker * device.sm_count)) {
     --sharing;
   }
 
-  // Q and dO take 2 bytes an element, and dQ's sums 4.
+  // Q and dO take 2 bytes an element, and dQ's accumulator 4.
   const int section_heads =
       options.section_heads ? options.section_heads : heads_in_l2(int64_t{layout.max_queries} * layout.dim * 8, device);
-  schedule.sections.width = larger(section_heads / sharing, 1);
+  schedule.swizzle.width = larger(section_heads / sharing, 1);
 
   // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
-  // Without tickets nothing waits, and the longest items should come first.
+  // Without semaphores nothing waits, and the longest items should come first.
   schedule.descending = options.descending.value_or(masked && (options.deterministic || !first_is_longest));
   if (!options.descending && first_is_longest && !layout.packed()) {
-    schedule.sections.closing_width = closing_width(layout, schedule, 2, device);
+    schedule.swizzle.closing_width = closing_width(layout, schedule, 2, device);
   }
   return schedule;
 }
@@ -208,11 +208,11 @@ inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& o
   plan.query_counters = CounterIndex::for_queries(layout, tile);
   plan.key_counters = CounterIndex::for_keys(layout, tile);
   plan.statistics = layout.statistics();
-  plan.query_sums = round_up(plan.statistics, kSlabRowMultiple) * plan.dim;
-  plan.query_tickets = options.deterministic ? query_heads * plan.query_counters.slots : 0;
+  plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * plan.dim;
+  plan.dq_semaphores = options.deterministic ? query_heads * plan.query_counters.slots : 0;
   if (plan.parts > 1) {
-    plan.key_sums = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * plan.dim;
-    plan.key_tickets = 2 * key_heads * plan.key_counters.slots * (plan.dim / kSlabCols);
+    plan.dkv_accumulator = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * plan.dim;
+    plan.dkv_semaphores = 2 * key_heads * plan.key_counters.slots * (plan.dim / kSlabCols);
   }
   return plan;
 }

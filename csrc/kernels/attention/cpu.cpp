@@ -1,5 +1,5 @@
-// Attention on the CPU, in float32 or float64 tiles whose products are ATen's. Threads take the GPU scheduler's items
-// and follow its tickets, so the order of every sum is the same for any number of them.
+// Attention on the CPU, in float32 or float64 tiles whose GEMMs are ATen's. Threads take the GPU scheduler's items
+// and follow its dQ semaphores, so the order of every sum is the same for any number of them.
 #include "kernels/common/cpu.h"
 
 #include <atomic>
@@ -125,15 +125,15 @@ struct RunningRow {
   Real total = 0;
 };
 
-// Turns products into weights, and rescales the row's sums so far to go with them.
+// Turns products into weights, and rescales the row's accumulator to go with them.
 template <class Real>
-TW_VECTORISED void absorb(Real* values, int count, const Inputs& problem, RunningRow<Real>& row, Real* sums) {
+TW_VECTORISED void absorb(Real* values, int count, const Inputs& problem, RunningRow<Real>& row, Real* accumulator) {
   turn_into_scores(values, count, problem);
   const Real peak = fold(values, count, row.peak, [](Real a, Real b) { return b > a ? b : a; });
   const Real offset = peak == -kInfinity<Real> ? 0 : peak, rescale = exponential(row.peak - offset);
   for (int col = 0; col < count; ++col) values[col] = exponential(values[col] - offset);
   row = {peak, row.total * rescale + fold(values, count, Real{0}, std::plus<Real>())};
-  for (int col = 0, dim = problem.layout.dim; col < dim; ++col) sums[col] *= rescale;
+  for (int col = 0, dim = problem.layout.dim; col < dim; ++col) accumulator[col] *= rescale;
 }
 
 // Turns products into weights, and the weights' gradients into those of the products, short of the scale.
@@ -152,7 +152,7 @@ template <class Worker, class... Arguments>
 void run_items(const Layout& layout, Schedule schedule, std::atomic<bool>& failed, Arguments&... arguments) {
   const int64_t items = schedule.count_items(layout);
   check_tile_count(items);
-  schedule.sections.width = cpu::thread_count();
+  schedule.swizzle.width = cpu::thread_count();
   std::atomic<int64_t> claimed = 0;
   cpu::parallel_for(smaller<int64_t>(items, cpu::thread_count()), 1, [&](int64_t, int64_t) {
     try {
@@ -171,7 +171,7 @@ void run_items(const Layout& layout, Schedule schedule, std::atomic<bool>& faile
 template <class Real>
 struct ForwardWorker {
   const Forward& problem;
-  Buffer<Real> q{}, k{}, v{}, weights{}, sums{};
+  Buffer<Real> q{}, k{}, v{}, weights{}, accumulator{};
 
   void run(const Item& item) {
     const Layout& layout = problem.layout;
@@ -180,7 +180,7 @@ struct ForwardWorker {
     const HeadRows rows = query_rows(item.sequence, item.head, query);
     q.read(problem.q, layout, rows, kForwardTile.queries);
     const int count = q.matrix().rows;
-    sums.zeros(count, layout.dim);
+    accumulator.zeros(count, layout.dim);
     RunningRow<Real> running[kForwardTile.queries];
 
     const Span seen = mask.keys_of({query, query + count});
@@ -191,28 +191,28 @@ struct ForwardWorker {
       weights.multiply_rows(q, k);
       for (int row = 0; row < count; ++row) {
         const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
-        absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], sums.row(row));
+        absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], accumulator.row(row));
       }
-      sums.add_product(weights.matrix(), v);
+      accumulator.add_product(weights.matrix(), v);
     }
 
     Real* const lse = static_cast<Real*>(problem.lse) + layout.statistic_index(rows.batch, rows.first, rows.head);
     for (int row = 0; row < count; ++row) {
       const Real total = running[row].total;
       lse[row] = running[row].peak + std::log(total);
-      write_row(sums.row(row), total == 0 ? 0 : 1 / total, layout.dim, layout.dtype,
+      write_row(accumulator.row(row), total == 0 ? 0 : 1 / total, layout.dim, layout.dtype,
                 problem.out.at(rows.batch, rows.first + row, rows.head));
     }
   }
 };
 
-// What the backward pass's threads share. `deltas` and `query_sums` are laid out as lse is.
+// What the backward pass's threads share. `deltas` and `dq_accumulator` are laid out as lse is.
 template <class Real>
 struct Totals {
   std::vector<Real> deltas;
-  std::vector<Real> query_sums;
+  std::vector<Real> dq_accumulator;
   CounterIndex counters;
-  std::vector<std::atomic<int>> tickets;
+  std::vector<std::atomic<int>> semaphores;
   std::atomic<bool> failed = false;
 };
 
@@ -257,12 +257,13 @@ struct BackwardWorker {
     grad_k.add_product(grads.matrix().transposed(), q);
 
     auto& counter =
-        totals.tickets[totals.counters.of(item, head, item.sequence.query_begin, kBackwardTile.queries, block)];
-    for (const int ticket = item.ticket(mask, kBackwardTile, block); counter < ticket; std::this_thread::yield()) {
+        totals.semaphores[totals.counters.of(item, head, item.sequence.query_begin, kBackwardTile.queries, block)];
+    for (const int order = item.order(mask, kBackwardTile, block); counter < order; std::this_thread::yield()) {
       if (totals.failed) return;
     }
-    const Matrix sums = Matrix::dense(&totals.query_sums[first * layout.dim], kDType<Real>, count, layout.dim);
-    cpu::gemm(grads.matrix(), k.matrix(), sums, sums);
+    const Matrix accumulator =
+        Matrix::dense(&totals.dq_accumulator[first * layout.dim], kDType<Real>, count, layout.dim);
+    cpu::gemm(grads.matrix(), k.matrix(), accumulator, accumulator);
     ++counter;
   }
 };
@@ -318,7 +319,7 @@ void backward(const Backward& problem) {
   const Schedule schedule{.tile = kBackwardTile, .by_keys = true, .heads_per_item = layout.group(), .descending = true};
   run_items<BackwardWorker<Real>>(layout, schedule, totals.failed, problem, totals);
   for_each_query_row(layout, [&](int entry, int row, int head, int64_t index) {
-    write_row<Real>(&totals.query_sums[index * layout.dim], problem.scale, layout.dim, layout.dtype,
+    write_row<Real>(&totals.dq_accumulator[index * layout.dim], problem.scale, layout.dim, layout.dtype,
                     problem.grad_q.at(entry, row, head));
   });
 }

@@ -6,22 +6,22 @@ namespace {
 
 Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu& gpu) {
   const Layout& layout = problem.layout;
-  float* const sums = static_cast<float*>(gpu.scratch(plan.workspace_bytes()));
-  const auto sums_at = [&](float* data, int heads, int rows) {
+  float* const accumulator = static_cast<float*>(gpu.scratch(plan.workspace_bytes()));
+  const auto accumulator_at = [&](float* data, int heads, int rows) {
     const int64_t slab_rows = int64_t{layout.batch} * heads * rows;
-    return Sums{data, heads, rows, slab_rows, round_up(slab_rows, kSlabRowMultiple) * kSlabCols};
+    return GlobalAccumulator{data, heads, rows, slab_rows, round_up(slab_rows, kSlabRowMultiple) * kSlabCols};
   };
   Workspace workspace{};
-  workspace.key_sums = sums_at(sums, layout.key_heads, layout.key_rows);
-  workspace.query_sums = sums_at(sums + plan.key_sums, layout.query_heads, layout.query_rows);
-  workspace.claimed = reinterpret_cast<uint32_t*>(workspace.query_sums.data + plan.query_sums);
-  workspace.query_tickets = plan.query_tickets ? workspace.claimed + 1 : nullptr;
-  workspace.key_tickets = workspace.claimed + 1 + plan.query_tickets;
-  workspace.log2_totals = reinterpret_cast<float*>(workspace.key_tickets + plan.key_tickets);
+  workspace.dkv_accumulator = accumulator_at(accumulator, layout.key_heads, layout.key_rows);
+  workspace.dq_accumulator = accumulator_at(accumulator + plan.dkv_accumulator, layout.query_heads, layout.query_rows);
+  workspace.claimed = reinterpret_cast<uint32_t*>(workspace.dq_accumulator.data + plan.dq_accumulator);
+  workspace.dq_semaphores = plan.dq_semaphores ? workspace.claimed + 1 : nullptr;
+  workspace.dkv_semaphores = workspace.claimed + 1 + plan.dq_semaphores;
+  workspace.log2_totals = reinterpret_cast<float*>(workspace.dkv_semaphores + plan.dkv_semaphores);
   workspace.deltas = workspace.log2_totals + plan.statistics;
 
-  // The holder of ticket 0 stores where the others add, so only sums without tickets need clearing.
-  float* const zeros = workspace.query_sums.data + (plan.query_tickets ? plan.query_sums : 0);
+  // The first in order stores where the others add, so only an accumulator without semaphores needs clearing.
+  float* const zeros = workspace.dq_accumulator.data + (plan.dq_semaphores ? plan.dq_accumulator : 0);
   clear(gpu, zeros, (workspace.log2_totals - zeros) * sizeof(float));
   workspace.bounds_valid = check_bounds(problem, gpu);
   return workspace;
@@ -35,7 +35,7 @@ Partials make_partials(const Layout& layout, const Plan& plan, Gpu& gpu) {
 
 void launch_items(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
-  if (plan.copies_sums()) return launch_backward_sm90(problem, plan, workspace, gpu);
+  if (plan.adds_by_tma()) return launch_backward_sm90(problem, plan, workspace, gpu);
   if (plan.kernel == Kernel::kHopper) return launch_backward_wide_sm90(problem, plan, workspace, gpu);
 #endif
   launch_backward(problem, plan, workspace, gpu);
@@ -61,7 +61,7 @@ void run_on_gpu(const Backward& problem, Gpu& gpu) {
   const Workspace workspace = make_workspace(problem, plan, gpu);
   prepare_statistics(problem, workspace, gpu);
   launch_items(problem, plan, workspace, gpu);
-  convert_sums(problem, plan, workspace, gpu);
+  convert_accumulators(problem, plan, workspace, gpu);
 }
 
 }  // namespace tilewright::attention

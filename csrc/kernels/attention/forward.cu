@@ -53,7 +53,7 @@ class ForwardBlock {
       Strip<kKeys> scores[kStrips] = {};
       finish_copies();
       start_key_block(shared_.v, v, call_.v.row_stride, key, mask.keys);
-      if (busy) add_products<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
+      if (busy) warp_gemm<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
       finish_copies();
       if (key + kKeys < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, key + kKeys, mask.keys);
       if (busy) add_values(scores, mask, queries, key);
@@ -114,9 +114,9 @@ class ForwardBlock {
     }
     if (rescales) {
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) scale_rows(sums_[strip], rescale[strip]);
+      for (int strip = 0; strip < kStrips; ++strip) scale_rows(accumulator_[strip], rescale[strip]);
     }
-    add_products<T, kKeys>(sums_, weights, shared_.v.template right<true>(0));
+    warp_gemm<T, kKeys>(accumulator_, weights, shared_.v.template right<true>(0));
   }
 
   TW_DEVICE void store_output(int row_count) {
@@ -126,7 +126,7 @@ class ForwardBlock {
     for (int strip = 0; strip < kStrips; ++strip) {
       PerRow factor, lse;
       softmax_[strip].finish(factor, lse);
-      scale_rows(sums_[strip], factor);
+      scale_rows(accumulator_[strip], factor);
 #pragma unroll
       for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
         const int row = warp_row() + strip * kFragment + Lanes::row(own_row);
@@ -135,11 +135,11 @@ class ForwardBlock {
         const int64_t statistic = layout.statistic_index(batch, token, head_of(row));
         if (kDecoding && partials.splits > 1) {
           const int64_t part = statistic * partials.splits + blockIdx.y;
-          store_row<float>(sums_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim),
+          store_row<float>(accumulator_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim),
                            layout.dim);
           if (Lanes::peer() == 0) partials.lse[part] = lse[own_row];
         } else {
-          store_row<T>(sums_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.dim);
+          store_row<T>(accumulator_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.dim);
           if (Lanes::peer() == 0) call_.lse[statistic] = lse[own_row];
         }
       }
@@ -150,14 +150,14 @@ class ForwardBlock {
   Shared& shared_;
   const Item& item_;
   RunningSoftmax softmax_[kStrips];
-  Strip<kDim> sums_[kStrips] = {};
+  Strip<kDim> accumulator_[kStrips] = {};
 };
 
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   if (threadIdx.x == 0) {
     const bool valid = !call.bounds_valid || *call.bounds_valid;
     if (!valid || !call.schedule.find(call.layout, blockIdx.x, shared.item)) shared.item = Item::end();
@@ -180,7 +180,7 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
       static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
       LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
                         kBlockSharedBytes<typename Block::Shared>};
-      shape.starts_early = true;
+      shape.pdl = true;
       launch<forward<Block>>(gpu, shape, call);
     });
   });

@@ -1,8 +1,11 @@
-// The forward pass on Hopper. Four threads of one warpgroup claim items and load Q, K and V. Each other warpgroup takes
-// 64 queries.
+// The forward pass on Hopper.
 //
-// In a step a warpgroup starts the scores of one key block and the weighted sum of the block before, and then runs the
-// softmax beside those products. The block before may be the last item's, so the tensor cores run on between items.
+// Tile: 128 or 192 queries by 80 to 128 keys; see hopper_forward_tile.
+// Warps: in the producer warpgroup one thread claims items, and one each loads Q, K and V by TMA. Each consumer
+// warpgroup takes 64 queries. Three of them ping-pong.
+// Pipelines: one each for Q, K and V. In a step a warpgroup starts Q K^T of one key block and P V of the block before,
+// and runs the softmax beside them. The block before may be the last item's, so the tensor cores run on between items.
+// Order: one warpgroup walks all of a query's key blocks, from first to last.
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
@@ -20,8 +23,8 @@ struct ForwardKernel {
   // Beyond 128 features the output fills the registers, and K and V the shared memory. It leaves straight from
   // registers.
   static constexpr bool kWide = kDim > 128;
-  // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must take turns.
-  static constexpr bool kQueriesInRegisters = kDim == 128, kTurns = kGroups > 2;
+  // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must ping-pong.
+  static constexpr bool kQueriesInRegisters = kDim == 128, kPingPong = kGroups > 2;
   static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
   static constexpr int kKeyStages = kDim == 64 ? 4 : kWide ? 2 : 3, kValueStages = kDim == 64 ? 4 : 2;
 
@@ -40,9 +43,9 @@ struct ForwardKernel {
   struct Shared {
     SharedTile<kQueries, kDim> q[kQueryStages + !kWide];  // and after the stages, the output
     SharedTile<kKeys, kDim> k[kKeyStages], v[kValueStages];
-    RingBarriers<kQueryStages> q_ring;
-    RingBarriers<kKeyStages> k_ring;
-    RingBarriers<kValueStages> v_ring;
+    Pipeline<kQueryStages> q_pipeline;
+    Pipeline<kKeyStages> k_pipeline;
+    Pipeline<kValueStages> v_pipeline;
     WorkQueue<Item> queue;
   };
 
@@ -62,23 +65,23 @@ struct ForwardKernel {
   }
 
   TW_DEVICE static void load_queries(const Parameters& call, Shared& shared) {
-    RingPosition in_queue, at;
+    PipelineState in_queue, at;
     for (Item item; !(item = shared.queue.template receive<false>(in_queue)).is_end(); at.advance(kQueryStages)) {
       const HeadRows rows = query_rows(item.sequence, item.head, item.block * kQueries);
       if (kWide) call.q.template prefetch<kDim>(rows);  // the only stage is in use until the item's last block
-      call.q.load(shared.q[at.stage], rows, shared.q_ring.begin_loads(at, shared.q[0].kBytes));
+      call.q.load(shared.q[at.stage], rows, shared.q_pipeline.begin_loads(at, shared.q[0].kBytes));
     }
   }
 
   template <int kStages>
   TW_DEVICE static void load_key_blocks(const HeadsMap<kKeys>& map, SharedTile<kKeys, kDim> (&tiles)[kStages],
-                                        RingBarriers<kStages>& ring, WorkQueue<Item>& queue) {
-    RingPosition in_queue, at;
+                                        Pipeline<kStages>& pipeline, WorkQueue<Item>& queue) {
+    PipelineState in_queue, at;
     for (Item item; !(item = queue.template receive<false>(in_queue)).is_end();) {
 #pragma unroll 1
       for (int step = 0; step < item.partners; ++step, at.advance(kStages)) {
         const HeadRows rows = key_rows(item.sequence, item.key_head, (item.first_partner + step) * kKeys);
-        map.load(tiles[at.stage], rows, ring.begin_loads(at, tiles[0].kBytes));
+        map.load(tiles[at.stage], rows, pipeline.begin_loads(at, tiles[0].kBytes));
       }
     }
   }
@@ -90,9 +93,9 @@ struct ForwardKernel {
 
     TW_DEVICE void run() {
       if (!begin_item()) return;
-      if (group_ == kGroups - 1) pass_turn();
+      if (group_ == kGroups - 1) signal_next_warpgroup();
       start_scores();
-      pass_turn();
+      signal_next_warpgroup();
       wgmma_wait<0>();
       weigh_scores(true);
       round_to_fragments<T>(scores_, weights_);
@@ -104,19 +107,19 @@ struct ForwardKernel {
         const HeadRows finished = rows_;
         const RunningSoftmax finished_softmax = softmax_;
         if (!begin_item()) {
-          start_sums(accumulate);
-          finish_sums();
+          start_pv(accumulate);
+          finish_pv();
           if (finished.count > 0) store_output(finished, finished_softmax);
           break;
         }
         take_step(accumulate, true);
         // A branch, as in take_later_blocks. Polling a barrier that has already opened is one; waiting on it is not.
-        while (!shared_.v_ring.full[v_at_.stage].test_wait(v_at_.phase)) continue;
-        finish_sums();
+        while (!shared_.v_pipeline.full[v_at_.stage].test_wait(v_at_.phase)) continue;
+        finish_pv();
         if (finished.count > 0) store_output(finished, finished_softmax);
         round_to_fragments<T>(scores_, weights_);
       }
-      wait_for_box_stores<0>();
+      wait_for_tma_stores<0>();
     }
 
    private:
@@ -131,7 +134,7 @@ struct ForwardKernel {
       key_ = same_in_warp(item.first_partner) * kKeys;
       key_end_ = key_ + same_in_warp(item.partners) * kKeys;
       softmax_ = {};
-      shared_.q_ring.wait_full(q_at_);
+      shared_.q_pipeline.wait_full(q_at_);
       if constexpr (kQueriesInRegisters) {
         shared_.q[0].load(query_fragments_, warp_row_);
 #pragma unroll
@@ -140,48 +143,48 @@ struct ForwardKernel {
       return true;
     }
 
-    // Only a branch keeps the assembler from moving the wait for the sums ahead of the softmax, and all four warps must
+    // Only a branch keeps the assembler from moving the wait for P V ahead of the softmax, and all four warps must
     // reach the same wait. So the loop's exit stands between the two.
     TW_DEVICE void take_later_blocks() {
 #pragma unroll 1
       for (bool accumulate = false;; accumulate = true) {
         take_step(accumulate, false);
         if (key_ == key_end_) break;
-        finish_sums();
+        finish_pv();
         round_to_fragments<T>(scores_, weights_);
       }
-      finish_sums();
+      finish_pv();
       round_to_fragments<T>(scores_, weights_);
     }
 
     TW_DEVICE void take_step(bool accumulate, bool first_block) {
       start_scores();
-      start_sums(accumulate);
-      pass_turn();
+      start_pv(accumulate);
+      signal_next_warpgroup();
       wgmma_wait<1>();
       weigh_scores(first_block);
     }
 
-    TW_DEVICE void pass_turn() {
-      if (kTurns) arrive_at_threads(1 + (group_ + 1) % kGroups, 2 * kWarpgroupThreads);
+    TW_DEVICE void signal_next_warpgroup() {
+      if (kPingPong) arrive_at_threads(1 + (group_ + 1) % kGroups, 2 * kWarpgroupThreads);
     }
 
     TW_DEVICE void start_scores() {
-      shared_.k_ring.wait_full(k_at_);
-      if (kTurns) sync_threads(1 + group_, 2 * kWarpgroupThreads);
+      shared_.k_pipeline.wait_full(k_at_);
+      if (kPingPong) sync_threads(1 + group_, 2 * kWarpgroupThreads);
       if constexpr (kQueriesInRegisters) {
-        start_row_products<T>(scores_, query_fragments_, shared_.k[k_at_.stage]);
+        start_gemm_nt<T>(scores_, query_fragments_, shared_.k[k_at_.stage]);
       } else {
-        start_row_products<T>(scores_, shared_.q[q_at_.stage], group_ * kGroupRows, shared_.k[k_at_.stage]);
+        start_gemm_nt<T>(scores_, shared_.q[q_at_.stage], group_ * kGroupRows, shared_.k[k_at_.stage]);
       }
     }
 
     TW_DEVICE void weigh_scores(bool first_block) {
       pin_registers<kKeys / 2>(scores_);
-      shared_.k_ring.arrive_empty(k_at_);
+      shared_.k_pipeline.arrive_empty(k_at_);
       k_at_.advance(kKeyStages);
       if (kQueriesInRegisters ? first_block : key_ + kKeys == key_end_) {
-        shared_.q_ring.arrive_empty(q_at_);
+        shared_.q_pipeline.arrive_empty(q_at_);
         q_at_.advance(kQueryStages);
       }
       const Mask mask{queries_, keys_, call_.layout.reach};
@@ -212,16 +215,17 @@ struct ForwardKernel {
       return true;
     }
 
-    TW_DEVICE void start_sums(bool accumulate) {
-      if (rescales_) scale_rows(sums_, rescale_);  // only now, while the tensor cores have the next scores to form
-      shared_.v_ring.wait_full(v_at_);
-      start_weighted_sums<T>(sums_, weights_, shared_.v[v_at_.stage], accumulate);
+    TW_DEVICE void start_pv(bool accumulate) {
+      if (rescales_)
+        scale_rows(accumulator_, rescale_);  // only now, while the tensor cores have the next scores to form
+      shared_.v_pipeline.wait_full(v_at_);
+      start_gemm_nn<T>(accumulator_, weights_, shared_.v[v_at_.stage], accumulate);
     }
 
-    TW_DEVICE void finish_sums() {
+    TW_DEVICE void finish_pv() {
       wgmma_wait<0>();
-      pin_registers<kDim / 2>(sums_);
-      shared_.v_ring.arrive_empty(v_at_);
+      pin_registers<kDim / 2>(accumulator_);
+      shared_.v_pipeline.arrive_empty(v_at_);
       v_at_.advance(kValueStages);
     }
 
@@ -230,13 +234,13 @@ struct ForwardKernel {
       const int lane = threadIdx.x % 32;
       float factor[2], lse[2];
       softmax.finish(factor, lse);
-      scale_rows(sums_, factor);
+      scale_rows(accumulator_, factor);
       if constexpr (kWide) {
-        store_strip<T>(sums_, call_.out.tensor(), rows, 0, 0, call_.layout.dim);
+        store_strip<T>(accumulator_, call_.out.tensor(), rows, 0, 0, call_.layout.dim);
       } else {
         Rounded rounded[kDim / kFragment];
-        round_to_fragments<T>(sums_, rounded);
-        wait_for_box_stores<0>();
+        round_to_fragments<T>(accumulator_, rounded);
+        wait_for_tma_stores<0>();
         __syncwarp();
         shared_.q[kQueryStages].store(rounded, warp_row_);
         fence_for_async_readers();
@@ -254,7 +258,7 @@ struct ForwardKernel {
     Shared& shared_;
     const int group_;
     const int warp_row_;
-    RingPosition in_queue_, q_at_, k_at_, v_at_;
+    PipelineState in_queue_, q_at_, k_at_, v_at_;
 
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
@@ -264,7 +268,7 @@ struct ForwardKernel {
     uint32_t query_fragments_[kDim / kFragment][4];
     float scores_[kKeys / 2];
     uint32_t weights_[kKeys / kFragment][4];
-    float sums_[kDim / 2];
+    float accumulator_[kDim / 2];
   };
 };
 
@@ -273,9 +277,9 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     forward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
   auto& shared = block_shared<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
-    shared.q_ring.initialise(Kernel::kWarps);
-    shared.k_ring.initialise(Kernel::kWarps);
-    shared.v_ring.initialise(Kernel::kWarps);
+    shared.q_pipeline.initialise(Kernel::kWarps);
+    shared.k_pipeline.initialise(Kernel::kWarps);
+    shared.v_pipeline.initialise(Kernel::kWarps);
     shared.queue.initialise(Kernel::kWarps + 3);
   }
   __syncthreads();
@@ -286,8 +290,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     if (!cute::elect_one_sync()) return;
     if (warp == 0) Kernel::send_items(call, shared);
     if (warp == 1) Kernel::load_queries(call, shared);
-    if (warp == 2) Kernel::load_key_blocks(call.k, shared.k, shared.k_ring, shared.queue);
-    if (warp == 3) Kernel::load_key_blocks(call.v, shared.v, shared.v_ring, shared.queue);
+    if (warp == 2) Kernel::load_key_blocks(call.k, shared.k, shared.k_pipeline, shared.queue);
+    if (warp == 3) Kernel::load_key_blocks(call.v, shared.v, shared.v_pipeline, shared.queue);
   } else {
     cutlass::arch::warpgroup_reg_alloc<(Kernel::kGroups == 2 ? 232 : 160)>();
     typename Kernel::Consumer(call, shared, warp - 4).run();

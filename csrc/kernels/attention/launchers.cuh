@@ -28,16 +28,16 @@ struct Workspace {
   // Laid out as lse is.
   float* log2_totals;  // lse in base 2, and +inf for a row without keys, so that its weights are 0
   float* deltas;       // the sum of dO * O, less lse's gradient
-  Sums query_sums;
-  Sums key_sums;  // dV's slabs and then dK's, if several items share a key block
+  GlobalAccumulator dq_accumulator;
+  GlobalAccumulator dkv_accumulator;  // dV's slabs and then dK's, if several items share a key block
   uint32_t* claimed;
-  uint32_t* query_tickets;  // null if the order of additions is free
-  uint32_t* key_tickets;
+  uint32_t* dq_semaphores;  // null if the order of additions is free
+  uint32_t* dkv_semaphores;
 };
 
 void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu);
-// Scales and rounds every gradient that has Sums.
-void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+// Scales and rounds every gradient that has a GlobalAccumulator.
+void convert_accumulators(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 
 void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
                     Gpu& gpu);

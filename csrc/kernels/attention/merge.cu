@@ -56,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
   const int run = slot % runs, row = statistic % layout.query_rows;
   const int head = statistic / layout.query_rows % layout.query_heads;
   const int entry = statistic / layout.query_rows / layout.query_heads;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   // check_bounds has written the other rows.
   const bool wanted = entry < layout.batch && (!call.bounds_valid || *call.bounds_valid) &&
                       layout.used_rows(entry, false).contains(row);
@@ -95,7 +95,7 @@ void merge_splits(const Forward& problem, const Partials& partials, const uint32
   check_tile_count(slots);
   const Merge call{layout, partials, problem.out, static_cast<float*>(problem.lse), bounds_valid, lanes};
   with_half_type(layout.dtype, [&]<class T>() {
-    launch<merge<kElementOf<T>>>(gpu, early_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
+    launch<merge<kElementOf<T>>>(gpu, pdl_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
   });
 }
 

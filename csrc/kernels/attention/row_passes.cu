@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256, kRun = 8, kLanes = kSlabCols / kRun;
 constexpr int kRunsAtOnce = 2;  // per lane, so that enough loads are in flight
 
-// Of a tensor with the rows and heads of `sums`.
+// Of a tensor with the rows and heads of `accumulator`.
 struct Row {
   bool present;
   int entry;
@@ -18,13 +18,13 @@ struct Row {
   int head;
 
   // Threads past the end get the first row.
-  TW_DEVICE Row(const Sums& sums, int64_t block) {
+  TW_DEVICE Row(const GlobalAccumulator& accumulator, int64_t block) {
     const int64_t index = block * (kThreads / kLanes) + threadIdx.x / kLanes;
-    present = index < sums.slab_rows;
-    const uint64_t kept = present ? index : 0, token = kept / sums.heads;
-    head = kept - token * sums.heads;
-    entry = token / sums.rows;
-    row = token - int64_t{entry} * sums.rows;
+    present = index < accumulator.slab_rows;
+    const uint64_t kept = present ? index : 0, token = kept / accumulator.heads;
+    head = kept - token * accumulator.heads;
+    entry = token / accumulator.rows;
+    row = token - int64_t{entry} * accumulator.rows;
   }
 
   TW_DEVICE char* in(const Heads& tensor, int run) const { return tensor.at(entry, row, head) + run * kRun * 2; }
@@ -33,10 +33,10 @@ struct Row {
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace workspace) {
   using Run = EightElements<kElement>;
-  const Row at(workspace.query_sums, blockIdx.x);
+  const Row at(workspace.dq_accumulator, blockIdx.x);
   const int64_t statistic = problem.layout.statistic_index(at.entry, at.row, at.head);
   const int lane = threadIdx.x % kLanes, runs = problem.layout.dim / kRun;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   const float lse = static_cast<const float*>(problem.lse)[statistic];
   const float grad_lse = problem.grad_lse ? static_cast<const float*>(problem.grad_lse)[statistic] : 0;
   float sum = 0;
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace 
 }
 
 struct Conversion {
-  Sums sums;
+  GlobalAccumulator accumulator;
   float scale;
   Heads gradient;
   const float* lse;  // for dQ
@@ -85,36 +85,37 @@ TW_DEVICE EightValues gather_run(const float* row, int run) {
   return values;
 }
 
-// No item has written the sums of a query without keys, of a key outside the sequences, or of any row under bad bounds.
+// No item has written the accumulator of a query without keys, of a key outside the sequences, or of any row under bad
+// bounds.
 template <Element kElement, bool kRowOrder>
 __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion job, const uint32_t* bounds_valid) {
-  const Row at(job.sums, gridDim.x - 1 - blockIdx.x);  // the last sums are still in L2
+  const Row at(job.accumulator, gridDim.x - 1 - blockIdx.x);  // the last rows are still in L2
   const int lane = threadIdx.x % kLanes, runs = layout.dim / kRun;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (!at.present) return;
   const bool valid = !bounds_valid || *bounds_valid;
   const bool written = valid && (job.lse ? job.lse[layout.statistic_index(at.entry, at.row, at.head)] != -INFINITY
                                          : layout.used_rows(at.entry, true).contains(at.row));
   for (int first = lane; first < runs; first += kLanes * kRunsAtOnce) {
-    EightValues sums[kRunsAtOnce] = {};
+    EightValues accumulator[kRunsAtOnce] = {};
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      const int64_t row_index = job.sums.row_index(at.entry, at.row, at.head);
+      const int64_t row_index = job.accumulator.row_index(at.entry, at.row, at.head);
       if constexpr (kRowOrder) {
         float* const address =
-            RowOrder::row(job.sums, run / kLanes, row_index) + RowOrder::stored_run(at.row, lane) * kRun;
-        sums[index] =
+            RowOrder::row(job.accumulator, run / kLanes, row_index) + RowOrder::stored_run(at.row, lane) * kRun;
+        accumulator[index] =
             EightElements<Element::kFloat32>::load<true>(reinterpret_cast<char*>(address), 4, written ? runs - run : 0)
                 .widened();
       } else if (written && run < runs) {
-        sums[index] = gather_run(LaneOrder::row(job.sums, run / kLanes, row_index), lane);
+        accumulator[index] = gather_run(LaneOrder::row(job.accumulator, run / kLanes, row_index), lane);
       }
     }
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      EightValues values = sums[index];
+      EightValues values = accumulator[index];
 #pragma unroll
       for (int feature = 0; feature < kRun; ++feature) values[feature] *= valid ? job.scale : NAN;
       EightElements<kElement>::nearest(values).template store<true>(at.in(job.gradient, run), runs - run);
@@ -122,35 +123,35 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
   }
 }
 
-LaunchShape launch_shape(const Sums& sums) {
-  return early_launch(ceil_div(sums.slab_rows, kThreads / kLanes), kThreads);
+LaunchShape launch_shape(const GlobalAccumulator& accumulator) {
+  return pdl_launch(ceil_div(accumulator.slab_rows, kThreads / kLanes), kThreads);
 }
 
 }  // namespace
 
 void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu) {
-  LaunchShape shape = launch_shape(workspace.query_sums);
-  shape.starts_early = false;
+  LaunchShape shape = launch_shape(workspace.dq_accumulator);
+  shape.pdl = false;
   with_half_type(problem.layout.dtype,
                  [&]<class T>() { launch<prepare<kElementOf<T>>>(gpu, shape, problem, workspace); });
 }
 
-void convert_sums(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
+void convert_accumulators(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
   const auto run = [&](const Conversion& job) {
     with_half_type(problem.layout.dtype, [&]<class T>() {
-      with_constant<false, true>(plan.copies_sums(), [&]<bool kRowOrder>() {
-        launch<convert<kElementOf<T>, kRowOrder>>(gpu, launch_shape(job.sums), problem.layout, job,
+      with_constant<false, true>(plan.adds_by_tma(), [&]<bool kRowOrder>() {
+        launch<convert<kElementOf<T>, kRowOrder>>(gpu, launch_shape(job.accumulator), problem.layout, job,
                                                   workspace.bounds_valid);
       });
     });
   };
   const float scale = problem.scale;
-  run({workspace.query_sums, scale, problem.grad_q, static_cast<const float*>(problem.lse)});
+  run({workspace.dq_accumulator, scale, problem.grad_q, static_cast<const float*>(problem.lse)});
   if (plan.parts == 1) return;
-  Sums sums = workspace.key_sums;
-  run({sums, 1, problem.grad_v, nullptr});
-  sums.data += plan.key_sums / 2;
-  run({sums, scale, problem.grad_k, nullptr});
+  GlobalAccumulator accumulator = workspace.dkv_accumulator;
+  run({accumulator, 1, problem.grad_v, nullptr});
+  accumulator.data += plan.dkv_accumulator / 2;
+  run({accumulator, scale, problem.grad_k, nullptr});
 }
 
 }  // namespace tilewright::attention

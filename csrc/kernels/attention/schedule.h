@@ -14,11 +14,11 @@ struct Tile {
   int keys;
 };
 
-// Numbers the blocks of some heads, section by section, so that L2 holds what the running items share. Within a
-// section the head changes fastest.
-struct Sections {
-  int width = 1;          // in heads; the last of these sections may be narrower
-  int closing_width = 0;  // of one more section after them, or 0
+// Numbers the blocks in swizzle groups of a few heads, so that L2 holds what the running items share. Within a swizzle
+// group the head changes fastest.
+struct L2Swizzle {
+  int width = 1;          // in heads; the last such group may be narrower
+  int closing_width = 0;  // of one more swizzle group after them, or 0
 
   struct Place {
     int head;
@@ -57,7 +57,7 @@ struct alignas(16) Item {
   TW_HOST_DEVICE int partner(int step) const { return first_partner + (walks_down ? partners - 1 - step : step); }
 
   // How many items add to this query block of dQ before this one does.
-  TW_HOST_DEVICE int ticket(const Mask& mask, Tile tile, int query_block) const {
+  TW_HOST_DEVICE int order(const Mask& mask, Tile tile, int query_block) const {
     const Span adders = mask.keys_of(Span::of_block(query_block, tile.queries, mask.queries)).blocks(tile.keys);
     return descending ? adders.end - 1 - block : block - adders.begin;
   }
@@ -93,10 +93,10 @@ struct CounterIndex {
 struct Schedule {
   Tile tile;
   bool by_keys = false;
-  int heads_per_item = 1;  // divides the group; the sections count such runs of query heads
-  Sections sections{};
-  // Of the blocks outside the closing section, whose own come longest first under a causal mask. Its key blocks ascend,
-  // and walk down from the last query block: each then follows the one that it waits for.
+  int heads_per_item = 1;  // divides the group; the swizzle counts such runs of query heads
+  L2Swizzle swizzle{};
+  // Of the blocks outside the closing swizzle group, whose own come longest first under a causal mask. Its key blocks
+  // ascend, and walk down from the last query block: each then follows the one that it waits for.
   bool descending = false;
   int items = 0;  // with those that turn out to be empty
 
@@ -109,7 +109,7 @@ struct Schedule {
   // Whether the number is in use. The layout's bounds must be valid.
   TW_HOST_DEVICE bool find(const Layout& layout, int number, Item& item) const {
     const int size = by_keys ? tile.keys : tile.queries, heads = layout.query_heads / heads_per_item;
-    Sections::Place place;
+    L2Swizzle::Place place;
     int blocks;
     if (layout.packed()) {
       const int32_t* const starts = by_keys ? layout.key_starts : layout.query_starts;
@@ -122,11 +122,11 @@ struct Schedule {
       }
       blocks = ceil_div(starts[index + 1] - starts[index], size);
       if (slot < slot_of(index) || slot >= slot_of(index) + blocks) return false;
-      place = sections.place(number - slot_of(index) * heads, heads, blocks);
+      place = swizzle.place(number - slot_of(index) * heads, heads, blocks);
       item.sequence_index = index;
     } else {
       blocks = ceil_div(by_keys ? layout.key_rows : layout.query_rows, size);
-      place = sections.place(number, layout.batch * heads, blocks);
+      place = swizzle.place(number, layout.batch * heads, blocks);
       item.sequence_index = place.head / heads;
       place.head %= heads;
     }

@@ -56,7 +56,7 @@ struct RunningSoftmax {
     for (float& value : reference) value = -INFINITY;
   }
 
-  // Turns scores into weights, and gives what the sums so far must be multiplied by. `scale` is positive.
+  // Turns scores into weights, and gives what the accumulator must be multiplied by. `scale` is positive.
   template <int kCount>
   TW_DEVICE void absorb(float (&scores)[kCount], float scale, PerRow& rescale) {
     PerRow offset;

@@ -1,4 +1,4 @@
-// Tiles of 16-bit rows in shared memory: how they get there and back, and their products.
+// Tiles of 16-bit rows in shared memory: how they get there and back, and their GEMMs.
 #pragma once
 
 #include "arch/tma_sm90.cuh"
@@ -12,21 +12,22 @@ inline constexpr int kGroupRows = 64;
 
 template <int kRows, int kCols>
 struct SharedTile : SwizzledTile<kRows, kCols> {
-  using SwizzledTile<kRows, kCols>::kBoxBytes;
+  using SwizzledTile<kRows, kCols>::kTmaTileBytes;
 
-  // For a product along the columns, or if kTransposed, along the rows.
+  // For a GEMM along the columns, or if kTransposed, along the rows.
   template <bool kTransposed>
-  TW_DEVICE SharedOperand<kTransposed> operand(int row = 0, int box = 0) const {
-    SharedOperand<kTransposed> first(shared_address(this), kBoxBytes);
+  TW_DEVICE SharedOperand<kTransposed> operand(int row = 0, int tma_tile = 0) const {
+    SharedOperand<kTransposed> first(shared_address(this), kTmaTileBytes);
     // Keeps the compiler from computing every descriptor of so wide a tile ahead of the loop, and spilling them.
     if constexpr (kCols > 128) asm volatile("" : "+r"(first.low_word));
-    return first.shifted(box * kBoxBytes + row * 128);
+    return first.shifted(tma_tile * kTmaTileBytes + row * 128);
   }
 
   // This lane's address for the 16 x 16 elements at a row and a step along the columns.
   TW_DEVICE uint32_t fragment_address(int row, int step) const {
     const int lane = threadIdx.x % 32;
-    return shared_address(this) + step / 4 * kBoxBytes + row * 128 + (swizzled(lane % 16, lane / 16) ^ step % 4 * 32);
+    return shared_address(this) + step / 4 * kTmaTileBytes + row * 128 +
+           (swizzled(lane % 16, lane / 16) ^ step % 4 * 32);
   }
 
   // A warp's 16 rows.
@@ -42,42 +43,42 @@ struct SharedTile : SwizzledTile<kRows, kCols> {
   }
 };
 
-// Starts sums = a[row : row + 64] @ b.T.
-template <class T, int kRows, int kCols, int kDepth>
-TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const SharedTile<kRows, kDepth>& a, int row,
-                                  const SharedTile<kCols, kDepth>& b) {
+// Starts accumulator = a[row : row + 64] @ b.T.
+template <class T, int kRows, int kCols, int kTileK>
+TW_DEVICE void start_gemm_nt(float (&accumulator)[kCols / 2], const SharedTile<kRows, kTileK>& a, int row,
+                             const SharedTile<kCols, kTileK>& b) {
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kFragment; ++step) {
-    wgmma<T, kCols>(sums, a.template operand<false>(row, step / 4), b.template operand<false>(0, step / 4), step % 4,
-                    step > 0);
+  for (int step = 0; step < kTileK / kFragment; ++step) {
+    wgmma<T, kCols>(accumulator, a.template operand<false>(row, step / 4), b.template operand<false>(0, step / 4),
+                    step % 4, step > 0);
   }
   wgmma_commit();
 }
 
 // The same with a's rows in registers.
-template <class T, int kCols, int kDepth>
-TW_DEVICE void start_row_products(float (&sums)[kCols / 2], const uint32_t (&a)[kDepth / kFragment][4],
-                                  const SharedTile<kCols, kDepth>& b) {
+template <class T, int kCols, int kTileK>
+TW_DEVICE void start_gemm_nt(float (&accumulator)[kCols / 2], const uint32_t (&a)[kTileK / kFragment][4],
+                             const SharedTile<kCols, kTileK>& b) {
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kFragment; ++step) {
-    wgmma<T, kCols>(sums, a[step], b.template operand<false>(0, step / 4), step % 4, step > 0);
+  for (int step = 0; step < kTileK / kFragment; ++step) {
+    wgmma<T, kCols>(accumulator, a[step], b.template operand<false>(0, step / 4), step % 4, step > 0);
   }
   wgmma_commit();
 }
 
-// Starts sums += a @ b, or without `accumulate`, sums = a @ b.
-template <class T, int kDepth, int kCols>
-TW_DEVICE void start_weighted_sums(float (&sums)[kCols / 2], uint32_t (&a)[kDepth / kFragment][4],
-                                   const SharedTile<kDepth, kCols>& b, bool accumulate = true) {
-  pin_registers<kCols / 2>(sums);
+// Starts accumulator += a @ b, or without `accumulate`, accumulator = a @ b.
+template <class T, int kTileK, int kCols>
+TW_DEVICE void start_gemm_nn(float (&accumulator)[kCols / 2], uint32_t (&a)[kTileK / kFragment][4],
+                             const SharedTile<kTileK, kCols>& b, bool accumulate = true) {
+  pin_registers<kCols / 2>(accumulator);
 #pragma unroll
-  for (int step = 0; step < kDepth / kFragment; ++step) pin_registers<4>(a[step]);
+  for (int step = 0; step < kTileK / kFragment; ++step) pin_registers<4>(a[step]);
   wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < kDepth / kFragment; ++step) {
-    wgmma<T, kCols>(sums, a[step], b.template operand<true>(), step, accumulate || step > 0);
+  for (int step = 0; step < kTileK / kFragment; ++step) {
+    wgmma<T, kCols>(accumulator, a[step], b.template operand<true>(), step, accumulate || step > 0);
   }
   wgmma_commit();
 }
@@ -94,26 +95,28 @@ class HeadsMap {
 
   template <int kDim>
   TW_DEVICE void load(SharedTile<kRows, kDim>& tile, const HeadRows& rows, Barrier& barrier) const {
-    for_each_box<kDim>(rows, [&](int box, BoxCorner at) { map_.load(tile.boxes[box], at, barrier); });
+    for_each_tma_tile<kDim>(rows,
+                            [&](int tma_tile, TmaCorner at) { map_.load(tile.tma_tiles[tma_tile], at, barrier); });
   }
 
   template <int kDim>
   TW_DEVICE void prefetch(const HeadRows& rows) const {
-    for_each_box<kDim>(rows, [&](int, BoxCorner at) { map_.prefetch(at); });
+    for_each_tma_tile<kDim>(rows, [&](int, TmaCorner at) { map_.prefetch(at); });
   }
 
   template <int kTileRows, int kDim>
   TW_DEVICE void store(const SharedTile<kTileRows, kDim>& tile, int row, const HeadRows& rows) const {
-    for_each_box<kDim>(rows, [&](int box, BoxCorner at) { map_.store(tile.boxes[box] + row * 128, at); });
+    for_each_tma_tile<kDim>(rows,
+                            [&](int tma_tile, TmaCorner at) { map_.store(tile.tma_tiles[tma_tile] + row * 128, at); });
   }
 
  private:
   template <int kDim, class Body>
-  TW_DEVICE void for_each_box(const HeadRows& rows, Body&& body) const {
-    BoxCorner at = floating_corner(tensor_.offset(rows.batch, rows.first, rows.head), tensor_.row_stride,
+  TW_DEVICE void for_each_tma_tile(const HeadRows& rows, Body&& body) const {
+    TmaCorner at = floating_corner(tensor_.offset(rows.batch, rows.first, rows.head), tensor_.row_stride,
                                    kRows - smaller(larger(rows.count, 0), kRows));
 #pragma unroll
-    for (int box = 0; box < kDim / kBoxCols; ++box, at.col += kBoxCols) body(box, at);
+    for (int tma_tile = 0; tma_tile < kDim / kTmaTileCols; ++tma_tile, at.col += kTmaTileCols) body(tma_tile, at);
   }
 
   TensorMap map_;

@@ -7,16 +7,16 @@
 namespace tilewright {
 
 // For a kernel that waits for the one before it, and so may be launched while that still runs.
-inline LaunchShape early_launch(int64_t blocks, int threads) {
+inline LaunchShape pdl_launch(int64_t blocks, int threads) {
   check_tile_count(blocks);
-  return {.blocks = dim3(blocks), .threads = threads, .starts_early = true};
+  return {.blocks = dim3(blocks), .threads = threads, .pdl = true};
 }
 
 // How many of the first blocks should fetch their tile while the kernel before still runs.
 inline uint32_t prefetching_blocks(const Gpu& gpu, int tile_bytes, int resident_blocks) {
-  constexpr int kBytesPerMultiprocessor = 64 << 10;  // L2 must hold this beside what that kernel still uses
+  constexpr int kBytesPerSm = 64 << 10;  // L2 must hold this beside what that kernel still uses
   if (!gpu.info.hopper_kernels) return 0;
-  return gpu.info.multiprocessors * smaller(resident_blocks, kBytesPerMultiprocessor / tile_bytes);
+  return gpu.info.sm_count * smaller(resident_blocks, kBytesPerSm / tile_bytes);
 }
 
 // sums[col] = the sum of partial_sums[:parts, col], in a fixed order.

@@ -13,8 +13,8 @@ __global__ void __launch_bounds__(kCols* kGroups)
   __shared__ float group_sums[kGroups][kCols];
   const int lane = threadIdx.x % kCols, group = threadIdx.x / kCols;
   const int64_t col = int64_t{blockIdx.x} * kCols + lane;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
 
   float sum = 0;
   for (int64_t first = group; first < parts && col < cols; first += kGroups * kInFlight) {
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kCols* kGroups)
 void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu) {
   if (cols == 0) return;
   with_float_element(element, [&]<Element kElement>() {
-    const LaunchShape shape = early_launch(ceil_div(cols, kCols), kCols * kGroups);
+    const LaunchShape shape = pdl_launch(ceil_div(cols, kCols), kCols * kGroups);
     launch<partial_sums_kernel<kElement>>(gpu, shape, partial_sums, parts, cols, sums);
   });
 }

@@ -1,5 +1,5 @@
 // The cost model: how long a tile kernel takes. The constants are fitted to timings of every candidate on an H100, and
-// scale to other GPUs by their multiprocessors. Only the order of the estimates matters.
+// scale to other GPUs by their SMs. Only the order of the estimates matters.
 #pragma once
 
 #include <cmath>
@@ -45,15 +45,15 @@ inline float thread_steps(const TileSpec& spec, const Work& work) {
 // The launch, one tile's instructions, which nothing hides, and then the longer of two waits, blended: for memory's
 // bandwidth, and for its latency once in each wave of tiles.
 inline float estimate_microseconds(const TileSpec& spec, const Work& work, const DeviceInfo& device) {
-  constexpr float kBytesPerMicrosecond = 22200, kStepsPerMicrosecond = 33500;  // of one multiprocessor
+  constexpr float kBytesPerMicrosecond = 22200, kStepsPerMicrosecond = 33500;  // of one SM
   constexpr float kLaunch = 0.59, kStepLatency = 0.0074, kWaveLatency = 0.66;
   const int64_t tiles = work.tiles(spec.geometry);
   const int element_bytes = spec.input_bytes() + (work.stores + work.transposes) * spec.output_bytes();
   const float bytes = float(work.elements) * element_bytes + tiles * wasted_bytes(spec, work);
 
   const float one_tile = thread_steps(spec, work) * (kStepLatency + spec.threads() / kStepsPerMicrosecond);
-  const float bandwidth = bytes / (device.multiprocessors * kBytesPerMicrosecond);
-  const float latency = ceil_div(tiles, device.multiprocessors * spec.resident_blocks()) * kWaveLatency;
+  const float bandwidth = bytes / (device.sm_count * kBytesPerMicrosecond);
+  const float latency = ceil_div(tiles, device.sm_count * spec.resident_blocks()) * kWaveLatency;
   return kLaunch + one_tile + std::hypot(bandwidth, latency);
 }
 

@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kThreads) aligned_kernel(const Dequantize prob
   const auto index_of = [](int run) {
     return ((int64_t{blockIdx.x} * kRunsPerThread + run) * kThreads + threadIdx.x) * kRun;
   };
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   uint32_t codes[kRunsPerThread][kRun / 4];
   float scale_inv[kRunsPerThread];
@@ -69,8 +69,8 @@ template <Element kOutput>
 __global__ void __launch_bounds__(kThreads) any_layout_kernel(const Dequantize problem, int64_t elements) {
   const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kRun;
   Position at = Position::of(problem, index);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   if (index < elements && at.col + kRun <= problem.cols) {
     Patch<1, kRun, 1> codes;
@@ -102,9 +102,9 @@ void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
   const int64_t blocks = ceil_div(elements, kRun * kThreads);
   with_float_element(problem.output, [&]<Element kOutput>() {
     if (row_alignment(problem.data, problem.layers, problem.rows, problem.cols, 1) >= kRun) {
-      launch<aligned_kernel<kOutput>>(gpu, early_launch(ceil_div(blocks, kRunsPerThread), kThreads), problem, elements);
+      launch<aligned_kernel<kOutput>>(gpu, pdl_launch(ceil_div(blocks, kRunsPerThread), kThreads), problem, elements);
     } else {
-      launch<any_layout_kernel<kOutput>>(gpu, early_launch(blocks, kThreads), problem, elements);
+      launch<any_layout_kernel<kOutput>>(gpu, pdl_launch(blocks, kThreads), problem, elements);
     }
   });
 }

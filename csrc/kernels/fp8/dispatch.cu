@@ -14,7 +14,7 @@ struct TileKernel {
     // A call that may be skipped fetches nothing.
     job.options.prefetching_blocks = job.options.noop ? 0 : prefetching_blocks(gpu, tile_bytes, spec.resident_blocks());
     const auto kernel = reinterpret_cast<void (*)(Job)>(const_cast<void*>(function));
-    launch_typed(gpu, early_launch(tiles, spec.threads()), kernel, job);
+    launch_typed(gpu, pdl_launch(tiles, spec.threads()), kernel, job);
   }
 };
 

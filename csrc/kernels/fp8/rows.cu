@@ -16,8 +16,8 @@ __global__ void __launch_bounds__(RowPlan::kMaxThreads) row_kernel(const TileJob
   const int rows = row < operands.rows, cols = operands.cols;
   const Tile line{0, row, 0, rows, cols, rows, cols};
   const auto first_col = [&](int run) { return (run * threads_per_row + lane) * kRun; };
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Patch<1, kRun, kBytes> runs[kRuns];
 #pragma unroll
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(RowPlan::kMaxThreads) row_kernel(const TileJob
 
 void launch_rows(const TileJob& job, const RowPlan& plan, Gpu& gpu) {
   with_float_element(job.options.input, [&]<Element kInput>() {
-    launch<row_kernel<kInput>>(gpu, early_launch(plan.blocks, plan.threads), job, plan.threads_per_row);
+    launch<row_kernel<kInput>>(gpu, pdl_launch(plan.blocks, plan.threads), job, plan.threads_per_row);
   });
 }
 

@@ -9,15 +9,15 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) scales_kernel(const ScalesFromAmax problem) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < problem.count) problem.compute(index);
 }
 
 __global__ void __launch_bounds__(kThreads) choice_kernel(const ScaleChoice problem) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   if (threadIdx.x == 0) problem.compute();
 }
 
@@ -32,8 +32,8 @@ struct UpdateJob {
 // A block shifts one history at a time, from its old end, so that each entry is read before it is overwritten.
 __global__ void __launch_bounds__(kThreads) update_kernel(const __grid_constant__ UpdateJob job) {
   const ScalingState& state = job.states[blockIdx.y];
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   for (int64_t index = blockIdx.x; index < state.count; index += gridDim.x) {
     const float amax = state.amax[index];
     __syncthreads();
@@ -58,12 +58,10 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const __grid_constant_
 
 void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu) {
   if (problem.count == 0) return;
-  launch<scales_kernel>(gpu, early_launch(ceil_div(problem.count, kThreads), kThreads), problem);
+  launch<scales_kernel>(gpu, pdl_launch(ceil_div(problem.count, kThreads), kThreads), problem);
 }
 
-void run_on_gpu(const ScaleChoice& problem, Gpu& gpu) {
-  launch<choice_kernel>(gpu, early_launch(1, kThreads), problem);
-}
+void run_on_gpu(const ScaleChoice& problem, Gpu& gpu) { launch<choice_kernel>(gpu, pdl_launch(1, kThreads), problem); }
 
 void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {
   UpdateJob job{problem.rule, {}};
@@ -74,7 +72,7 @@ void run_on_gpu(const ScaleUpdate& problem, Gpu& gpu) {
       job.states[index] = problem.states[first + index];
       longest = larger(longest, job.states[index].count);
     }
-    LaunchShape shape = early_launch(smaller(longest, 1024), kThreads);
+    LaunchShape shape = pdl_launch(smaller(longest, 1024), kThreads);
     shape.blocks.y = states;
     launch<update_kernel>(gpu, shape, job);
   }

@@ -153,7 +153,7 @@ struct TileSpec {
   // What a thread has in flight.
   TW_HOST_DEVICE constexpr int patch_bytes() const { return geometry.patch_rows * geometry.patch_cols * input_bytes(); }
 
-  // The blocks that a multiprocessor's 64K registers must hold, which caps the compiler's use of them. A halo makes
+  // The blocks that an SM's 64K registers must hold, which caps the compiler's use of them. A halo makes
   // blocks large, and then one more of them is worth more than spare registers.
   TW_HOST_DEVICE constexpr int resident_blocks() const {
     const int registers = patch_bytes() / 4 + (halo.right || halo.below ? 24 : widths.load == 1 ? 40 : 32);

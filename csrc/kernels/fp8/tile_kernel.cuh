@@ -23,8 +23,8 @@ class TileWorker {
       prefetch(operands_.x);
       if constexpr (kMode == Mode::kActivationSums) prefetch(options_.activation_input);
     }
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     if (options_.noop && *options_.noop == 1) return;
     Input x = load(operands_.x);
     if constexpr (kMode == Mode::kMove) {

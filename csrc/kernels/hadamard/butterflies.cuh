@@ -23,9 +23,9 @@ TW_DEVICE void between_lanes(EightValues& chunk, int distance) {
 }
 
 // Up to two distances at once, since each exchange costs barriers. Teams meet in the same lane.
-TW_DEVICE void between_teams(EightValues& chunk, int team, int distance, bool twice) {
-  __shared__ Words<16> shown[2][kMaxTeams * kTeamLanes];
-  const int lowest = threadIdx.x - (team & distance * (twice ? 3 : 1)) * kTeamLanes;
+TW_DEVICE void between_warps(EightValues& chunk, int warp, int distance, bool twice) {
+  __shared__ Words<16> shown[2][kMaxWarps * kLogicalWarpLanes];
+  const int lowest = threadIdx.x - (warp & distance * (twice ? 3 : 1)) * kLogicalWarpLanes;
 #pragma unroll
   for (int col = 0; col < kLaneCols; ++col) shown[col / 4][threadIdx.x].words[col % 4] = to_bits(chunk[col]);
   __syncthreads();
@@ -34,21 +34,21 @@ TW_DEVICE void between_teams(EightValues& chunk, int team, int distance, bool tw
     Words<16> inputs[4];
 #pragma unroll
     for (int index = 0; index < 4; ++index)
-      inputs[index] = shown[half][lowest + (twice ? index : index % 2) * distance * kTeamLanes];
+      inputs[index] = shown[half][lowest + (twice ? index : index % 2) * distance * kLogicalWarpLanes];
 #pragma unroll
     for (int col = 0; col < 4; ++col) {
       const auto pair = [&](int first) {
-        return one_side(from_bits(inputs[first].words[col]), from_bits(inputs[first + 1].words[col]), team & distance);
+        return one_side(from_bits(inputs[first].words[col]), from_bits(inputs[first + 1].words[col]), warp & distance);
       };
-      chunk[4 * half + col] = twice ? one_side(pair(0), pair(2), team & 2 * distance) : pair(0);
+      chunk[4 * half + col] = twice ? one_side(pair(0), pair(2), warp & 2 * distance) : pair(0);
     }
   }
   __syncthreads();
 }
 
-// `team` counts from the first of its row. The whole block calls this, with a `block` of at least kMinBlock.
+// `warp` counts from the first of its row. The whole block calls this, with a `block` of at least kMinBlock.
 template <int kChunks>
-TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) {
+TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int warp) {
 #pragma unroll
   for (int distance = 1; distance < kLaneCols; distance *= 2) {
 #pragma unroll
@@ -69,7 +69,7 @@ TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) 
 #pragma unroll
   for (EightValues& chunk : chunks) {
 #pragma unroll
-    for (int distance = 1; distance < kTeamLanes; distance *= 2) between_lanes(chunk, distance);
+    for (int distance = 1; distance < kLogicalWarpLanes; distance *= 2) between_lanes(chunk, distance);
   }
 
 #pragma unroll
@@ -87,7 +87,7 @@ TW_DEVICE void butterflies(EightValues (&chunks)[kChunks], int block, int team) 
   for (int distance = 1; distance * kChunks * kChunkCols < block; distance *= kChunks == 1 ? 4 : 2) {
 #pragma unroll
     for (EightValues& chunk : chunks)
-      between_teams(chunk, team, distance, kChunks == 1 && 2 * distance * kChunkCols < block);
+      between_warps(chunk, warp, distance, kChunks == 1 && 2 * distance * kChunkCols < block);
   }
 }
 

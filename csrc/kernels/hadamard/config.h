@@ -8,41 +8,42 @@
 
 namespace tilewright::hadamard {
 
-// A team is 32 lanes. Each holds 8 neighbours of each of the team's chunks, which follow one another.
-inline constexpr int kTeamLanes = 32;
+// A warp here is a logical one, of 32 lanes on AMD too. Each lane holds 8 neighbours of each of the warp's chunks,
+// which follow one another.
+inline constexpr int kLogicalWarpLanes = 32;
 inline constexpr int kLaneCols = 8;
-inline constexpr int kChunkCols = kTeamLanes * kLaneCols;
+inline constexpr int kChunkCols = kLogicalWarpLanes * kLaneCols;
 inline constexpr int kMaxChunks = 4;
 inline constexpr int kRunCols = kMaxChunks * kChunkCols;
-inline constexpr int kMaxTeams = kMaxBlock / kRunCols;
+inline constexpr int kMaxWarps = kMaxBlock / kRunCols;
 
 enum class Config {
-  kShort,      // one chunk a team: spreads a few rows over many multiprocessors
+  kShort,      // one chunk a warp: spreads a few rows over many SMs
   kLong,       // four: two more butterflies stay within a thread
   kAnyLayout,  // four, moved element by element
-  kNarrow,     // several rows to a team
+  kNarrow,     // several rows to a warp
 };
 
 TW_HOST_DEVICE constexpr int chunks_of(Config config) { return config == Config::kShort ? 1 : kMaxChunks; }
 
 inline constexpr int kNarrowThreads = 128;
 
-// The fewest that hold a row, up to a team.
+// The fewest that hold a row, up to a warp.
 inline int lanes_of_row(int64_t cols) {
-  return std::bit_ceil<unsigned>(at_most(ceil_div(cols, kLaneCols), kTeamLanes));
+  return std::bit_ceil<unsigned>(at_most(ceil_div(cols, kLaneCols), kLogicalWarpLanes));
 }
 
 // A block takes one piece of `slots` rows at a time. Every piece of a norm reads the whole row, for its mean square.
 struct Plan {
   Config config;
   bool few;   // rows, as in decoding
-  int teams;  // for each row
+  int warps;  // for each row
   int slots;
   int64_t pieces;
   int64_t row_blocks;
   int threads;
   // Whether the next kernel may start even before the one in front has ended. A mat-vec then needs room on every
-  // multiprocessor, which one short block leaves.
+  // SM, which one short block leaves.
   bool overlaps_wait;
 };
 
@@ -61,32 +62,32 @@ inline bool is_aligned(const Transform& problem) {
 inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   Plan plan{};
   const bool norm = is_norm(problem.source);
-  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= 5 * device.multiprocessors;
-  const bool fits_short = problem.block <= kMaxTeams * kChunkCols && (!norm || problem.cols <= kMaxTeams * kRunCols);
+  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= 5 * device.sm_count;
+  const bool fits_short = problem.block <= kMaxWarps * kChunkCols && (!norm || problem.cols <= kMaxWarps * kRunCols);
   plan.config = !is_aligned(problem) ? Config::kAnyLayout : fits_short && plan.few ? Config::kShort : Config::kLong;
   if (plan.config == Config::kLong && problem.cols <= 2 * kChunkCols) {
     const int slots = kNarrowThreads / lanes_of_row(problem.cols) * kMaxChunks / ceil_div(problem.cols, kChunkCols);
     return {Config::kNarrow, false, 1, slots, 1, ceil_div(problem.rows, slots), kNarrowThreads, false};
   }
 
-  const int team_cols = chunks_of(plan.config) * kChunkCols, teams_per_run = ceil_div(problem.block, team_cols);
-  const int64_t row_teams = ceil_div(problem.cols, team_cols);
-  // Beyond this, the blocks of kernels that wait for each other pile up on some multiprocessors.
-  const int sparse_blocks = device.multiprocessors / 4;
-  const bool spreads = problem.rows * ceil_div(row_teams, kMaxTeams / 2) <= sparse_blocks;
-  const int most_teams = larger(teams_per_run, !norm && spreads ? kMaxTeams / 2 : kMaxTeams);
-  plan.pieces = ceil_div(row_teams, most_teams);
-  plan.teams = round_up(ceil_div(row_teams, plan.pieces), teams_per_run);
-  plan.slots = at_most(problem.rows, larger(kMaxTeams / 2 / plan.teams, 1));
-  plan.threads = round_up(plan.slots * plan.teams * kTeamLanes, device.amd ? 64 : 32);
+  const int warp_cols = chunks_of(plan.config) * kChunkCols, warps_per_run = ceil_div(problem.block, warp_cols);
+  const int64_t row_warps = ceil_div(problem.cols, warp_cols);
+  // Beyond this, the blocks of kernels that wait for each other pile up on some SMs.
+  const int sparse_blocks = device.sm_count / 4;
+  const bool spreads = problem.rows * ceil_div(row_warps, kMaxWarps / 2) <= sparse_blocks;
+  const int most_warps = larger(warps_per_run, !norm && spreads ? kMaxWarps / 2 : kMaxWarps);
+  plan.pieces = ceil_div(row_warps, most_warps);
+  plan.warps = round_up(ceil_div(row_warps, plan.pieces), warps_per_run);
+  plan.slots = at_most(problem.rows, larger(kMaxWarps / 2 / plan.warps, 1));
+  plan.threads = round_up(plan.slots * plan.warps * kLogicalWarpLanes, device.amd ? 64 : 32);
   plan.row_blocks = ceil_div(problem.rows, plan.slots);
   plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= sparse_blocks;
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused
-  // forms that are short of issue slots; the others gain more from ending evenly. 512 threads fill a multiprocessor.
+  // forms that are short of issue slots; the others gain more from ending evenly. 512 threads fill an SM.
   const int waves = problem.block > 1 && (problem.source == Source::kNorm || problem.source == Source::kSwiglu) ? 3 : 8;
-  const int64_t blocks = int64_t{device.multiprocessors} * (512 / plan.threads) * waves;
+  const int64_t blocks = int64_t{device.sm_count} * (512 / plan.threads) * waves;
   plan.row_blocks = smaller(plan.row_blocks, ceil_div(blocks, plan.pieces));
   return plan;
 }

@@ -47,7 +47,7 @@ template <Element kElement>
 __global__ void __launch_bounds__(kThreads) swiglu_kernel(const SwigluBackward problem, bool aligned) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, per_row = ceil_div(problem.cols, 8);
   const Place<kElement> place{index / per_row, index % per_row * 8, problem.cols, aligned};
-  wait_for_previous_kernel();
+  pdl_wait();
   if (place.row >= problem.rows) return;
   const EightValues grad = place.load(problem.grad);
   EightValues gate = place.load(problem.x), up = place.load(problem.up);
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
       body(place, weighted, place.load(problem.x));
     }
   };
-  wait_for_previous_kernel();
+  pdl_wait();
 
   float squares = 0, products = 0;
   for_each_eight([&](const auto&, const EightValues& weighted, const EightValues& x) {
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads)
     norm_weight_kernel(const NormBackward problem, bool aligned, const float* factors, int parts, char* partial_sums) {
   const int index = blockIdx.x * kThreads + threadIdx.x, per_row = ceil_div(problem.cols, 8);
   const int part = index / per_row, col = index % per_row * 8;
-  wait_for_previous_kernel();
+  pdl_wait();
   if (part >= parts) return;
   EightValues sums{};
 #pragma unroll 2
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads)
   Place<Element::kFloat32>{part, col, problem.cols, aligned}.store(partial_sums, sums);
 }
 
-LaunchShape with_threads(int64_t threads) { return early_launch(ceil_div(threads, kThreads), kThreads); }
+LaunchShape with_threads(int64_t threads) { return pdl_launch(ceil_div(threads, kThreads), kThreads); }
 
 }  // namespace
 

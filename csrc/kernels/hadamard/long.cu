@@ -13,9 +13,9 @@ class Piece {
   TW_DEVICE explicit Piece(const Job& job)
       : job_(job),
         problem_(job.problem),
-        slot_(threadIdx.x / kTeamLanes / job.teams),
-        team_(threadIdx.x / kTeamLanes % job.teams),
-        col_((int64_t{blockIdx.x % job.pieces} * job.teams + team_) * kRunCols + lane_col()),
+        slot_(threadIdx.x / kLogicalWarpLanes / job.warps),
+        warp_(threadIdx.x / kLogicalWarpLanes % job.warps),
+        col_((int64_t{blockIdx.x % job.pieces} * job.warps + warp_) * kRunCols + lane_col()),
         cols_left_(slot_ < job.slots ? at_most(problem_.cols - col_, kRunCols) : 0) {}
 
   TW_DEVICE void run() {
@@ -25,8 +25,8 @@ class Piece {
       prefetch(problem_.signs.data, problem_.signs.stride);
     }
     prefetch_row(first_row + slot_);
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
 
     read_factors();
     for (int lap = 0; first_row < problem_.rows; first_row += job_.row_step, lap ^= 1) {
@@ -145,7 +145,7 @@ class Piece {
     }
   }
 
-  // Laps take turns between two arrays, which saves a barrier.
+  // Laps alternate between two arrays, which saves a barrier.
   TW_DEVICE float sum_of_row(const Run& own, int64_t row, bool active, int lap) const {
     __shared__ float sums_by_lap[2][kMaxNormWidth / kRunCols];
     const int cols = problem_.cols, runs = ceil_div(cols, kRunCols);
@@ -153,13 +153,13 @@ class Piece {
     const auto keep = [&](int run, float sum) {
       if (active && run < runs && lane_col() == 0) run_sums[run] = sum;
     };
-    if (job_.pieces == 1) keep(team_, sum_of_squares(own));
+    if (job_.pieces == 1) keep(warp_, sum_of_squares(own));
 #pragma unroll 1
-    for (int first = 0; job_.pieces > 1 && first < runs; first += job_.teams) {
-      const int col = (first + team_) * kRunCols + lane_col();
+    for (int first = 0; job_.pieces > 1 && first < runs; first += job_.warps) {
+      const int col = (first + warp_) * kRunCols + lane_col();
       Run run;
       read_source(run, row, col, active ? cols - col : 0);
-      keep(first + team_, sum_of_squares(run));
+      keep(first + warp_, sum_of_squares(run));
     }
     __syncthreads();
     float total = 0;
@@ -176,21 +176,21 @@ class Piece {
     float norm_factor = 1;
     if constexpr (is_norm(kSource)) norm_factor = reciprocal_rms(job_, sum_of_row(run, row, active, lap));
     if constexpr (kSource == Source::kAddNorm) store(run, problem_.sum, row, cols_left);
-    transform<kSource>(run, factors_, {norm_factor, norm_factor, norm_factor, norm_factor}, job_, team_);
+    transform<kSource>(run, factors_, {norm_factor, norm_factor, norm_factor, norm_factor}, job_, warp_);
     store(run, problem_.out, row, cols_left);
   }
 
   const Job& job_;
   const Transform& problem_;
   int slot_;
-  int team_;
+  int warp_;
   int64_t col_;
   int cols_left_;
   EightValues factors_[kMaxChunks];
 };
 
 template <Element kElement, Source kSource, bool kAligned>
-__global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes,
+__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes,
                                  kAligned && (kElement != Element::kFloat32 || !has_other(kSource)) ? 2 : 1)
     long_kernel(const __grid_constant__ Job job) {
   Piece<kElement, kSource, kAligned>(held_in_memory(job)).run();
@@ -201,10 +201,10 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes,
 void run_on_gpu(const Transform& problem, Gpu& gpu) {
   if (problem.rows == 0 || problem.cols == 0) return;
   const Plan plan = plan_for(problem, gpu.info);
-  LaunchShape shape = early_launch(plan.pieces * plan.row_blocks, plan.threads);
+  LaunchShape shape = pdl_launch(plan.pieces * plan.row_blocks, plan.threads);
   shape.beside_large_blocks = plan.few;
   const Job job{problem,
-                plan.teams,
+                plan.warps,
                 plan.slots,
                 static_cast<uint32_t>(plan.pieces),
                 plan.row_blocks * plan.slots,

@@ -34,8 +34,8 @@ __global__ void TW_LAUNCH_BOUNDS(kNarrowThreads, kElement == Element::kFloat32 ?
     stored.load();
     return stored.values();
   };
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Elements chunks[kMaxChunks], others[kMaxChunks];
 #pragma unroll
@@ -60,7 +60,7 @@ __global__ void TW_LAUNCH_BOUNDS(kNarrowThreads, kElement == Element::kFloat32 ?
       norm_factors[chunk] = reciprocal_rms(job, sum_over_lanes(own, lanes));
     }
   }
-  transform<kSource>(chunks, {first, second, first, second}, norm_factors, job, /*team=*/0);
+  transform<kSource>(chunks, {first, second, first, second}, norm_factors, job, /*warp=*/0);
   store(chunks, problem.out);
 }
 

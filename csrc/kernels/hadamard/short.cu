@@ -7,31 +7,31 @@ namespace {
 
 // Two blocks of a mat-vec leave a quarter of the registers.
 template <Element kElement, Source kSource>
-__global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFloat32 ? 2 : 4)
+__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kElement == Element::kFloat32 ? 2 : 4)
     short_kernel(const __grid_constant__ Job job) {
   using Elements = EightElements<kElement>;
   constexpr int kBytes = element_bytes(kElement);
   const Transform& problem = job.problem;
-  if (job.overlaps_wait) let_next_kernel_start();
+  if (job.overlaps_wait) pdl_launch_dependents();
 
   // Lanes past the end of the rows or of a row read its start.
-  const int slot = threadIdx.x / kTeamLanes / job.teams, team = threadIdx.x / kTeamLanes % job.teams;
+  const int slot = threadIdx.x / kLogicalWarpLanes / job.warps, warp = threadIdx.x / kLogicalWarpLanes % job.warps;
   const int64_t wanted_row = int64_t{blockIdx.x / job.pieces} * job.slots + slot;
-  const int64_t wanted_col = (int64_t{blockIdx.x % job.pieces} * job.teams + team) * kChunkCols + lane_col();
+  const int64_t wanted_col = (int64_t{blockIdx.x % job.pieces} * job.warps + warp) * kChunkCols + lane_col();
   const bool present = slot < job.slots && wanted_row < problem.rows && wanted_col < problem.cols;
   const int64_t row = wanted_row < problem.rows ? wanted_row : 0, col = present ? wanted_col : 0;
   const int64_t out_offset = (row * problem.cols + col) * kBytes;
   char *const x = computed_here(problem.x.at(0, row, col)), *const other = computed_here(problem.other.at(0, row, col));
   char* const out = computed_here(problem.out + out_offset);
-  // For the mean square, team t reads run t.
-  const int run_col = team * kRunCols + lane_col(), run_cols = static_cast<int>(problem.cols) - run_col;
+  // For the mean square, warp t reads run t.
+  const int run_col = warp * kRunCols + lane_col(), run_cols = static_cast<int>(problem.cols) - run_col;
   char* const x_run = computed_here(problem.x.at(0, row, run_col));
   char* const other_run = computed_here(problem.other.at(0, row, run_col));
   Factors<kSource> stored(job, col);
   stored.prefetch();
   prefetch_to_l2(x);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Elements run[kMaxChunks], others[kMaxChunks];
   if constexpr (is_norm(kSource)) {
@@ -49,23 +49,23 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxTeams* kTeamLanes, kElement == Element::kFl
 
   float norm_factor = 1;
   if constexpr (is_norm(kSource)) {
-    __shared__ Words<4 * kMaxTeams> run_sums[kMaxTeams];
+    __shared__ Words<4 * kMaxWarps> run_sums[kMaxWarps];
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
     const float sum = sum_of_squares(run);
-    // Lane r of team r keeps its sum. The first team's lanes fill in zeros where there are no more teams.
-    const int lane = threadIdx.x % kTeamLanes;
-    if (lane == team || (team == 0 && lane >= job.teams && lane < kMaxTeams))
-      run_sums[slot].words[lane] = lane == team ? to_bits(sum) : 0;
+    // Lane r of warp r keeps its sum. The first warp's lanes fill in zeros where there are no more warps.
+    const int lane = threadIdx.x % kLogicalWarpLanes;
+    if (lane == warp || (warp == 0 && lane >= job.warps && lane < kMaxWarps))
+      run_sums[slot].words[lane] = lane == warp ? to_bits(sum) : 0;
     __syncthreads();
     float total = 0;
-    for (const uint32_t word : Words<4 * kMaxTeams>(run_sums[slot]).words) total += from_bits(word);
+    for (const uint32_t word : Words<4 * kMaxWarps>(run_sums[slot]).words) total += from_bits(word);
     norm_factor = reciprocal_rms(job, total);
   }
   own[0] = combined<kSource>(own[0], own_other);
   if constexpr (kSource == Source::kAddNorm) own[0].template store<true>(problem.sum + out_offset, present);
   const EightValues factors[] = {stored.values()};
-  transform<kSource>(own, factors, {norm_factor}, job, team);
+  transform<kSource>(own, factors, {norm_factor}, job, warp);
   own[0].template store<true>(out, present);
 }
 

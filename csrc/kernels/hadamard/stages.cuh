@@ -8,7 +8,7 @@ namespace tilewright::hadamard {
 
 struct Job {
   Transform problem;
-  int teams;
+  int warps;
   int slots;
   uint32_t pieces;
   int64_t row_step;
@@ -20,7 +20,7 @@ struct Job {
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu);
 void launch_narrow(const Job& job, const LaunchShape& shape, Gpu& gpu);
 
-TW_DEVICE int lane_col() { return threadIdx.x % kTeamLanes * kLaneCols; }
+TW_DEVICE int lane_col() { return threadIdx.x % kLogicalWarpLanes * kLaneCols; }
 
 // What the norm or the transform starts from.
 template <Source kSource, Element kElement>
@@ -45,8 +45,8 @@ TW_DEVICE float own_squares(const EightElements<kElement>& chunk) {
 // Squares are summed by runs of four chunks, and the runs in order, so the bits depend on the width alone.
 template <Element kElement>
 TW_DEVICE float sum_of_squares(const EightElements<kElement> (&run)[kMaxChunks]) {
-  return sum_over_lanes<kTeamLanes>((own_squares(run[0]) + own_squares(run[1])) +
-                                    (own_squares(run[2]) + own_squares(run[3])));
+  return sum_over_lanes<kLogicalWarpLanes>((own_squares(run[0]) + own_squares(run[1])) +
+                                           (own_squares(run[2]) + own_squares(run[3])));
 }
 
 TW_DEVICE float reciprocal_rms(const Job& job, float total) {
@@ -62,7 +62,7 @@ TW_DEVICE float factor_without_norm(const Job& job) {
 // From the source to the result. The whole block calls it.
 template <Source kSource, Element kElement, int kChunks>
 TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const EightValues (&factors)[kChunks],
-                         const float (&norm_factors)[kChunks], const Job& job, int team) {
+                         const float (&norm_factors)[kChunks], const Job& job, int warp) {
   EightValues chunks[kChunks];
   const auto scale = [&](auto factor) {
 #pragma unroll
@@ -95,7 +95,7 @@ TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const Eig
   } else {
     scale(by_column);
   }
-  butterflies(chunks, job.problem.block, team);
+  butterflies(chunks, job.problem.block, warp);
   if (inverse) scale(by_column);
   round_all();
 }

@@ -1,5 +1,5 @@
-// The FP8 product on any GPU and in any layout. Codes become bfloat16 on their way into shared memory, which is exact,
-// and each step's product is scaled as it is added to the sums.
+// The FP8 GEMM on any GPU and in any layout. Codes become bfloat16 on their way into shared memory, which is exact,
+// and each k-tile's partial result is scaled as it is added to the accumulator.
 #include "arch/fp8_conversions.cuh"
 #include "gemm/prologue.cuh"
 #include "kernels/common/casts.h"
@@ -10,7 +10,7 @@
 namespace tilewright::moe {
 namespace {
 
-constexpr int kThreads = 256, kDepth = 64, kRunCodes = 16;
+constexpr int kThreads = 256, kTileK = 64, kRunCodes = 16;
 constexpr int kWarpsDown = 4, kStrips = kFp8Tile / kWarpsDown / kFragment;
 constexpr int kWarpCols = kFp8Tile * kWarpsDown / (kThreads / kWarpLanes);
 
@@ -49,16 +49,16 @@ struct Codes {
   }
 };
 
-struct Parameters : Fp8Product {
+struct Parameters : Fp8Gemm {
   bool inputs_aligned;
   bool weights_aligned;
 };
 
-// With kAlongDepth the weights' lines are their columns.
-template <Fp8 kFormat, bool kAlongDepth>
+// With kKMajor the weights' lines are their columns.
+template <Fp8 kFormat, bool kKMajor>
 struct Fp8Block {
-  using Inputs = Codes<kFp8Tile, kDepth>;
-  using Weights = std::conditional_t<kAlongDepth, Inputs, Codes<kDepth, kFp8Tile>>;
+  using Inputs = Codes<kFp8Tile, kTileK>;
+  using Weights = std::conditional_t<kKMajor, Inputs, Codes<kTileK, kFp8Tile>>;
   using Lanes = FragmentLayout;
 
   struct Shared {
@@ -71,7 +71,7 @@ struct Fp8Block {
   gemm::EvenTiles::Tile tile;
   Inputs inputs;
   Weights weights;
-  Strip<kWarpCols> sums[kStrips];
+  Strip<kWarpCols> accumulator[kStrips];
 
   TW_DEVICE static int warp_row() { return threadIdx.x / kWarpLanes % kWarpsDown * kStrips * kFragment; }
   TW_DEVICE static int warp_col() { return threadIdx.x / kWarpLanes / kWarpsDown * kWarpCols; }
@@ -80,12 +80,12 @@ struct Fp8Block {
   TW_DEVICE int cols() const { return at_most(call.out.cols - first_col(), kFp8Tile); }
 
   TW_DEVICE void load(int64_t first) {
-    const int depth = at_most(call.depth - first, kDepth);
+    const int k = at_most(call.k - first, kTileK);
     const Plane &a = call.inputs, &b = call.weights;
-    inputs.load({a.at(0, tile.begin, first), a.row_stride, a.col_stride, tile.rows, depth}, call.inputs_aligned);
+    inputs.load({a.at(0, tile.begin, first), a.row_stride, a.col_stride, tile.rows, k}, call.inputs_aligned);
     char* const corner = b.at(tile.group, first, first_col());
-    weights.load(kAlongDepth ? Window{corner, b.col_stride, b.row_stride, cols(), depth}
-                             : Window{corner, b.row_stride, b.col_stride, depth, cols()},
+    weights.load(kKMajor ? Window{corner, b.col_stride, b.row_stride, cols(), k}
+                         : Window{corner, b.row_stride, b.col_stride, k, cols()},
                  call.weights_aligned);
   }
 
@@ -98,14 +98,15 @@ struct Fp8Block {
       const int row = tile.begin + smaller(row_of(strip, own_row), tile.rows - 1);
       factors[strip][own_row] = call.input_scales.float_at(0, row, scale_block) * of_weights;
     }
-    Strip<kWarpCols> product[kStrips] = {};
-    add_products<BFloat16, kDepth>(product, shared.inputs.left(warp_row()),
-                                   shared.weights.template right<!kAlongDepth>(warp_col()));
+    Strip<kWarpCols> partial[kStrips] = {};
+    warp_gemm<BFloat16, kTileK>(partial, shared.inputs.left(warp_row()),
+                                shared.weights.template right<!kKMajor>(warp_col()));
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
 #pragma unroll
-      for (int index = 0; index < static_cast<int>(std::size(sums[0])); ++index)
-        sums[strip][index] = std::fma(product[strip][index], factors[strip][Lanes::own_row(index)], sums[strip][index]);
+      for (int index = 0; index < static_cast<int>(std::size(accumulator[0])); ++index)
+        accumulator[strip][index] =
+            std::fma(partial[strip][index], factors[strip][Lanes::own_row(index)], accumulator[strip][index]);
     }
   }
 
@@ -117,7 +118,7 @@ struct Fp8Block {
       const int strip = index / Lanes::kRows, own_row = index % Lanes::kRows, row = not_hoisted(row_of(strip, own_row));
       const int cols_left = row < tile.rows ? cols() - col : 0;
       auto* const line = N::at(call.out, tile.begin + row) + first_col() + col;
-      for_each_run(sums[strip], own_row, INT32_MAX, [&](int run_col, const float* run) {
+      for_each_run(accumulator[strip], own_row, INT32_MAX, [&](int run_col, const float* run) {
 #pragma unroll
         for (int at = 0; at < Lanes::kRun; ++at) {
           if (run_col + at < cols_left) line[run_col + at] = N::nearest(run[at]);
@@ -129,12 +130,12 @@ struct Fp8Block {
   TW_DEVICE void run() {
     load(0);
 #pragma unroll 1
-    for (int64_t first = 0; first < call.depth; first += kDepth) {
+    for (int64_t first = 0; first < call.k; first += kTileK) {
       __syncthreads();
       inputs.store(shared.inputs, kFormat);
       weights.store(shared.weights, kFormat);
       __syncthreads();
-      load(first + kDepth);
+      load(first + kTileK);
       if (warp_row() < tile.rows) add_step(first / kScaleBlock);
     }
     if (call.out.dtype == DType::kFloat32) return store<Number<DType::kFloat32>>();
@@ -145,7 +146,7 @@ struct Fp8Block {
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(kThreads, 1) fp8_product(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
-  if (!gemm::begin_product(call.ptr, call.out)) return;
+  if (!gemm::begin_gemm(call.ptr, call.out)) return;
   gemm::EvenTiles tiles(call.ptr, ceil_div(call.out.cols, kFp8Tile), kStrips * kFragment, kFp8Tile);
   for (uint32_t index = blockIdx.x;; index += gridDim.x) {
     Block block{read_on_use(call), shared, tiles.find(index), {}, {}, {}};
@@ -156,23 +157,22 @@ __global__ void TW_LAUNCH_BOUNDS(kThreads, 1) fp8_product(const __grid_constant_
 
 }  // namespace
 
-void run_on_gpu(const Fp8Product& problem, Gpu& gpu) {
+void run_on_gpu(const Fp8Gemm& problem, Gpu& gpu) {
   const Matrix& out = problem.out;
   if (out.rows == 0 || out.cols == 0) return;
   const gemm::Plan plan = plan_for(problem, gpu.info);
 #if TILEWRIGHT_HOPPER
-  if (plan.kernel == gemm::Kernel::kStreamSm90) return launch_sm90(problem, gpu);
+  if (plan.kernel == gemm::Kernel::kWarpSpecialisedSm90) return launch_sm90(problem, gpu);
 #endif
   const int groups = problem.ptr.groups;
-  const bool along_depth = problem.weights.col_stride != 1;
-  const int weight_alignment = along_depth
-                                   ? row_alignment(problem.weights.transposed(), groups, out.cols, problem.depth, 1)
-                                   : row_alignment(problem.weights, groups, problem.depth, out.cols, 1);
-  const Parameters call{problem, row_alignment(problem.inputs, 1, out.rows, problem.depth, 1) >= kRunCodes,
+  const bool k_major = problem.weights.col_stride != 1;
+  const int weight_alignment = k_major ? row_alignment(problem.weights.transposed(), groups, out.cols, problem.k, 1)
+                                       : row_alignment(problem.weights, groups, problem.k, out.cols, 1);
+  const Parameters call{problem, row_alignment(problem.inputs, 1, out.rows, problem.k, 1) >= kRunCodes,
                         weight_alignment >= kRunCodes};
   with_constant<Fp8::kE4M3, Fp8::kE4M3Fnuz>(problem.format, [&]<Fp8 kFormat>() {
-    with_constant<false, true>(along_depth, [&]<bool kAlongDepth>() {
-      using Block = Fp8Block<kFormat, kAlongDepth>;
+    with_constant<false, true>(k_major, [&]<bool kKMajor>() {
+      using Block = Fp8Block<kFormat, kKMajor>;
       launch<fp8_product<Block>>(gpu, {dim3(plan.blocks), kThreads, kBlockSharedBytes<typename Block::Shared>}, call);
     });
   });

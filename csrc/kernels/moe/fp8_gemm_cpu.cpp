@@ -1,4 +1,4 @@
-// The FP8 product on the CPU: blocks of both operands are dequantised to float32 and multiplied by ATen.
+// The FP8 GEMM on the CPU: blocks of both operands are dequantised to float32 and multiplied by ATen.
 #include "kernels/common/cpu.h"
 #include "kernels/moe/moe.h"
 #include "kernels/moe/numbers.h"
@@ -38,7 +38,7 @@ void dequantize(const Plane& codes, const Plane& scales, int lines_per_scale, in
 
 }  // namespace
 
-void run_on_cpu(const Fp8Product& problem) {
+void run_on_cpu(const Fp8Gemm& problem) {
   const gemm::Offsets& ptr = problem.ptr;
   const Matrix& out = problem.out;
   const int64_t row_bytes = out.cols * element_bytes(out.dtype);
@@ -48,17 +48,17 @@ void run_on_cpu(const Fp8Product& problem) {
   std::vector<float> input_buffer, weight_buffer, sum_buffer;
   for (int group = 0; group < ptr.groups; ++group) {
     for (int64_t col = 0; col < out.cols && ptr[group] < ptr[group + 1]; col += kBlockCols) {
-      const Matrix weights = float_matrix(weight_buffer, at_most(out.cols - col, kBlockCols), problem.depth);
+      const Matrix weights = float_matrix(weight_buffer, at_most(out.cols - col, kBlockCols), problem.k);
       dequantize(problem.weights.transposed(), problem.weight_scales.transposed(), kScaleBlock, group, col,
                  problem.format, weights);
       for (int64_t row = ptr[group]; row < ptr[group + 1]; row += kBlockRows) {
-        const Matrix inputs = float_matrix(input_buffer, at_most(ptr[group + 1] - row, kBlockRows), problem.depth);
-        const Matrix sums = float_matrix(sum_buffer, inputs.rows, weights.rows);
+        const Matrix inputs = float_matrix(input_buffer, at_most(ptr[group + 1] - row, kBlockRows), problem.k);
+        const Matrix accumulator = float_matrix(sum_buffer, inputs.rows, weights.rows);
         dequantize(problem.inputs, problem.input_scales, 1, 0, row, problem.format, inputs);
-        cpu::gemm(inputs, weights.transposed(), Matrix{}, sums);
+        cpu::gemm(inputs, weights.transposed(), Matrix{}, accumulator);
         with_number(out.dtype, [&]<class N>(N) {
-          for_each_line(sums, [&](int64_t line, const float* values) {
-            std::transform(values, values + sums.cols, N::at(out, row + line, col), N::nearest);
+          for_each_line(accumulator, [&](int64_t line, const float* values) {
+            std::transform(values, values + accumulator.cols, N::at(out, row + line, col), N::nearest);
           });
         });
       }

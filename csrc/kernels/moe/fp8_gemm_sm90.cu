@@ -1,8 +1,8 @@
-// The FP8 product on the stream kernel's scheduler and loads, with a mainloop of its own.
+// The FP8 GEMM, on the tile, warps and pipeline of the warp-specialised kernel, with a mainloop of its own.
 //
-// A chunk is one block of scales deep. Its product goes to a second accumulator, and from there, scaled, into the sums.
-// A thread then needs few scales only if the rows are wgmma's M: each warpgroup takes every other box of rows, and all
-// 128 columns. One warpgroup scales while the other multiplies.
+// A k-tile is one block of scales, which the copiers fetch. wgmma forms a partial result for it, which is then scaled
+// and added to the accumulator, in the order of K. A thread needs few scales only if the rows are wgmma's M: each
+// warpgroup takes every other 64 rows, and all 128 columns. One warpgroup scales while the other multiplies.
 #include "arch/cp_async_sm80.cuh"
 #include "gemm/ws_policies_sm90.cuh"
 #include "kernels/moe/config.h"
@@ -12,35 +12,35 @@ namespace {
 
 using namespace gemm;
 
-static_assert(kScaleBlock == kChunkBytes && kScaleBlock == kStreamCols);
+static_assert(kScaleBlock == kTileKBytes && kScaleBlock == kWsCols);
 
-// In place of the output's boxes.
+// In place of the output's TMA tiles.
 struct Scratch {
   char staged[8][16 * 128];  // per warp
   struct Scales {
-    float rows[kStreamRows];
+    float rows[kWsRows];
     float weights;
-  } scales[StreamStorage::kMaxStages];
+  } scales[WsStorage::kMaxStages];
 };
-static_assert(sizeof(Scratch) <= sizeof(StreamStorage::output));
+static_assert(sizeof(Scratch) <= sizeof(WsStorage::output));
 
-struct Fp8Policy : StreamProduct {
+struct Fp8Policy : WsSegmentGemm {
   using T = uint8_t;
   static constexpr Copied kCopied = Copied::kExtras;
   static constexpr int kConsumerRegisters = 232;
-  static constexpr int kStripSums = kStreamCols / 2;
+  static constexpr int kStripValues = kWsCols / 2;
 
   Plane input_scales;
   Plane weight_scales;
   Matrix out;
 
   TW_DEVICE static bool copies() { return true; }
-  TW_DEVICE bool begin() const { return begin_product(tiles.ptr, out); }
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const { tiles.schedule(sender, 2 * kBox); }
-  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const { return {depth, col, work.group}; }
+  TW_DEVICE bool begin() const { return begin_gemm(tiles.ptr, out); }
+  TW_DEVICE void schedule(WorkSender<Work>& sender) const { tiles.schedule(sender, 2 * kTmaTile); }
+  TW_DEVICE TmaCorner col_corner(const Work& work, int col, int k) const { return {k, col, work.group}; }
 
-  TW_DEVICE static Scratch::Scales& scales_of(const StreamRing& ring) {
-    return reinterpret_cast<Scratch&>(ring.storage.output).scales[ring.position.stage];
+  TW_DEVICE static Scratch::Scales& scales_of(const WsCursor& cursor) {
+    return reinterpret_cast<Scratch&>(cursor.storage.output).scales[cursor.position.stage];
   }
 
   template <class Fill>
@@ -49,11 +49,11 @@ struct Fp8Policy : StreamProduct {
     const char* of_rows = input_scales.at(0, work.first_row + thread, 0);
     const char* of_weights = weight_scales.at(work.group, 0, col / kScaleBlock);
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_of<kBox>(work); ++chunk) {
-      fill([&](const StreamRing& ring) {
-        Scratch::Scales& scales = scales_of(ring);
+    for (int k_tile = 0; k_tile < k_tiles_of<kTmaTile>(work); ++k_tile) {
+      fill([&](const WsCursor& cursor) {
+        Scratch::Scales& scales = scales_of(cursor);
 #pragma unroll
-        for (int row = 0; row < kStreamRows; row += kCopierThreads) {
+        for (int row = 0; row < kWsRows; row += kCopierThreads) {
           if (row + thread < work.rows)
             copy_async<4>(shared_address(scales.rows + row + thread), of_rows + row * input_scales.row_stride);
         }
@@ -65,67 +65,68 @@ struct Fp8Policy : StreamProduct {
   }
 
   // The first of a warp's 16 rows in one of its strips.
-  TW_DEVICE static int strip_row(int warp, int strip) { return strip * 2 * kBox + warp * 16; }
+  TW_DEVICE static int strip_row(int warp, int strip) { return strip * 2 * kTmaTile + warp * 16; }
 
-  TW_DEVICE void multiply(StreamSums& sums, const Work& work, StreamRing& ring, int warp) const {
-    const int rows = work.rows - warp / 4 * kBox;
+  TW_DEVICE void multiply(WsAccumulator& accumulator, const Work& work, WsCursor& cursor, int warp) const {
+    const int rows = work.rows - warp / 4 * kTmaTile;
 #pragma unroll
-    for (float& sum : sums) sum = 0;
-    if (rows > 2 * kBox) return multiply_strips<2>(sums, work, ring, warp);
-    rows > 0 ? multiply_strips<1>(sums, work, ring, warp) : multiply_strips<0>(sums, work, ring, warp);
+    for (float& sum : accumulator) sum = 0;
+    if (rows > 2 * kTmaTile) return multiply_strips<2>(accumulator, work, cursor, warp);
+    rows > 0 ? multiply_strips<1>(accumulator, work, cursor, warp)
+             : multiply_strips<0>(accumulator, work, cursor, warp);
   }
 
   template <int kStrips>
-  TW_DEVICE void multiply_strips(StreamSums& sums, const Work& work, StreamRing& ring, int warp) const {
-    float product[kStripSums];
+  TW_DEVICE void multiply_strips(WsAccumulator& accumulator, const Work& work, WsCursor& cursor, int warp) const {
+    float partial[kStripValues];
 #pragma unroll 1
-    for (int chunks = chunks_of<kBox>(work); chunks > 0; --chunks, ring.advance()) {
-      const Scratch::Scales& scales = scales_of(ring);
-      const SharedOperand<false> weights(same_in_warp(ring.col_box(0)));
-      const SharedOperand<false> first_inputs(same_in_warp(ring.row_box(warp / 4)));
-      ring.storage.ring.wait_full(ring.position);
+    for (int k_tiles = k_tiles_of<kTmaTile>(work); k_tiles > 0; --k_tiles, cursor.advance()) {
+      const Scratch::Scales& scales = scales_of(cursor);
+      const SharedOperand<false> weights(same_in_warp(cursor.col_tma_tile(0)));
+      const SharedOperand<false> first_inputs(same_in_warp(cursor.row_tma_tile(warp / 4)));
+      cursor.storage.pipeline.wait_full(cursor.position);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        const SharedOperand<false> inputs = first_inputs.shifted(2 * strip * kBoxBytes);
+        const SharedOperand<false> inputs = first_inputs.shifted(2 * strip * kTmaTileBytes);
         const float* const of_rows = scales.rows + strip_row(warp, strip) + threadIdx.x % 32 / 4;
         float factors[] = {of_rows[0] * scales.weights, of_rows[8] * scales.weights};
         pin_registers<2>(factors);
-        pin_registers<kStripSums>(product);
+        pin_registers<kStripValues>(partial);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < 4; ++step) wgmma<T, kStreamCols>(product, inputs, weights, step, step > 0);
+        for (int step = 0; step < 4; ++step) wgmma<T, kWsCols>(partial, inputs, weights, step, step > 0);
         wgmma_commit();
         wgmma_wait<0>();
-        pin_registers<kStripSums>(product);
-        if (strip == kStrips - 1) release(ring);
+        pin_registers<kStripValues>(partial);
+        if (strip == kStrips - 1) release(cursor);
 #pragma unroll
-        for (int index = 0; index < kStripSums; ++index) {
-          float& sum = sums[strip * kStripSums + index];
-          sum = fmaf(product[index], factors[index / 2 % 2], sum);
+        for (int index = 0; index < kStripValues; ++index) {
+          float& sum = accumulator[strip * kStripValues + index];
+          sum = fmaf(partial[index], factors[index / 2 % 2], sum);
         }
       }
-      if constexpr (kStrips == 0) release(ring);
+      if constexpr (kStrips == 0) release(cursor);
     }
   }
 
   // Once every lane has read its scales.
-  TW_DEVICE static void release(const StreamRing& ring) {
+  TW_DEVICE static void release(const WsCursor& cursor) {
     __syncwarp();
-    ring.release(ring.position.stage);
+    cursor.release(cursor.position.stage);
   }
 
-  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
-    col -= output.warp / 4 * kBox;
+  TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
+    col -= output.warp / 4 * kTmaTile;
     if (col >= out.cols) return;
     const Matrix tile = out.slice_rows(work.first_row, work.rows).slice_cols(col, out.cols - col);
-    const uint32_t staged = shared_address(reinterpret_cast<Scratch&>(output.boxes).staged[output.warp]);
+    const uint32_t staged = shared_address(reinterpret_cast<Scratch&>(output.tma_tiles).staged[output.warp]);
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
-      const auto& own = reinterpret_cast<const float (&)[kStripSums]>(sums[strip * kStripSums]);
+      const auto& own = reinterpret_cast<const float (&)[kStripValues]>(accumulator[strip * kStripValues]);
       const int row = strip_row(output.warp, strip);
       if (row >= work.rows) break;
       if (out.dtype == DType::kFloat32) {
-        store_sums<float, kStreamCols>(own, tile, row + threadIdx.x % 32 / 4, 8);
+        store_accumulator<float, kWsCols>(own, tile, row + threadIdx.x % 32 / 4, 8);
       } else if (out.dtype == DType::kFloat16) {
         store_halves<Element::kFloat16>(own, tile, row, staged);
       } else {
@@ -136,14 +137,14 @@ struct Fp8Policy : StreamProduct {
 
   // Through the warp's own shared memory, where they become whole lines.
   template <Element kElement>
-  TW_DEVICE static void store_halves(const float* sums, const Matrix& tile, int first_row, uint32_t staged) {
+  TW_DEVICE static void store_halves(const float* accumulator, const Matrix& tile, int first_row, uint32_t staged) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int col = 0; col < kStreamCols; col += kBox) {
+    for (int col = 0; col < kWsCols; col += kTmaTile) {
       uint32_t words[4];
 #pragma unroll
       for (int unit = 0; unit < 8; unit += 2) {
-        const float* const pairs = sums + col / 2 + 4 * unit;
+        const float* const pairs = accumulator + col / 2 + 4 * unit;
 #pragma unroll
         for (int word = 0; word < 4; ++word) words[word] = narrow_pair<kElement>(pairs[2 * word], pairs[2 * word + 1]);
         store_matrices(staged + swizzled(lane % 16, unit + lane / 16), words);
@@ -165,18 +166,18 @@ struct Fp8Policy : StreamProduct {
 
 }  // namespace
 
-void launch_sm90(const Fp8Product& problem, Gpu& gpu) {
+void launch_sm90(const Fp8Gemm& problem, Gpu& gpu) {
   const Plan plan = plan_for(problem, gpu.info);
   const Matrix &out = problem.out, inputs = input_pairs(problem);
-  const Fp8Policy policy{{TensorMap::of_stack(weight_pairs(problem), problem.ptr.groups, kBox),
-                          TensorMap::ragged(inputs, kBox),
+  const Fp8Policy policy{{TensorMap::of_stack(weight_pairs(problem), problem.ptr.groups, kTmaTile),
+                          TensorMap::ragged(inputs, kTmaTile),
                           {problem.ptr, plan, out.cols, inputs.cols}},
                          problem.input_scales,
                          problem.weight_scales,
                          out};
   // Both warpgroups have work in a tile, however narrow.
-  const int64_t cols = round_up(out.cols, kStreamCols);
-  launch_stream(policy, StreamShape::of_product(plan, out.rows, cols, problem.ptr.groups, gpu), plan, gpu);
+  const int64_t cols = round_up(out.cols, kWsCols);
+  launch_ws(policy, WsShape::of_gemm(plan, out.rows, cols, problem.ptr.groups, gpu), plan, gpu);
 }
 
 }  // namespace tilewright::moe

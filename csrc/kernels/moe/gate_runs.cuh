@@ -1,4 +1,4 @@
-// The gate and its gradients on a thread's run, in a pass of their own or in a product's epilogue.
+// The gate and its gradients on a thread's run, in a pass of their own or in a GEMM's epilogue.
 #pragma once
 
 #include "kernels/moe/runs.cuh"

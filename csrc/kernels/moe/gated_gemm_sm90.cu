@@ -1,12 +1,12 @@
-// The first product with the gate in its epilogue. One warpgroup forms 64 gates and the other their up projections,
-// and they meet in shared memory.
+// The first GEMM of a layer on the warp-specialised mainloop, with the gate as its epilogue. One warpgroup forms 64
+// gates and the other their up projections, and they meet in shared memory.
 #include "kernels/moe/routed_sm90.cuh"
 
 namespace tilewright::moe {
 namespace {
 
 template <class Element>
-struct GatedPolicy : RoutedProduct {
+struct GatedPolicy : RoutedGemm {
   using T = Element;
   static constexpr bool kColsTransposed = false;
 
@@ -14,17 +14,15 @@ struct GatedPolicy : RoutedProduct {
   Gate gate;
   float limit;
 
-  TW_DEVICE bool begin() const { return !gate.first.data || gemm::begin_product(tiles.ptr, gate.first); }
+  TW_DEVICE bool begin() const { return !gate.first.data || gemm::begin_gemm(tiles.ptr, gate.first); }
 
-  // From the first of a box's paired columns to the first of its gates, and to its place among gate_up's rows.
-  TW_DEVICE static int gate_col(int col) { return col / (2 * kBox) * kBox; }
-  TW_DEVICE int weight_row(int col) const { return gate_col(col) + (col & kBox ? gate.activated.cols : 0); }
+  // From the first of a TMA tile's paired columns to the first of its gates, and to its place among gate_up's rows.
+  TW_DEVICE static int gate_col(int col) { return col / (2 * kTmaTile) * kTmaTile; }
+  TW_DEVICE int weight_row(int col) const { return gate_col(col) + (col & kTmaTile ? gate.activated.cols : 0); }
 
-  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const {
-    return {depth, weight_row(col), work.group};
-  }
+  TW_DEVICE TmaCorner col_corner(const Work& work, int col, int k) const { return {k, weight_row(col), work.group}; }
 
-  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
     using R = RunOf<T>;
     constexpr int kThreads = 2 * kWarpgroupThreads, kBothWarpgroups = 3;
     float biases[2] = {};
@@ -39,15 +37,15 @@ struct GatedPolicy : RoutedProduct {
     const NearbyRows first(gate.first, work.first_row, own_col, 2),
         activated(gate.activated, work.first_row, own_col, 2);
     const auto add_bias = [&](float sum, int half) { return sum + biases[half]; };
-    // With two boxes in turn, the next barrier also tells that this box has been read.
-    for_each_staged_box(sums, work.rows, output, add_bias, [&](int first_row, int box) {
+    // Two buffers alternate, so the next barrier also tells that this one has been read.
+    for_each_staged_tma_tile(accumulator, work.rows, output, add_bias, [&](int first_row, int tma_tile) {
       sync_threads(kBothWarpgroups, kThreads);
       with_quickest_unit(gate.gating.activation, limit, [&](auto gated_unit) {
 #pragma unroll
-        for (int step = 0; step < kBox; step += kThreads / 8) {
+        for (int step = 0; step < kTmaTile; step += kThreads / 8) {
           const int line = first_line + step, row = first_row + line;
-          const GateInputs<R> pair{staged_run<R>(output.boxes[0][box], line, unit),
-                                   staged_run<R>(output.boxes[1][box], line, unit)};
+          const GateInputs<R> pair{staged_run<R>(output.tma_tiles[0][tma_tile], line, unit),
+                                   staged_run<R>(output.tma_tiles[1][tma_tile], line, unit)};
           if (row < kept_rows) pair.store(first, row);
           const auto values = pair.activated(gated_unit);
           if (row < own_rows) R::at(activated, row, 0) = values;
@@ -59,7 +57,7 @@ struct GatedPolicy : RoutedProduct {
 
 }  // namespace
 
-void launch_sm90(const GatedProduct& problem, Gpu& gpu) {
+void launch_sm90(const GatedGemm& problem, Gpu& gpu) {
   const Gate& gate = problem.gate;
   launch_routed<GatedPolicy>(problem.ptr, problem.hidden, problem.gate_up, gate.activated,
                              paired_cols(gate.activated.cols), gpu, problem.bias, gate,

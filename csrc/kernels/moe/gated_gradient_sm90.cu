@@ -1,18 +1,19 @@
-// The gradient of the activated rows, which the epilogue takes through the gate without storing it.
+// The gradient of the activated rows on the warp-specialised mainloop. The epilogue takes it through the gate without
+// storing it.
 #include "kernels/moe/routed_sm90.cuh"
 
 namespace tilewright::moe {
 namespace {
 
-static_assert(kDotCols == kBox);
+static_assert(kDotCols == kTmaTile);
 
 template <class Element>
-struct GradientPolicy : RoutedProduct {
+struct GradientPolicy : RoutedGemm {
   using T = Element;
   using R = RunOf<T>;
   using Float = Run<Number<DType::kFloat32>, 1>;
   static constexpr bool kColsTransposed = true;
-  static constexpr int kLinesAtOnce = kWarpgroupThreads / 8, kOwnLines = kBox / kLinesAtOnce;
+  static constexpr int kLinesAtOnce = kWarpgroupThreads / 8, kOwnLines = kTmaTile / kLinesAtOnce;
 
   TensorMap first_map;
   GateBackward gate;
@@ -20,19 +21,19 @@ struct GradientPolicy : RoutedProduct {
 
   TW_DEVICE static bool begin() { return true; }
 
-  TW_DEVICE BoxCorner col_corner(const Work& work, int col, int depth) const { return {col, depth, work.group}; }
+  TW_DEVICE TmaCorner col_corner(const Work& work, int col, int k) const { return {col, k, work.group}; }
 
   TW_DEVICE void prefetch(const Work& work, int first_col) const {
     const int inner = gate.weighted.cols;
-    for (int row = 0; row < work.rows; row += kBox) {
-      for (int col = first_col; col < min(first_col + gemm::kStreamCols, inner); col += kBox) {
+    for (int row = 0; row < work.rows; row += kTmaTile) {
+      for (int col = first_col; col < min(first_col + gemm::kWsCols, inner); col += kTmaTile) {
         first_map.prefetch(row_corner(work, row, col));
         first_map.prefetch(row_corner(work, row, inner + col));
       }
     }
   }
 
-  TW_DEVICE void finish(const Work& work, const StreamSums& sums, int col, StreamOutput<T>& output) const {
+  TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
     const int first_line = threadIdx.x % kWarpgroupThreads / 8, unit = threadIdx.x % 8,
               own_rows = col + 8 * unit < gate.weighted.cols ? work.rows : 0;
     const int own_col = own_rows ? col + 8 * unit : col;  // every thread loads, which spares the loop its branches
@@ -43,7 +44,7 @@ struct GradientPolicy : RoutedProduct {
         dots(gate.dots, work.first_row, col / kDotCols, 4);
     GateInputs<R> pairs[kOwnLines];
     float weights[kOwnLines];
-    // Each line's registers are filled for the next box as soon as they are free.
+    // Each line's registers are filled for the next TMA tile as soon as they are free.
     const auto load = [&](int index, int row) {
       pairs[index] = GateInputs<R>::load(first, min(row, work.rows - 1));
       weights[index] = Float::at(row_weights, min(row, work.rows - 1), 0).values[0];
@@ -52,15 +53,15 @@ struct GradientPolicy : RoutedProduct {
     for (int index = 0; index < kOwnLines; ++index) load(index, first_line + index * kLinesAtOnce);
 
     const auto unchanged = [](float sum, int) { return sum; };
-    for_each_staged_box(sums, work.rows, output, unchanged, [&](int first_row, int box) {
+    for_each_staged_tma_tile(accumulator, work.rows, output, unchanged, [&](int first_row, int tma_tile) {
       output.sync_warpgroup();
       with_quickest_unit(gate.gating.activation, limit, [&](auto gated_unit) {
 #pragma unroll
         for (int index = 0; index < kOwnLines; ++index) {
           const int line = first_line + index * kLinesAtOnce, row = first_row + line;
-          const auto grad = staged_run<R>(output.boxes[output.warp / 4][box], line, unit);
+          const auto grad = staged_run<R>(output.tma_tiles[output.warp / 4][tma_tile], line, unit);
           const auto gradients = pairs[index].gradients(gated_unit, grad, weights[index]);
-          load(index, row + kBox);
+          load(index, row + kTmaTile);
           if (row < own_rows) gradients.store(grad_first, weighted, row);
           const float dot = sum_over_lanes<8>(own_rows ? gradients.dot : 0);
           if (unit == 0 && row < own_rows) Float::at(dots, row, 0) = {dot};
@@ -75,7 +76,7 @@ struct GradientPolicy : RoutedProduct {
 void launch_sm90(const GatedGradient& problem, Gpu& gpu) {
   const GateBackward& gate = problem.gate;
   launch_routed<GradientPolicy>(problem.ptr, problem.grad, problem.down, gate.weighted, gate.weighted.cols, gpu,
-                                TensorMap::ragged(gate.first, kBox), gate, static_cast<float>(gate.gating.limit));
+                                TensorMap::ragged(gate.first, kTmaTile), gate, static_cast<float>(gate.gating.limit));
 }
 
 }  // namespace tilewright::moe

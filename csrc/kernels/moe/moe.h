@@ -1,4 +1,4 @@
-// The steps of a mixture-of-experts layer beside its plain products. A slot is one of a token's k choices, and a row
+// The steps of a mixture-of-experts layer beside its plain GEMMs. A slot is one of a token's k choices, and a row
 // is a slot's place in the order of the experts. Rows of matrices are contiguous, except in `weights` and biases.
 #pragma once
 
@@ -90,7 +90,7 @@ struct SlotDots {
   Matrix out;  // [T, k] in any dtype
 };
 
-// `first` is the first product, [rows, 2I]: the gates and then the up projections.
+// `first` is the first GEMM's result, [rows, 2I]: the gates and then the up projections.
 struct Gate {
   Gating gating;
   Matrix first;
@@ -98,7 +98,7 @@ struct Gate {
 };
 
 // The gradient of `activated` comes without the row's weight. Its dot product with `activated` is then the weight's
-// gradient, and the second product need not be kept.
+// gradient, and the second GEMM need not be kept.
 struct GateBackward {
   Gating gating;
   Matrix first;
@@ -111,10 +111,10 @@ struct GateBackward {
 inline constexpr int kDotCols = 64;
 
 // segment_matmul in E4M3, with a scale for each kScaleBlock of a row and each such square of the weights.
-struct Fp8Product {
+struct Fp8Gemm {
   gemm::Offsets ptr;
   Fp8 format;
-  int64_t depth;
+  int64_t k;
   Plane inputs;         // [M, K]
   Plane input_scales;   // [M, ceil(K / 128)]
   Plane weights;        // [G, K, N]
@@ -131,7 +131,7 @@ void run_on_cpu(const Combine& problem);
 void run_on_cpu(const SlotDots& problem);
 void run_on_cpu(const Gate& problem);
 void run_on_cpu(const GateBackward& problem);
-void run_on_cpu(const Fp8Product& problem);
+void run_on_cpu(const Fp8Gemm& problem);
 
 void run_on_gpu(const Sort& problem, Gpu& gpu);
 void run_on_gpu(const FindSources& problem, Gpu& gpu);
@@ -140,7 +140,7 @@ void run_on_gpu(const Combine& problem, Gpu& gpu);
 void run_on_gpu(const SlotDots& problem, Gpu& gpu);
 void run_on_gpu(const Gate& problem, Gpu& gpu);
 void run_on_gpu(const GateBackward& problem, Gpu& gpu);
-void run_on_gpu(const Fp8Product& problem, Gpu& gpu);
+void run_on_gpu(const Fp8Gemm& problem, Gpu& gpu);
 
 // ---- Several steps in one of Hopper's kernels, where config.h allows it
 
@@ -150,8 +150,8 @@ struct RoutedRows {
   const int32_t* tokens = nullptr;
 };
 
-// The first product and its Gate. `gate.first` may be absent.
-struct GatedProduct {
+// The first GEMM and its Gate. `gate.first` may be absent.
+struct GatedGemm {
   gemm::Offsets ptr;
   RoutedRows hidden;
   MatrixStack gate_up;
@@ -159,7 +159,7 @@ struct GatedProduct {
   Gate gate;
 };
 
-// The product of `grad` and `down`, which goes straight into a GateBackward.
+// The GEMM of `grad` and `down`, which goes straight into a GateBackward.
 struct GatedGradient {
   gemm::Offsets ptr;
   RoutedRows grad;
@@ -168,7 +168,7 @@ struct GatedGradient {
 };
 
 // out[g] = sorted[rows of g]^T @ routed[rows of g], or with `transposed` its transpose.
-struct RoutedOuter {
+struct RoutedWgrad {
   gemm::Offsets ptr;
   Matrix sorted;
   RoutedRows routed;
@@ -176,9 +176,9 @@ struct RoutedOuter {
   bool transposed;
 };
 
-void launch_sm90(const GatedProduct& problem, Gpu& gpu);
+void launch_sm90(const GatedGemm& problem, Gpu& gpu);
 void launch_sm90(const GatedGradient& problem, Gpu& gpu);
-void launch_sm90(const RoutedOuter& problem, Gpu& gpu);
-void launch_sm90(const Fp8Product& problem, Gpu& gpu);
+void launch_sm90(const RoutedWgrad& problem, Gpu& gpu);
+void launch_sm90(const Fp8Gemm& problem, Gpu& gpu);
 
 }  // namespace tilewright::moe

@@ -97,7 +97,7 @@ struct Spans {
     return {matrix.rows, ceil_div(threads, lanes), lanes};
   }
 
-  LaunchShape launch_shape() const { return early_launch(ceil_div(rows * per_row, per_block), kPassThreads); }
+  LaunchShape launch_shape() const { return pdl_launch(ceil_div(rows * per_row, per_block), kPassThreads); }
 
   struct Place {
     int64_t row;  // which may lie past the end
@@ -114,8 +114,8 @@ struct Spans {
       place.row = index % static_cast<uint32_t>(rows);
       place.span = index / static_cast<uint32_t>(rows);
     }
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     return place;
   }
 };

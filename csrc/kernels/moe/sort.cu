@@ -76,8 +76,8 @@ TW_DEVICE int over_earlier_threads(int value, Term&& term) {
 __global__ void __launch_bounds__(kSortThreads) count_experts(Sorting call) {
   __shared__ int counters[kMaxExperts + 2];
   call.clear(counters);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   const int end = call.first_slot(blockIdx.x + 1);
 #pragma unroll 2
   for (int slot = call.first_slot(blockIdx.x) + threadIdx.x; slot < end; slot += kSortThreads)
@@ -103,8 +103,8 @@ TW_DEVICE void turn_counts_into_first_rows(const Sorting& call, int* counters) {
 __global__ void __launch_bounds__(kSortThreads) place_slots(Sorting call) {
   __shared__ int next_rows[kMaxExperts + 2];
   call.clear(next_rows);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   call.count_slots_before(next_rows);
   turn_counts_into_first_rows(call, next_rows);
 
@@ -127,16 +127,16 @@ __global__ void __launch_bounds__(kSortThreads) place_slots(Sorting call) {
 
 __global__ void __launch_bounds__(kSortThreads) forget_sources(FindSources call) {
   const int64_t row = int64_t{blockIdx.x} * kSortThreads + threadIdx.x;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   if (row < call.rows) call.sources.tokens[row] = Sources::kNone;
 }
 
 __global__ void __launch_bounds__(kSortThreads) mark_sources(FindSources call) {
   const int slot = blockIdx.x * kSortThreads + threadIdx.x;
   const int token = slot / call.positions.per_token, choice = slot % call.positions.per_token;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
   const int row = slot < call.positions.slots() ? call.positions.below(call.rows, token, choice) : -1;
   if (row < 0) return;
   if (atomicCAS(call.sources.tokens + row, Sources::kNone, token) == Sources::kNone) {
@@ -153,16 +153,16 @@ void run_on_gpu(const Sort& problem, Gpu& gpu) {
   Sorting call{problem, plan.span, nullptr};
   if (plan.workspace_bytes > 0) {
     call.counts = static_cast<int*>(gpu.scratch(plan.workspace_bytes));
-    launch<count_experts>(gpu, early_launch(plan.blocks, kSortThreads), call);
+    launch<count_experts>(gpu, pdl_launch(plan.blocks, kSortThreads), call);
   }
-  launch<place_slots>(gpu, early_launch(plan.blocks, kSortThreads), call);
+  launch<place_slots>(gpu, pdl_launch(plan.blocks, kSortThreads), call);
 }
 
 void run_on_gpu(const FindSources& problem, Gpu& gpu) {
   if (problem.rows == 0) return;
-  launch<forget_sources>(gpu, early_launch(ceil_div(problem.rows, kSortThreads), kSortThreads), problem);
+  launch<forget_sources>(gpu, pdl_launch(ceil_div(problem.rows, kSortThreads), kSortThreads), problem);
   if (const int slots = problem.positions.slots(); slots > 0)
-    launch<mark_sources>(gpu, early_launch(ceil_div(slots, kSortThreads), kSortThreads), problem);
+    launch<mark_sources>(gpu, pdl_launch(ceil_div(slots, kSortThreads), kSortThreads), problem);
 }
 
 }  // namespace tilewright::moe

@@ -35,7 +35,7 @@ constexpr Geometry geometry_of(Mode mode, Element input, Config config) {
   return {4, 64, config == Config::kSmall ? 64 : 128};
 }
 
-// The blocks that a multiprocessor's 64K registers must hold, which caps the compiler's use of them.
+// The blocks that an SM's 64K registers must hold, which caps the compiler's use of them.
 constexpr int resident_blocks(Mode mode, Element input, Config config) {
   const Geometry geometry = geometry_of(mode, input, config);
   const int float_bytes = mode == Mode::kGatedBackward ? 8 : mode == Mode::kGated ? 4 : 0;
@@ -68,9 +68,8 @@ inline Plan plan_for(const Quantize& problem, const DeviceInfo& device) {
   const bool aligned = is_aligned(problem);
   Extents covered = problem.padded_extents();
   if (aligned && problem.mode == Mode::kGatedBackward) covered.cols = problem.input_cols();
-  // Large tiles pay once they are more than half full, and fill the three places on every multiprocessor.
-  const bool large =
-      smaller(covered.rows, covered.cols) > 64 && tile_count(covered, 128, 128) >= 3 * device.multiprocessors;
+  // Large tiles pay once they are more than half full, and fill the three places on every SM.
+  const bool large = smaller(covered.rows, covered.cols) > 64 && tile_count(covered, 128, 128) >= 3 * device.sm_count;
   const Config config = !aligned ? Config::kAnyLayout : large ? Config::kLarge : Config::kSmall;
   const Geometry geometry = geometry_of(problem.mode, problem.input, config);
   return {config, geometry, covered, tile_count(covered, geometry.rows, geometry.cols)};

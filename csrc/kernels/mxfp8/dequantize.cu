@@ -42,8 +42,8 @@ __global__ void __launch_bounds__(kThreads)
   const int first_row = threadIdx.x / kLanes * kPatchRows, first_col = threadIdx.x % kLanes * kPatchCols;
   const Window data = tile.in(problem.data).from(first_row, first_col);
   if (kAligned && blockIdx.x < prefetching_blocks) Codes::prefetch(data, first_col);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_launch_dependents();
 
   Codes codes;
   codes.load<kAligned ? kPatchCols : kAnyAlignment>(data);
@@ -89,8 +89,8 @@ void run_on_gpu(const Dequantize& given, Gpu& gpu) {
   simplify(problem);
   const Plan plan = plan_for(problem);
   const bool aligned = plan.config != Config::kAnyLayout;
-  LaunchShape shape = early_launch(plan.tiles, kThreads);
-  // Hopper's memory is 1% faster with seven blocks writing from a multiprocessor than with eight, so the eighth is
+  LaunchShape shape = pdl_launch(plan.tiles, kThreads);
+  // Hopper's memory is 1% faster with seven blocks writing from an SM than with eight, so the eighth is
   // given no room.
   if (gpu.info.hopper_kernels && !is_staged(problem.output, aligned)) shape.shared_bytes = gpu.info.shared_bytes / 8;
   const uint32_t prefetching = prefetching_blocks(gpu, kRows * kCols, /*resident_blocks=*/6);

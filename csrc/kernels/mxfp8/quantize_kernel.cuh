@@ -21,8 +21,8 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
       if constexpr (kMode >= Mode::kGated) prefetch(problem_.up);
       if constexpr (kMode == Mode::kGatedBackward) prefetch(problem_.grad);
     }
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
     if constexpr (kMode == Mode::kGatedBackward) {
       quantize_gradients();
     } else if constexpr (kMode == Mode::kGated) {
@@ -178,7 +178,7 @@ __global__ void TW_LAUNCH_BOUNDS(Worker::kThreads, Worker::kResident) quantize_k
 
 template <Mode kMode>
 void launch_quantize(const Job& job, const Plan& plan, Gpu& gpu) {
-  const LaunchShape shape = early_launch(plan.tiles, plan.geometry.threads());
+  const LaunchShape shape = pdl_launch(plan.tiles, plan.geometry.threads());
   with_float_element(job.problem.input, [&]<Element kInput>() {
     with_constant<Config::kSmall, Config::kLarge, Config::kAnyLayout>(plan.config, [&]<Config kConfig>() {
       launch<quantize_kernel<TileWorker<kMode, kInput, kConfig>>>(gpu, shape, job);

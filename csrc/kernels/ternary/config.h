@@ -1,4 +1,4 @@
-// Which kernel and tile a product gets, and why.
+// Which kernel and tile a GEMM gets, and why.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@ namespace tilewright::ternary {
 
 enum class Kernel {
   kMmaSm80,    // the mat-vec on tensor cores
-  kMmaSm90,    // the same, with the same bits, fed by the copy engine
+  kMmaSm90,    // the same, with the same bits, fed by TMA
   kFma,        // the portable mat-vec
   kWgmmaSm90,  // the GEMM that unpacks in registers
 };
@@ -32,10 +32,10 @@ inline constexpr std::array kRowTiles = {16, 24, 32, 40, 48};
 TW_HOST_DEVICE constexpr int line_bytes(int group) { return kMatVecWarps * group_bytes(group); }
 TW_HOST_DEVICE constexpr int stage_x_bytes(int group, int tokens) { return kMatVecWarps * tokens * group * 2; }
 
-// In floats, between the tokens of a tile's sums. The padding spreads them over the banks.
-TW_HOST_DEVICE constexpr int sums_pitch(int row_tile) { return kMatVecWarps * row_tile + 4; }
+// In floats, between the tokens of a tile's partials. The padding spreads them over the banks.
+TW_HOST_DEVICE constexpr int partials_pitch(int row_tile) { return kMatVecWarps * row_tile + 4; }
 
-// A Hopper multiprocessor then holds one block of the next mat-vec too, and one of a norm between them.
+// A Hopper SM then holds one block of the next mat-vec too, and one of a norm between them.
 inline int mat_vec_shared_bytes(const DeviceInfo& device) { return smaller(104 << 10, device.shared_bytes - 2048); }
 
 struct MatVecPlan {
@@ -53,7 +53,7 @@ struct MatVecPlan {
   int64_t nanoseconds() const { return int64_t{tiles} * steps * (row_tile + 8) * 10; }
 };
 
-// Every multiprocessor gets a block, even where that leaves tiles part empty. An idle one would take two blocks of the
+// Every SM gets a block, even where that leaves tiles part empty. An idle one would take two blocks of the
 // next kernel, which would then last twice as long. So would one that fell idle before that kernel was launched, which
 // takes some microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
 inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, int row_tile) {
@@ -61,12 +61,12 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   const int tokens = at_most(problem.tokens, kPassTokens);
   MatVecPlan plan{};
   plan.row_tile = row_tile;
-  plan.blocks = at_most(packed.rows, device.multiprocessors);
+  plan.blocks = at_most(packed.rows, device.sm_count);
   plan.tiles = ceil_div(packed.rows, plan.blocks * row_tile);
   plan.tile_rows = ceil_div(packed.rows, plan.blocks * plan.tiles);
   plan.stage_bytes = round_up(stage_x_bytes(packed.group, tokens) + row_tile * line_bytes(packed.group), 256);
-  const int sums_bytes = tokens * sums_pitch(row_tile) * 4;
-  plan.stages = smaller((mat_vec_shared_bytes(device) - sums_bytes) / plan.stage_bytes, kMaxStages);
+  const int partials_bytes = tokens * partials_pitch(row_tile) * 4;
+  plan.stages = smaller((mat_vec_shared_bytes(device) - partials_bytes) / plan.stage_bytes, kMaxStages);
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
   plan.prefetch_bytes = at_most(packed.row_bytes(), kPrefetchBytes / plan.tile_rows);
   plan.overlap_steps = larger(kMaxStages + 1, plan.tiles * plan.steps / 8);
@@ -83,11 +83,11 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) 
   return best;
 }
 
-// ---- The portable mat-vec. Each team of 32 lanes takes a few rows.
+// ---- The portable mat-vec. Each logical warp, of 32 lanes, takes a few rows.
 
-inline constexpr int kFmaTeams = 4;
-inline constexpr int kFmaTeamRows = 4;
-inline constexpr int kFmaRows = kFmaTeams * kFmaTeamRows;
+inline constexpr int kFmaWarps = 4;
+inline constexpr int kFmaWarpRows = 4;
+inline constexpr int kFmaRows = kFmaWarps * kFmaWarpRows;
 
 // ---- Slabs.
 
@@ -116,15 +116,15 @@ inline int64_t padded_copy_bytes(const Linear& problem) {
   return packed.alignment() < (problem.tokens > kPassTokens ? 8 : 4) && bytes <= kGpuSlabBytes ? bytes : 0;
 }
 
-// ---- The GEMM. A warpgroup takes 64 rows, in chunks of four groups: the fewest whose bytes are a multiple of 8.
+// ---- The GEMM. A warpgroup takes 64 rows, in k-tiles of four groups: the fewest whose bytes are a multiple of 8.
 
 inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kChunkCols = 512;
+inline constexpr int kTileK = 512;
 
 // As many as the registers allow, beside the producer's.
 TW_HOST_DEVICE constexpr int most_warpgroups(int tile_tokens) { return tile_tokens > 128 ? 2 : 4; }
 
-// Some chunks of a tile.
+// Some k-tiles of a tile.
 struct Piece {
   uint32_t tile;
   int begin;
@@ -133,56 +133,56 @@ struct Piece {
   TW_HOST_DEVICE bool empty() const { return begin >= end; }
 };
 
-// Blocks take whole tiles in rounds. If the last round would leave most of them idle, they share the chunks of the last
-// two evenly. A block then starts with the first chunks of its last tile, and hands their sums to the next block, which
-// ends by going on from them. So no block waits long, and the bits are those of a whole tile.
+// Blocks take whole tiles in rounds. If the last round would leave most of them idle, stream-K spreads the k-tiles of
+// the last two evenly. A block then starts with the first k-tiles of its last tile, and passes their accumulator to the
+// next block, which ends by going on from it. So no block waits long, and the bits are those of a whole tile.
 struct GemmPlan {
   int warpgroups;
   int tile_tokens;
-  int loaded_tokens;  // of a tile, as even as can be: the copy engine is slow to fill rows past the end
-  int chunks;         // of a tile
+  int loaded_tokens;  // of a tile, as even as can be: TMA is slow to fill rows past the end
+  int k_tiles;        // of a tile
   int blocks;
   int64_t row_tiles;
   int64_t tiles;
-  int shared_tiles;
-  int share;  // of their chunks, for each block; more than a tile's
+  int stream_k_tiles;
+  int stream_k_span;  // of their k-tiles, for each block; more than a tile's
   int64_t nanoseconds;
 
   TW_HOST_DEVICE int tile_bytes() const { return warpgroups * kWarpgroupRows * tile_tokens * 4; }
-  int64_t handover_bytes() const { return shared_tiles ? int64_t{blocks} * tile_bytes() : 0; }
+  int64_t stream_k_bytes() const { return stream_k_tiles ? int64_t{blocks} * tile_bytes() : 0; }
 
   // Empty after the block's last.
   TW_HOST_DEVICE Piece piece(int block, uint32_t index) const {
-    const uint32_t whole_tiles = tiles - shared_tiles, tile = index * blocks + block;
-    if (tile < whole_tiles) return {tile, 0, chunks};
-    const int begin = block * share, end = smaller(begin + share, shared_tiles * chunks);
-    const int shared_tile = (end - 1) / chunks - static_cast<int>(index - whole_tiles / blocks);
+    const uint32_t whole_tiles = tiles - stream_k_tiles, tile = index * blocks + block;
+    if (tile < whole_tiles) return {tile, 0, k_tiles};
+    const int begin = block * stream_k_span, end = smaller(begin + stream_k_span, stream_k_tiles * k_tiles);
+    const int stream_k_tile = (end - 1) / k_tiles - static_cast<int>(index - whole_tiles / blocks);
     if (begin >= end) return {};
-    return {whole_tiles + shared_tile, larger(begin - shared_tile * chunks, 0),
-            smaller(end - shared_tile * chunks, chunks)};
+    return {whole_tiles + stream_k_tile, larger(begin - stream_k_tile * k_tiles, 0),
+            smaller(end - stream_k_tile * k_tiles, k_tiles)};
   }
 };
 
 inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int warpgroups, int tile_tokens,
-                          bool shares) {
+                          bool stream_k) {
   GemmPlan plan{};
   plan.warpgroups = warpgroups;
   plan.tile_tokens = tile_tokens;
-  plan.chunks = ceil_div(problem.packed.cols, kChunkCols);
+  plan.k_tiles = ceil_div(problem.packed.cols, kTileK);
   plan.row_tiles = ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows);
   const int64_t token_tiles = ceil_div(problem.tokens, tile_tokens);
   plan.loaded_tokens = ceil_div(problem.tokens, token_tiles);
   plan.tiles = plan.row_tiles * token_tiles;
-  plan.blocks = at_most(plan.tiles, device.multiprocessors);
-  if (shares && plan.tiles % plan.blocks) {
-    plan.shared_tiles = plan.blocks + plan.tiles % plan.blocks;
-    plan.share = ceil_div(plan.shared_tiles * plan.chunks, plan.blocks);
+  plan.blocks = at_most(plan.tiles, device.sm_count);
+  if (stream_k && plan.tiles % plan.blocks) {
+    plan.stream_k_tiles = plan.blocks + plan.tiles % plan.blocks;
+    plan.stream_k_span = ceil_div(plan.stream_k_tiles * plan.k_tiles, plan.blocks);
   }
   // For 16 columns, as an H100 takes them.
   const int step = 14 + warpgroups * (16 + tile_tokens * 7 / 32);
-  const int64_t chunk = kChunkCols / 16 * step;
-  plan.nanoseconds = ceil_div(plan.tiles - plan.shared_tiles, plan.blocks) * (plan.chunks * chunk + 2000);
-  if (plan.shared_tiles) plan.nanoseconds += plan.share * chunk + 6000 + plan.tile_bytes() / 32;
+  const int64_t k_tile = kTileK / 16 * step;
+  plan.nanoseconds = ceil_div(plan.tiles - plan.stream_k_tiles, plan.blocks) * (plan.k_tiles * k_tile + 2000);
+  if (plan.stream_k_tiles) plan.nanoseconds += plan.stream_k_span * k_tile + 6000 + plan.tile_bytes() / 32;
   return plan;
 }
 
@@ -190,9 +190,9 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
   GemmPlan best{};
   for (int tile_tokens = 32; tile_tokens <= 256; tile_tokens *= 2) {
     for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
-      for (const bool shares : {false, true}) {
-        const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, shares);
-        if (padded_copy_bytes(problem) + plan.handover_bytes() > kGpuSlabBytes) continue;
+      for (const bool stream_k : {false, true}) {
+        const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, stream_k);
+        if (padded_copy_bytes(problem) + plan.stream_k_bytes() > kGpuSlabBytes) continue;
         if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
       }
     }

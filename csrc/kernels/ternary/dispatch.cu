@@ -1,4 +1,4 @@
-// Runs a product as config.h plans it.
+// Runs a GEMM as config.h plans it.
 #include "kernels/ternary/launchers.cuh"
 
 namespace tilewright::ternary {

@@ -1,38 +1,38 @@
-// The mat-vec that every GPU has: all of AMD's, and NVIDIA's in float32. A team of 32 lanes walks along a few rows, a
-// halfword of codes to a lane, and each value of x that it loads serves them all.
+// The mat-vec that every GPU has: all of AMD's, and NVIDIA's in float32. A logical warp of 32 lanes walks along a few
+// rows, a halfword of codes to a lane, and each value of x that it loads serves them all.
 #include "kernels/ternary/launchers.cuh"
 #include "tile/eight_values.cuh"
 
 namespace tilewright::ternary {
 namespace {
 
-constexpr int kLanes = 32, kThreads = kFmaTeams * kLanes;
+constexpr int kLanes = 32, kThreads = kFmaWarps * kLanes;
 
 template <Element kElement, int kTokens>
 __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
   constexpr int kBytes = element_bytes(kElement);
   const Packed& packed = problem.packed;
   const int lane = threadIdx.x % kLanes, cols = packed.cols;
-  const int first_row = (blockIdx.x * kFmaTeams + threadIdx.x / kLanes) * kFmaTeamRows;
+  const int first_row = (blockIdx.x * kFmaWarps + threadIdx.x / kLanes) * kFmaWarpRows;
   const int first_token = blockIdx.y * kPassTokens, tokens = at_most(problem.tokens - first_token, kTokens);
   // Rows and tokens past the end repeat the last, and are not stored.
-  char* rows[kFmaTeamRows];
+  char* rows[kFmaWarpRows];
 #pragma unroll
-  for (int row = 0; row < kFmaTeamRows; ++row) {
+  for (int row = 0; row < kFmaWarpRows; ++row) {
     rows[row] = packed.row(at_most(packed.rows - 1, first_row + row));
     if (lane * 2 * kSectorBytes < packed.row_bytes()) prefetch_to_l2(rows[row] + lane * 2 * kSectorBytes);
   }
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
 
-  float sums[kTokens][kFmaTeamRows] = {};
+  float accumulator[kTokens][kFmaWarpRows] = {};
 #pragma unroll 2
   for (int col = lane * kHalfwordCodes; col < cols; col += kLanes * kHalfwordCodes) {
     const uint32_t scale_offset = packed.scale_offset(col), codes_offset = packed.codes_offset(col);
-    float scales[kFmaTeamRows];
-    EightValues levels[kFmaTeamRows];
+    float scales[kFmaWarpRows];
+    EightValues levels[kFmaWarpRows];
 #pragma unroll
-    for (int row = 0; row < kFmaTeamRows; ++row) {
+    for (int row = 0; row < kFmaWarpRows; ++row) {
       scales[row] = load_element<Element::kFloat16>(rows[row] + scale_offset);
       const uint32_t codes = bits_at<2>(rows[row] + codes_offset);
 #pragma unroll
@@ -43,25 +43,25 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
       char* const first = problem.x.at(0, first_token + smaller(token, tokens - 1), 0) + col * kBytes;
       const EightValues x = EightElements<kElement>::template load<true>(first, kBytes, kHalfwordCodes).widened();
 #pragma unroll
-      for (int row = 0; row < kFmaTeamRows; ++row) {
+      for (int row = 0; row < kFmaWarpRows; ++row) {
         float sum = 0;
 #pragma unroll
         for (int index = 0; index < kHalfwordCodes; ++index)
           sum = math::multiply_add(levels[row][index], x[index], sum);
-        sums[token][row] = math::multiply_add(sum, scales[row], sums[token][row]);
+        accumulator[token][row] = math::multiply_add(sum, scales[row], accumulator[token][row]);
       }
     }
   }
 
   // Each lane stores one sum.
-  static_assert(kTokens * kFmaTeamRows <= kLanes);
+  static_assert(kTokens * kFmaWarpRows <= kLanes);
   float own = 0;
 #pragma unroll
-  for (int index = 0; index < kTokens * kFmaTeamRows; ++index) {
-    const float sum = sum_over_lanes<kLanes>(sums[index / kFmaTeamRows][index % kFmaTeamRows]);
+  for (int index = 0; index < kTokens * kFmaWarpRows; ++index) {
+    const float sum = sum_over_lanes<kLanes>(accumulator[index / kFmaWarpRows][index % kFmaWarpRows]);
     own = index == lane ? sum : own;
   }
-  const int token = lane / kFmaTeamRows, row = first_row + lane % kFmaTeamRows;
+  const int token = lane / kFmaWarpRows, row = first_row + lane % kFmaWarpRows;
   if (token < tokens && row < packed.rows) {
     store_element<kElement>(problem.out_at(first_token + token, row, kBytes), own + problem.bias_of<kElement>(row));
   }
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 }  // namespace
 
 void launch_fma(const Linear& problem, Gpu& gpu) {
-  LaunchShape shape = early_launch(ceil_div(problem.packed.rows, kFmaRows), kThreads);
+  LaunchShape shape = pdl_launch(ceil_div(problem.packed.rows, kFmaRows), kThreads);
   shape.blocks.y = ceil_div(problem.tokens, kPassTokens);
   const auto launch_for = [&]<Element kElement>() {
     with_constant<1, kPassTokens>(problem.tokens == 1 ? 1 : kPassTokens,

@@ -1,9 +1,9 @@
 // The mat-vec on tensor cores. A block takes its share of the rows in tiles, and a tile in steps of eight groups.
 //
-//   loaders (up to two warps)   pass the steps through a ring in shared memory
+//   loaders (up to two warps)   pass the steps through a pipeline in shared memory
 //   multipliers (eight warps)   warp w sums groups w, w + 8, ... of every row
 //   finishers (two warps)       send the first steps to L2 while the kernel in front still runs; then add each tile's
-//                               eight sums in order, so that a row's bits depend on nothing but its length
+//                               eight partials in order, so that a row's bits depend on nothing but its length
 //
 // Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
 //   job, kArrivals                        the MatVecJob, and the arrivals that fill a stage
@@ -56,8 +56,8 @@ struct Place {
 struct MatVecBarriers {
   ArrivalBarrier full[kMaxStages];
   ArrivalBarrier empty[kMaxStages];
-  ArrivalBarrier sums_full;
-  ArrivalBarrier sums_empty;
+  ArrivalBarrier partials_full;
+  ArrivalBarrier partials_empty;
 };
 
 template <Element kElement, int kGroup, int kRowTile>
@@ -68,51 +68,51 @@ class MatVecBlock {
 
   template <class Fill>
   TW_DEVICE void load(Fill fill) const {
-    RingPosition at;
+    PipelineState at;
     Place place{job_.first_row(), 0};
-    wait_for_previous_kernel();
+    pdl_wait();
 #pragma unroll 1
     for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
       barriers_.empty[at.stage].wait(at.phase ^ 1);
       fill(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
-      if (left <= plan_.overlap_steps) let_next_kernel_start();
+      if (left <= plan_.overlap_steps) pdl_launch_dependents();
       if (++place.step == plan_.steps) place = {place.row + plan_.tile_rows, 0};
     }
   }
 
-  // Each lap finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
+  // Each iteration finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
   TW_DEVICE void multiply(int warp) const {
-    const Product product(warp, threadIdx.x % 32, job_.tokens);
-    typename Product::Sums sums = {}, group_sums = {};
-    typename Product::Scales scales;
-    typename Product::Part second;
-    RingPosition at;
+    const WarpMma mma(warp, threadIdx.x % 32, job_.tokens);
+    typename WarpMma::Accumulator accumulator = {}, group_accumulator = {};
+    typename WarpMma::Scales scales;
+    typename WarpMma::Part second;
+    PipelineState at;
     uint32_t shown_tiles = 0;
 
     const auto finish_step = [&] {
-      if constexpr (Product::kParts == 2) Product::multiply(group_sums, second);
-      Product::add_scaled(sums, group_sums, scales);
+      if constexpr (WarpMma::kParts == 2) WarpMma::multiply(group_accumulator, second);
+      WarpMma::add_scaled(accumulator, group_accumulator, scales);
     };
     const auto begin_step = [&](auto meanwhile) {
       const uint32_t stage = shared_address(shared_) + at.stage * plan_.stage_bytes;
       barriers_.full[at.stage].wait(at.phase);
-      const typename Product::Part first = product.template load<0>(stage);
+      const typename WarpMma::Part first = mma.template load<0>(stage);
       meanwhile();
-      if constexpr (Product::kParts == 2) second = product.template load<1>(stage);
-      product.load_scales(scales, stage);
+      if constexpr (WarpMma::kParts == 2) second = mma.template load<1>(stage);
+      mma.load_scales(scales, stage);
       barriers_.empty[at.stage].arrive();
-      Product::multiply(group_sums, first);
+      WarpMma::multiply(group_accumulator, first);
       at.advance(plan_.stages);
     };
 
     // Asleep, where polling a barrier would take issue slots from the kernel in front.
-    wait_for_previous_kernel();
+    pdl_wait();
     begin_step([] {});
     for (int tiles_left = plan_.tiles; tiles_left > 0; --tiles_left) {
 #pragma unroll 1
       for (int left = plan_.steps - (tiles_left == 1); left > 0; --left) begin_step(finish_step);
       if (tiles_left == 1) finish_step();
-      show(sums, warp, shown_tiles++);
+      show(accumulator, warp, shown_tiles++);
     }
   }
 
@@ -125,12 +125,12 @@ class MatVecBlock {
     if (thread < plan_.tile_rows && row < job_.end_row()) {
       for (int byte = 0; byte < plan_.prefetch_bytes; byte += 128) prefetch_to_l2(problem.packed.row(row) + byte);
     }
-    wait_for_previous_kernel();
+    pdl_wait();
     for (int tile = 0; tile < plan_.tiles; ++tile, row += plan_.tile_rows) {
       const bool present = thread < plan_.tile_rows && row < job_.end_row();
       const float bias = present ? problem.bias_of<kElement>(row) : 0;
       char* out = as_base_address(problem.out_at(job_.first_token(), row, 2));
-      barriers_.sums_full.wait(tile % 2);
+      barriers_.partials_full.wait(tile % 2);
 #pragma unroll 2
       for (int token = 0; token < (present ? tokens : 0); ++token, out += 2 * problem.packed.rows) {
         float total = 0;
@@ -138,29 +138,29 @@ class MatVecBlock {
         for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
         store_element<kElement>(out, math::multiply_add(total, 1 / LevelPairs<kElement>::kUnit, bias));
       }
-      barriers_.sums_empty.arrive();
+      barriers_.partials_empty.arrive();
     }
   }
 
  private:
-  using Product = GroupProduct<kElement, kGroup, kRowTile>;
+  using WarpMma = GroupMma<kElement, kGroup, kRowTile>;
 
   TW_DEVICE float* shown(int warp, int token) const {
-    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * sums_pitch(kRowTile) +
+    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * partials_pitch(kRowTile) +
            warp * kRowTile;
   }
 
-  // Hands the sums of a tile to the finishers, and leaves them zero.
-  TW_DEVICE void show(typename Product::Sums& sums, int warp, uint32_t tile) const {
+  // Passes a tile's accumulator to the finishers, and leaves it zero.
+  TW_DEVICE void show(typename WarpMma::Accumulator& accumulator, int warp, uint32_t tile) const {
     const int lane = threadIdx.x % 32;
-    barriers_.sums_empty.wait(~tile % 2);
+    barriers_.partials_empty.wait(~tile % 2);
 #pragma unroll
-    for (int index = 0; index < 2 * Product::kEights; ++index) {
+    for (int index = 0; index < 2 * WarpMma::kEights; ++index) {
       const int token = lane % 4 * 2 + index % 2;
-      if (token < job_.tokens) shown(warp, token)[index / 2 * 8 + lane / 4] = sums[index / 2][index % 2];
-      sums[index / 2][index % 2] = 0;
+      if (token < job_.tokens) shown(warp, token)[index / 2 * 8 + lane / 4] = accumulator[index / 2][index % 2];
+      accumulator[index / 2][index % 2] = 0;
     }
-    barriers_.sums_full.arrive();
+    barriers_.partials_full.arrive();
   }
 
   const MatVecJob& job_;
@@ -186,8 +186,8 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
   if (threadIdx.x < kMaxStages) {
     barriers.full[threadIdx.x].initialise(Loader::kArrivals);
     barriers.empty[threadIdx.x].initialise(32 * kMatVecWarps);
-    if (threadIdx.x == 0) barriers.sums_full.initialise(32 * kMatVecWarps);
-    if (threadIdx.x == 0) barriers.sums_empty.initialise(32 * kFinisherWarps);
+    if (threadIdx.x == 0) barriers.partials_full.initialise(32 * kMatVecWarps);
+    if (threadIdx.x == 0) barriers.partials_empty.initialise(32 * kFinisherWarps);
     loader.prepare();
   }
   __syncthreads();
@@ -212,7 +212,7 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
 template <int kGroup, class Loader>
 void launch_mat_vec(const Loader& loader, Gpu& gpu) {
   const MatVecJob& job = loader.job;
-  LaunchShape shape = early_launch(job.plan.blocks, kMatVecThreads);
+  LaunchShape shape = pdl_launch(job.plan.blocks, kMatVecThreads);
   shape.blocks.y = ceil_div(job.problem.tokens, kPassTokens);
   shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
   with_constant<Element::kBFloat16, Element::kFloat16>(job.problem.element, [&]<Element kElement>() {

@@ -1,4 +1,4 @@
-// One warp's product of one group of a tile's rows with up to 8 tokens, straight from the GGUF bytes in shared memory.
+// One warp's MMAs on one group of a tile's rows with up to 8 tokens, straight from the GGUF bytes in shared memory.
 //
 // Eight groups make a whole number of 16-byte units, and the codes of the w'th start w + 1 halfwords into a unit. The
 // warp loads whole units, and fills the start of its first from the start of the one after its last. That rotates the
@@ -36,13 +36,13 @@ struct LevelPairs {
 
 // A group of 128 weights is multiplied in two parts, so that each can be loaded while the other is being multiplied.
 template <Element kElement, int kGroup, int kRows>
-class GroupProduct {
+class GroupMma {
  public:
   static constexpr int kParts = kGroup / 64;
   static constexpr int kEights = kRows / 8;
 
-  // Sum [i][j] belongs to row 8 * i + lane / 4 and token lane % 4 * 2 + j, in units of LevelPairs::kUnit.
-  using Sums = float[round_up(kEights, 2)][2];
+  // Element [i][j] belongs to row 8 * i + lane / 4 and token lane % 4 * 2 + j, in units of LevelPairs::kUnit.
+  using Accumulator = float[round_up(kEights, 2)][2];
   using Scales = uint16_t[kEights];
 
   struct Part {
@@ -50,13 +50,13 @@ class GroupProduct {
     uint32_t codes[kEights];
   };
 
-  TW_DEVICE GroupProduct(int warp, int lane, int tokens)
+  TW_DEVICE GroupMma(int warp, int lane, int tokens)
       : codes_offset_(stage_x_bytes(kGroup, tokens) + lane % 16 * kPitch + (warp + lane / 16) * kParts * 16),
         scale_offset_(stage_x_bytes(kGroup, tokens) + lane / 4 * kPitch + warp * group_bytes(kGroup)) {
     const int halfword = lane % 4 * 2 - (warp + 1);
     from_after_ = (halfword < 0 ? 0xffff : 0) | (halfword + 1 < 0 ? 0xffff0000 : 0);
-    // Tokens that are not there repeat the last; each has its own column of sums. Odd ones load the two halfwords'
-    // columns in the other order, which puts them in other banks.
+    // Tokens that are not there repeat the last; each has its own column of the accumulator. Odd ones load the two
+    // halfwords' columns in the other order, which puts them in other banks.
     const int token = smaller(lane / 4, tokens - 1), odd = token % 2;
     pairing_ = odd ? 0x1054 : 0x5410;
 #pragma unroll
@@ -102,7 +102,7 @@ class GroupProduct {
       scales[eight] = load_shared_halfword(stage + scale_offset_ + eight * 8 * kPitch);
   }
 
-  TW_DEVICE static void multiply(Sums& group_sums, const Part& part) {
+  TW_DEVICE static void multiply(Accumulator& group_accumulator, const Part& part) {
 #pragma unroll
     for (int index = 0; index < kHalfwordCodes; index += 2) {
 #pragma unroll
@@ -113,16 +113,16 @@ class GroupProduct {
           levels[at] =
               eight + at % 2 < kEights ? LevelPairs<kElement>::at(part.codes[eight + at % 2], index + at / 2) : 0;
         }
-        warp_mma<T>(reinterpret_cast<float (&)[4]>(group_sums[eight]), levels, part.x[index], part.x[index + 1]);
+        warp_mma<T>(reinterpret_cast<float (&)[4]>(group_accumulator[eight]), levels, part.x[index], part.x[index + 1]);
       }
     }
   }
 
-  // Leaves `group_sums` zero.
-  TW_DEVICE static void add_scaled(Sums& sums, Sums& group_sums, const Scales& scales) {
+  // Leaves `group_accumulator` zero.
+  TW_DEVICE static void add_scaled(Accumulator& accumulator, Accumulator& group_accumulator, const Scales& scales) {
 #pragma unroll
     for (int index = 0; index < 2 * round_up(kEights, 2); ++index) {
-      float &sum = sums[index / 2][index % 2], &group_sum = group_sums[index / 2][index % 2];
+      float &sum = accumulator[index / 2][index % 2], &group_sum = group_accumulator[index / 2][index % 2];
       if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<Element::kFloat16>(scales[index / 2]), sum);
       group_sum = 0;
     }

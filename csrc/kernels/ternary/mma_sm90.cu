@@ -1,14 +1,14 @@
-// Feeds the mat-vec by the copy engine: two boxes a step.
+// Feeds the mat-vec of mat_vec_sm80.cuh by TMA: one thread loads a tile of the weights and one of x for each stage.
 #include "arch/tma_sm90.cuh"
 #include "kernels/ternary/mat_vec_sm80.cuh"
 
 namespace tilewright::ternary {
 namespace {
 
-// Between the loads that first fill the ring. All at once, they would delay the other blocks' first stage.
+// Between the loads that first fill the pipeline. All at once, they would delay the other blocks' first stage.
 constexpr int kPauseCycles = 400;
 
-struct BoxLoader {
+struct TmaLoader {
   static constexpr int kArrivals = 1;
 
   TW_DEVICE void prepare() const {
@@ -46,7 +46,7 @@ void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
   const Packed& packed = problem.packed;
   const MatVecJob job(problem, plan);
   const int line_words = line_bytes(packed.group) / 4, group_words = packed.group / 2;
-  const BoxLoader loader{
+  const TmaLoader loader{
       job,
       line_words,
       stage_x_bytes(packed.group, job.tokens),

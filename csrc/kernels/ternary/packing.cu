@@ -20,15 +20,15 @@ TW_DEVICE Halfword place_of_thread(int64_t cols) {
 }
 
 LaunchShape shape_for(int64_t rows, int64_t cols) {
-  return early_launch(ceil_div(rows * (cols / kHalfwordCodes), kThreads), kThreads);
+  return pdl_launch(ceil_div(rows * (cols / kHalfwordCodes), kThreads), kThreads);
 }
 
 template <Element kElement>
 __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize problem, bool aligned) {
   const Packed& out = problem.out;
   const auto [row, col] = place_of_thread(out.cols);
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
 
   using Elements = EightElements<kElement>;
   char* const first = problem.weight.at(0, row, col);
@@ -54,8 +54,8 @@ template <Element kElement>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize problem) {
   const Packed& packed = problem.packed;
   const auto [row, col] = place_of_thread(problem.cols);
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   if (row >= problem.rows) return;
 
   float scale = from_bits(kMagnitudeBits);
@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
 
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
   const auto [row, halfword] = place_of_thread(out.row_stride / 2);
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_dependents();
+  pdl_wait();
   if (row >= packed.rows) return;
   Patch<1, 8, 2> patch;
   patch.load<kAnyAlignment>({packed.row(row) + 2 * halfword, 0, 2, 1, int(packed.row_bytes() / 2 - halfword)});

@@ -1,4 +1,4 @@
-// Weights of two bits: packing, unpacking and their product with activations.
+// Weights of two bits: packing, unpacking and their GEMM with activations.
 #pragma once
 
 #include "core/plane.h"

@@ -1,10 +1,12 @@
-// The GEMM for many tokens, as the transposed product: the weights are wgmma's A, unpacked in registers, and x its B.
+// The GEMM for many tokens, computed transposed: the weights are wgmma's A, unpacked in registers, and x its B.
 //
-//   producer (one thread)             fills a ring with boxes of x, 64 columns each
-//   consumers (up to 4 warpgroups)    each warp copies the bytes of its own 16 rows, a chunk ahead, and unpacks one
-//                                     fragment while the tensor cores multiply the one before it
-//
-// A thread's two rows are neighbours, so that it stores them together.
+// Tile: 64 rows for each of up to 4 warpgroups, by 32 to 256 tokens. A thread's two rows are neighbours, so that it
+// stores them together.
+// Warps: one thread loads x by TMA. Each consumer warp copies the bytes of its own 16 rows, a k-tile ahead, and unpacks
+// one fragment while the tensor cores multiply the one before it.
+// Pipeline: 4 or 8 stages of 64 columns of x.
+// Order: K runs from first to last. Under stream-K a block goes on from its neighbour's accumulator, so the bits are
+// those of a whole tile.
 #include "arch/atomics.cuh"
 #include "arch/cp_async_sm80.cuh"
 #include "arch/pdl.cuh"
@@ -17,25 +19,25 @@
 namespace tilewright::ternary {
 namespace {
 
-constexpr int kBoxCols = 64, kBoxes = kChunkCols / kBoxCols;
-constexpr int kGroup = 128, kChunkBytes = kChunkCols / kGroup * group_bytes(kGroup);
+constexpr int kTmaTileCols = 64, kTmaTiles = kTileK / kTmaTileCols;
+constexpr int kGroup = 128, kPackedTileBytes = kTileK / kGroup * group_bytes(kGroup);
 
 template <int kTokens>
 struct Storage {
-  // A chunk is one lap of the ring or two, so each of its boxes always has the same stage.
-  static constexpr int kStages = kTokens > 128 ? kBoxes / 2 : kBoxes;
+  // A k-tile is one lap of the pipeline or two, so each of its TMA tiles always has the same stage.
+  static constexpr int kStages = kTokens > 128 ? kTmaTiles / 2 : kTmaTiles;
 
-  char boxes[kStages][kTokens * kBoxCols * 2];
-  uint32_t weights[4 * most_warpgroups(kTokens)][2][kMmaRows][kChunkBytes / 4];
-  RingBarriers<kStages> ring;
+  char tma_tiles[kStages][kTokens * kTmaTileCols * 2];
+  uint32_t weights[4 * most_warpgroups(kTokens)][2][kMmaRows][kPackedTileBytes / 4];
+  Pipeline<kStages> pipeline;
 };
 
 struct Job {
   TensorMap x;
   Linear problem;
   GemmPlan plan;
-  float4* handovers;      // a tile's sums for each block, if the plan shares tiles
-  uint32_t* handed_over;  // by how many of each block's warps
+  float4* partials;          // a tile's accumulator for each block, under stream-K
+  uint32_t* partials_ready;  // by how many of each block's warps
 };
 
 // A group's four values, as a table for byte permutations.
@@ -64,14 +66,13 @@ class GemmBlock {
       : job_(job), storage_(storage), warp_(warp) {}
 
   TW_DEVICE void produce() {
-    RingPosition position;
+    PipelineState position;
     Piece piece;
     for (uint32_t index = 0; !(piece = job_.plan.piece(blockIdx.x, index)).empty(); ++index) {
       const int token = first_token(piece.tile);
-      for (int col = piece.begin * kChunkCols; col < piece.end * kChunkCols;
-           col += kBoxCols, position.advance(kStages)) {
-        Barrier& full = storage_.ring.begin_loads(position, job_.plan.loaded_tokens * kBoxCols * 2);
-        job_.x.load(storage_.boxes[position.stage], {col, token, 0}, full);
+      for (int col = piece.begin * kTileK; col < piece.end * kTileK; col += kTmaTileCols, position.advance(kStages)) {
+        Barrier& full = storage_.pipeline.begin_loads(position, job_.plan.loaded_tokens * kTmaTileCols * 2);
+        job_.x.load(storage_.tma_tiles[position.stage], {col, token, 0}, full);
       }
     }
   }
@@ -84,27 +85,27 @@ class GemmBlock {
     for (uint32_t index = 1; !piece.empty(); ++index) {
       const Piece next = job_.plan.piece(blockIdx.x, index);
       const int next_row = first_row(next);
-      float sums[kTokens / 2] = {};
-      if (piece.begin > 0) take_over(sums);
-      pin_registers<kTokens / 2>(sums);
-      // The assembler would serialise the products of a loop that it sees a way around.
+      float accumulator[kTokens / 2] = {};
+      if (piece.begin > 0) load_partial(accumulator);
+      pin_registers<kTokens / 2>(accumulator);
+      // The assembler would serialise the wgmmas of a loop that it sees a way around.
 #pragma unroll 1
-      for (int chunk = piece.begin;; ++chunk) {
+      for (int k_tile = piece.begin;; ++k_tile) {
         wait_for_copies<0>();
         __syncwarp();
-        const bool last = chunk + 1 == piece.end;
-        copy_weights(last ? next_row : row, last ? next.begin : chunk + 1, parity ^ 1);
-        multiply_chunk(sums, parity, chunk > piece.begin);
+        const bool last = k_tile + 1 == piece.end;
+        copy_weights(last ? next_row : row, last ? next.begin : k_tile + 1, parity ^ 1);
+        multiply_k_tile(accumulator, parity, k_tile > piece.begin);
         parity ^= 1;
         if (last) break;
       }
       wgmma_wait<0>();
-      pin_registers<kTokens / 2>(sums);
-      storage_.ring.arrive_empty({kStages - 1});
-      if (piece.end < job_.plan.chunks) {
-        hand_over(sums);
+      pin_registers<kTokens / 2>(accumulator);
+      storage_.pipeline.arrive_empty({kStages - 1});
+      if (piece.end < job_.plan.k_tiles) {
+        store_partial(accumulator);
       } else {
-        store(sums, row + lane() / 4 * 2, first_token(piece.tile));
+        store(accumulator, row + lane() / 4 * 2, first_token(piece.tile));
       }
       piece = next;
       row = next_row;
@@ -125,44 +126,46 @@ class GemmBlock {
     return piece.tile % uint32_t(job_.plan.row_tiles) * job_.plan.warpgroups * kWarpgroupRows + warp_ * kMmaRows;
   }
 
-  // This lane's first four sums. The next four follow those of the warp's other lanes.
-  TW_DEVICE float4* handover_of(int block) const {
-    return job_.handovers + (block * 4 * job_.plan.warpgroups + warp_) * (kTokens / 8 * 32) + lane();
+  // This lane's first four values. The next four follow those of the warp's other lanes.
+  TW_DEVICE float4* partial_of(int block) const {
+    return job_.partials + (block * 4 * job_.plan.warpgroups + warp_) * (kTokens / 8 * 32) + lane();
   }
 
-  TW_DEVICE void hand_over(const float (&sums)[kTokens / 2]) const {
-    float4* const runs = handover_of(blockIdx.x);
+  TW_DEVICE void store_partial(const float (&accumulator)[kTokens / 2]) const {
+    float4* const runs = partial_of(blockIdx.x);
 #pragma unroll
     for (int run = 0; run < kTokens / 8; ++run)
-      runs[run * 32] = {sums[4 * run], sums[4 * run + 1], sums[4 * run + 2], sums[4 * run + 3]};
+      runs[run * 32] = {accumulator[4 * run], accumulator[4 * run + 1], accumulator[4 * run + 2],
+                        accumulator[4 * run + 3]};
     __syncwarp();
-    if (lane() == 0) count_up(job_.handed_over + blockIdx.x);
+    if (lane() == 0) count_up(job_.partials_ready + blockIdx.x);
     __syncwarp();
   }
 
-  // The block before started no later than this one, and waits for no other until it has handed over.
-  TW_DEVICE void take_over(float (&sums)[kTokens / 2]) const {
-    wait_for_count(job_.handed_over + blockIdx.x - 1, 4 * job_.plan.warpgroups);
+  // The block before started no later than this one, and waits for no other until it has stored its partial.
+  TW_DEVICE void load_partial(float (&accumulator)[kTokens / 2]) const {
+    wait_for_count(job_.partials_ready + blockIdx.x - 1, 4 * job_.plan.warpgroups);
     __syncwarp();
-    const float4* const runs = handover_of(blockIdx.x - 1);
+    const float4* const runs = partial_of(blockIdx.x - 1);
 #pragma unroll
     for (int run = 0; run < kTokens / 8; ++run) {
       const float4 four = __ldcg(runs + run * 32);
-      sums[4 * run] = four.x, sums[4 * run + 1] = four.y, sums[4 * run + 2] = four.z, sums[4 * run + 3] = four.w;
+      accumulator[4 * run] = four.x, accumulator[4 * run + 1] = four.y, accumulator[4 * run + 2] = four.z,
+                      accumulator[4 * run + 3] = four.w;
     }
   }
 
-  // Rows past the end keep whatever was there, and their sums are not stored.
-  TW_DEVICE void copy_weights(int row, int chunk, uint32_t buffer) const {
-    constexpr int kPieces = kChunkBytes / 8;
+  // Rows past the end keep whatever was there, and their results are not stored.
+  TW_DEVICE void copy_weights(int row, int k_tile, uint32_t buffer) const {
+    constexpr int kPieces = kPackedTileBytes / 8;
     static_assert(kPieces == 17);
     const Packed& packed = job_.problem.packed;
     const int rows = static_cast<int>(packed.rows) - row;
-    const char* const corner = packed.row(row) + chunk * kChunkBytes;
+    const char* const corner = packed.row(row) + k_tile * kPackedTileBytes;
     const uint32_t target = shared_address(storage_.weights[warp_][buffer]);
     const auto copy = [&](int line, int piece) {
       if (line < rows)
-        copy_async<8>(target + line * kChunkBytes + piece * 8, corner + line * packed.row_stride + piece * 8);
+        copy_async<8>(target + line * kPackedTileBytes + piece * 8, corner + line * packed.row_stride + piece * 8);
     };
 #pragma unroll
     for (int line = 0; line < kMmaRows; line += 2) copy(line + lane() / 16, lane() % 16);
@@ -170,42 +173,45 @@ class GemmBlock {
     commit_copies();
   }
 
-  TW_DEVICE void multiply_chunk(float (&sums)[kTokens / 2], uint32_t parity, bool follows_chunk) {
+  TW_DEVICE void multiply_k_tile(float (&accumulator)[kTokens / 2], uint32_t parity, bool follows_k_tile) {
     const auto* const rows = &storage_.weights[warp_][parity][lane() / 4 * 2];
     Levels<kElement> levels[2];
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) {
-      const int scale_byte = box / 2 * group_bytes(kGroup);
+    for (int tma_tile = 0; tma_tile < kTmaTiles; ++tma_tile) {
+      const int scale_byte = tma_tile / 2 * group_bytes(kGroup);
 #pragma unroll
-      for (int half = 0; half < 2 && box % 2 == 0; ++half) {
+      for (int half = 0; half < 2 && tma_tile % 2 == 0; ++half) {
         levels[half] = Levels<kElement>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
       }
-      const SharedOperand<false> x(shared_address(storage_.boxes[box % kStages]));
+      const SharedOperand<false> x(shared_address(storage_.tma_tiles[tma_tile % kStages]));
 #pragma unroll
       for (int first_step = 0; first_step < 4; first_step += kStepsAtOnce) {
         uint32_t weights[kStepsAtOnce][4];
 #pragma unroll
         for (int index = 0; index < 2 * kStepsAtOnce; ++index) {
-          const int step = index / 2, half = index % 2, byte = scale_byte + 2 + box % 2 * 16 + (first_step + step) * 4;
+          const int step = index / 2, half = index % 2,
+                    byte = scale_byte + 2 + tma_tile % 2 * 16 + (first_step + step) * 4;
           const uint32_t* const words = rows[half] + byte / 4;
           const uint32_t codes = __funnelshift_r(words[0], byte % 4 ? words[1] : 0, lane() % 4 * 4 + byte % 4 * 8);
           levels[half].look_up(codes, weights[step][half], weights[step][2 + half]);
         }
-        if (first_step == 0) storage_.ring.wait_full({box % kStages, kStages == kBoxes ? parity : box / kStages});
+        if (first_step == 0)
+          storage_.pipeline.wait_full({tma_tile % kStages, kStages == kTmaTiles ? parity : tma_tile / kStages});
         pin_registers<4 * kStepsAtOnce>(weights[0]);
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < kStepsAtOnce; ++step)
-          wgmma<T, kTokens>(sums, weights[step], x, first_step + step, true);
+          wgmma<T, kTokens>(accumulator, weights[step], x, first_step + step, true);
         wgmma_commit();
         wgmma_wait<1>();
-        if (first_step == 0 && (box > 0 || follows_chunk)) storage_.ring.arrive_empty({(box + kStages - 1) % kStages});
+        if (first_step == 0 && (tma_tile > 0 || follows_k_tile))
+          storage_.pipeline.arrive_empty({(tma_tile + kStages - 1) % kStages});
       }
     }
   }
 
-  // The sums of tokens that were not loaded hold anything.
-  TW_DEVICE void store(const float (&sums)[kTokens / 2], int row, int tile_token) const {
+  // The results of tokens that were not loaded hold anything.
+  TW_DEVICE void store(const float (&accumulator)[kTokens / 2], int row, int tile_token) const {
     const Linear& problem = job_.problem;
     const int rows = static_cast<int>(problem.packed.rows) - row, token = tile_token + lane() % 4 * 2;
     const int tokens = at_most(problem.tokens - tile_token, job_.plan.loaded_tokens) - lane() % 4 * 2;
@@ -215,7 +221,7 @@ class GemmBlock {
 #pragma unroll
     for (int index = 0; index < kTokens / 4; ++index) {
       const int below = index / 2 * 8 + index % 2;
-      const float* const sum = sums + index / 2 * 4 + index % 2;
+      const float* const sum = accumulator + index / 2 * 4 + index % 2;
       const uint32_t pair = narrow_pair<kElement>(sum[0] + biases[0], sum[2] + biases[1]);
       char* const out = first + below * problem.packed.rows * 2;
       if (below < tokens && problem.packed.rows % 2 == 0) bits_at<4>(out) = pair;
@@ -239,10 +245,10 @@ __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThr
   const int warp = warp_index(), consumer_warps = 4 * job.plan.warpgroups;
   if (threadIdx.x == 0) {
     job.x.prefetch();
-    storage.ring.initialise(consumer_warps);
+    storage.pipeline.initialise(consumer_warps);
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  pdl_wait();
 
   GemmBlock<kElement, kTokens> block(job, storage, warp);
   if (warp >= consumer_warps) {
@@ -261,11 +267,11 @@ void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   const int64_t cols = problem.packed.cols;
   const Matrix x{problem.x.data, DType::kFloat16, problem.tokens, cols, problem.x.row_stride / 2, 1};
   Job job{TensorMap::of_stack({x, 0}, 1, plan.loaded_tokens), problem, plan, nullptr, nullptr};
-  if (plan.shared_tiles) {
-    job.handovers = static_cast<float4*>(gpu.scratch(plan.handover_bytes()));
-    job.handed_over = zeroed_counters(gpu, plan.blocks);
+  if (plan.stream_k_tiles) {
+    job.partials = static_cast<float4*>(gpu.scratch(plan.stream_k_bytes()));
+    job.partials_ready = zeroed_counters(gpu, plan.blocks);
   }
-  LaunchShape shape = early_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
+  LaunchShape shape = pdl_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
   with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
     with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {
       shape.shared_bytes = kAlignedSharedBytes<Storage<kTokens>>;

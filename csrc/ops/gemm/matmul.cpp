@@ -27,13 +27,13 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
 
   Executor executor(check.op, inputs);
   Tensor out = Allocator::like(inputs).empty(inputs.size(0), other.size(2));
-  executor.run(gemm::SegmentProduct{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other), as_matrix(bias),
-                                    as_matrix(out), allow_tf32.value_or(false)});
+  executor.run(gemm::SegmentGemm{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other), as_matrix(bias),
+                                 as_matrix(out), allow_tf32.value_or(false)});
   return out;
 }
 
 // Autograd often hands over a broadcast gradient, which the tuned kernels cannot read. They get a copy where the
-// workspace limit, 64 MB plus twice the weights, has room for one beside the partial sums.
+// workspace limit, 64 MB plus twice the weights, has room for one beside the split-K partials.
 Tensor readable_gradient(const Tensor& grad, int64_t weight_elements) {
   const bool strided = grad.stride(1) != 1 || grad.stride(0) == 0;
   const bool affordable = grad.numel() <= 2 * weight_elements + (1 << 19);
@@ -105,22 +105,22 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
 
   const Argument model{"inputs", inputs[0], 0};
   check.floating(model);
-  gemm::GroupedProduct problem{std::vector<gemm::Product>(count), allow_tf32.value_or(false)};
+  gemm::GroupedGemm problem{std::vector<gemm::Gemm>(count), allow_tf32.value_or(false)};
   for (int64_t index = 0; index < count; ++index) {
     const Argument a{"inputs", inputs[index], index}, b{"others", others[index], index};
     check.rank(a, 2, "[M, K]");
     check.rank(b, 2, "[K, N]");
     check.same_dtype_and_device(a, model);
     check.same_dtype_and_device(b, model);
-    gemm::Product& product = problem.products[index];
-    product.a = as_matrix(a.tensor);
-    product.b = as_matrix(b.tensor);
-    check.shape(b, {product.a.cols, product.b.cols}, "[K, N]");
+    gemm::Gemm& gemm = problem.gemms[index];
+    gemm.a = as_matrix(a.tensor);
+    gemm.b = as_matrix(b.tensor);
+    check.shape(b, {gemm.a.cols, gemm.b.cols}, "[K, N]");
     if (biases) {
       const Argument bias{"biases", (*biases)[index], index};
-      check.shape(bias, {product.b.cols}, "[N]");
+      check.shape(bias, {gemm.b.cols}, "[N]");
       check.same_dtype_and_device(bias, model);
-      product.bias = as_matrix(bias.tensor);
+      gemm.bias = as_matrix(bias.tensor);
     }
   }
 
@@ -128,8 +128,8 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
   const Allocator allocator = Allocator::like(inputs[0]);
   std::vector<Tensor> outputs;
   outputs.reserve(count);
-  for (gemm::Product& product : problem.products) {
-    product.out = as_matrix(outputs.emplace_back(allocator.empty(product.a.rows, product.b.cols)));
+  for (gemm::Gemm& gemm : problem.gemms) {
+    gemm.out = as_matrix(outputs.emplace_back(allocator.empty(gemm.a.rows, gemm.b.cols)));
   }
   executor.run(problem);
   return outputs;

@@ -72,9 +72,9 @@ class ExpertsCall : public RoutingCall, protected Operands {
     return {as_matrix(values), integers_of(routing_.sources.tokens)};
   }
 
-  Tensor product(const Tensor& inputs, const MatrixStack& weights, const OptionalTensor& bias = std::nullopt) {
+  Tensor gemm(const Tensor& inputs, const MatrixStack& weights, const OptionalTensor& bias = std::nullopt) {
     const Tensor out = allocator.empty(rows_, weights.first.cols);
-    executor.run(gemm::SegmentProduct{ptr_, as_matrix(inputs), weights, as_matrix(bias), as_matrix(out), allow_tf32});
+    executor.run(gemm::SegmentGemm{ptr_, as_matrix(inputs), weights, as_matrix(bias), as_matrix(out), allow_tf32});
     return out;
   }
 
@@ -99,30 +99,30 @@ class Forward : public ExpertsCall {
  public:
   Forward(const Tensor& hidden, const Operands& operands) : ExpertsCall("moe_experts", {"hidden", hidden}, operands) {}
 
-  // Returns the output and, if it is to be kept, the first product.
+  // Returns the output and, if it is to be kept, the first GEMM.
   std::pair<Tensor, OptionalTensor> run(bool keep_first) {
     route(false);
     OptionalTensor first;
     OptionalTensor rows = activate(first, keep_first);
     if (!keep_first) first.reset();
-    rows = product(*rows, as_stack(down).transposed(), down_bias);
+    rows = gemm(*rows, as_stack(down).transposed(), down_bias);
     return {combine(*rows, routing_.positions, top_k_weights), first};
   }
 
  private:
   Tensor activate(OptionalTensor& first, bool keep_first) {
-    if (plan_.first_product == Feed::kPlain) {
-      first = product(sorted(tokens_), as_stack(gate_up).transposed(), gate_up_bias);
+    if (plan_.first_gemm == Feed::kPlain) {
+      first = gemm(sorted(tokens_), as_stack(gate_up).transposed(), gate_up_bias);
     } else if (keep_first) {
       first = allocator.empty(rows_, 2 * inner_);
     }
     const Tensor activated = allocator.empty(rows_, inner_);
     const moe::Gate gate{gating_, as_matrix(first), as_matrix(activated)};
-    if (plan_.first_product == Feed::kPlain) {
+    if (plan_.first_gemm == Feed::kPlain) {
       executor.run(gate);
     } else {
-      const auto copy = plan_.first_product == Feed::kCopy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
-      run_fused(moe::GatedProduct{ptr_, routed(tokens_, copy), as_stack(gate_up), as_matrix(gate_up_bias), gate});
+      const auto copy = plan_.first_gemm == Feed::kCopy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
+      run_fused(moe::GatedGemm{ptr_, routed(tokens_, copy), as_stack(gate_up), as_matrix(gate_up_bias), gate});
     }
     return activated;
   }
@@ -150,20 +150,20 @@ class Backward : public ExpertsCall {
     if (wanted.down_bias) of_down_bias = sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
     const Tensor grad_first = through_down_and_gate(with_plain_rows(as_contiguous(first)), wanted, of_down, of_weights);
     if (wanted.gate_up_bias) of_gate_up_bias = sums_by_expert(grad_first);
-    if (wanted.hidden) of_hidden = combine(product(grad_first, as_stack(gate_up)), routing_.positions);
-    if (hidden) of_gate_up = outer(grad_first, with_plain_rows(*hidden), std::nullopt, plan_.gate_up_gradient, false);
+    if (wanted.hidden) of_hidden = combine(gemm(grad_first, as_stack(gate_up)), routing_.positions);
+    if (hidden) of_gate_up = wgrad(grad_first, with_plain_rows(*hidden), std::nullopt, plan_.gate_up_gradient, false);
     return gradients;
   }
 
  private:
-  // Returns the gradient of the first product.
+  // Returns the gradient of the first GEMM.
   Tensor through_down_and_gate(const Tensor& first, const Wanted& wanted, OptionalTensor& of_down,
                                OptionalTensor& of_weights) {
     const bool needs_copy =
         plan_.gate_gradient != Feed::kGather || (wanted.down && plan_.down_gradient != Feed::kGather);
     const auto copy = needs_copy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
     const bool plain = plan_.gate_gradient == Feed::kPlain;
-    const Tensor weighted = plain ? product(*copy, as_stack(down)) : allocator.empty(rows_, inner_);
+    const Tensor weighted = plain ? gemm(*copy, as_stack(down)) : allocator.empty(rows_, inner_);
     const Tensor grad_first = dense_like(first), dots = accumulators().empty(rows_, ceil_div(inner_, moe::kDotCols));
     const moe::GateBackward gate{gating_,
                                  as_matrix(first),
@@ -179,20 +179,20 @@ class Backward : public ExpertsCall {
       executor.run(moe::SlotDots{as_matrix(tokens_), as_matrix(bias), as_indices(top_k_index), as_matrix(dots),
                                  as_indices(routing_.positions), as_matrix(of_weights)});
     }
-    if (wanted.down) of_down = outer(weighted, tokens_, copy, plan_.down_gradient, true);
+    if (wanted.down) of_down = wgrad(weighted, tokens_, copy, plan_.down_gradient, true);
     return grad_first;
   }
 
-  // As moe::RoutedOuter.
-  Tensor outer(const Tensor& rows, const Tensor& tokens, OptionalTensor copy, Feed feed, bool transposed) {
+  // As moe::RoutedWgrad.
+  Tensor wgrad(const Tensor& rows, const Tensor& tokens, OptionalTensor copy, Feed feed, bool transposed) {
     if (!copy && feed != Feed::kGather) copy = sorted(tokens);
     const int64_t cols = rows.size(1);
     const Tensor out = transposed ? allocator.empty(experts_, width_, cols) : allocator.empty(experts_, cols, width_);
     if (copy) {
       const Matrix left = as_matrix(transposed ? *copy : rows), right = as_matrix(transposed ? rows : *copy);
-      executor.run(gemm::SegmentOuter{ptr_, left, right, as_stack(out), allow_tf32});
+      executor.run(gemm::SegmentWgrad{ptr_, left, right, as_stack(out), allow_tf32});
     } else {
-      run_fused(moe::RoutedOuter{ptr_, as_matrix(rows), routed(tokens, std::nullopt), as_stack(out), transposed});
+      run_fused(moe::RoutedWgrad{ptr_, as_matrix(rows), routed(tokens, std::nullopt), as_stack(out), transposed});
     }
     return out;
   }

@@ -44,8 +44,8 @@ Tensor segment_matmul_fp8(const Tensor& inputs, const Tensor& inputs_scale, cons
 
   Executor executor(check.op, inputs);
   const Tensor out = Allocator::like(inputs).of(type).empty(m, n);
-  executor.run(moe::Fp8Product{place_offsets(ptr, executor), fnuz ? Fp8::kE4M3Fnuz : Fp8::kE4M3, k, plane_of(inputs),
-                               plane_of(inputs_scale), plane_of(other), plane_of(other_scale), as_matrix(out)});
+  executor.run(moe::Fp8Gemm{place_offsets(ptr, executor), fnuz ? Fp8::kE4M3Fnuz : Fp8::kE4M3, k, plane_of(inputs),
+                            plane_of(inputs_scale), plane_of(other), plane_of(other_scale), as_matrix(out)});
   return out;
 }
 

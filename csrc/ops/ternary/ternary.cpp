@@ -1,4 +1,4 @@
-// Packed ternary weights: schemas, argument checks, allocation, and the products that go through slabs.
+// Packed ternary weights: schemas, argument checks, allocation, and the GEMMs that go through slabs.
 #include "kernels/ternary/ternary.h"
 
 #include <torch/csrc/stable/library.h>
@@ -122,13 +122,13 @@ Tensor pq2_embedding(const Tensor& ids, const Tensor& packed, std::optional<Scal
 void multiply_in_slabs(Executor& executor, const ternary::Linear& problem, const Tensor& out, bool backward) {
   const Packed& packed = problem.packed;
   const int bytes = element_bytes(problem.element);
-  const int64_t depth = backward ? packed.rows : packed.cols, width = backward ? packed.cols : packed.rows;
+  const int64_t k = backward ? packed.rows : packed.cols, width = backward ? packed.cols : packed.rows;
   const int64_t lines =
-      ternary::slab_lines(width, depth * bytes, executor.on_gpu() ? ternary::kGpuSlabBytes : ternary::kCpuSlabBytes);
-  const Tensor slab = Allocator::like(out).empty(lines * depth);
+      ternary::slab_lines(width, k * bytes, executor.on_gpu() ? ternary::kGpuSlabBytes : ternary::kCpuSlabBytes);
+  const Tensor slab = Allocator::like(out).empty(lines * k);
 
   const DType dtype = *floating_dtype(out);
-  const Matrix x{problem.x.data, dtype, problem.tokens, depth, larger(problem.x.row_stride / bytes, depth), 1};
+  const Matrix x{problem.x.data, dtype, problem.tokens, k, larger(problem.x.row_stride / bytes, k), 1};
   const Matrix bias{problem.bias.data, dtype, 1, width, 0, problem.bias.col_stride / bytes};
   const Matrix all_out = Matrix::dense(problem.out, dtype, problem.tokens, width);
   const int64_t one_segment[] = {0, problem.tokens};
@@ -137,15 +137,15 @@ void multiply_in_slabs(Executor& executor, const ternary::Linear& problem, const
     const int64_t count = std::min(lines, width - first);
     const ternary::Dequantize part =
         backward
-            ? ternary::Dequantize{packed, {}, depth, first, count, problem.element, data_of(slab)}
-            : ternary::Dequantize{packed.slice_rows(first, count), {}, count, 0, depth, problem.element, data_of(slab)};
+            ? ternary::Dequantize{packed, {}, k, first, count, problem.element, data_of(slab)}
+            : ternary::Dequantize{packed.slice_rows(first, count), {}, count, 0, k, problem.element, data_of(slab)};
     executor.run(part);
     const Matrix weights = Matrix::dense(part.out, dtype, part.rows, part.cols);
-    executor.run(gemm::SegmentProduct{ptr,
-                                      x,
-                                      {backward ? weights : weights.transposed(), 0},
-                                      bias.slice_cols(first, count),
-                                      all_out.slice_cols(first, count)});
+    executor.run(gemm::SegmentGemm{ptr,
+                                   x,
+                                   {backward ? weights : weights.transposed(), 0},
+                                   bias.slice_cols(first, count),
+                                   all_out.slice_cols(first, count)});
   }
 }
 

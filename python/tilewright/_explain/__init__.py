@@ -28,7 +28,7 @@ def explain(op: Callable[..., Any] | str, *args: Any, gpu: Gpu | None = None, **
         >>> print(explain(segment_matmul, inputs, torch.arange(51), other, gpu=H100))
         forward:         resident_sm90, bf16, tile 128x64, 132 blocks, 0.0 MiB workspace
         input gradient:  resident_sm90, bf16, tile 128x64, 132 blocks, 0.0 MiB workspace
-        weight gradient: stream_sm90, bf16, tile 256x128, 132 blocks, 4.1 MiB workspace
+        weight gradient: warp_specialised_sm90, bf16, tile 256x128, 132 blocks, 4.1 MiB workspace
         both gradients:  fused_sm90, bf16, tile 64x64, 132 blocks, 4.1 MiB workspace
     """
     name = op if isinstance(op, str) else getattr(op, "__name__", repr(op)).removesuffix(".default")

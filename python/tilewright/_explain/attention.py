@@ -44,7 +44,7 @@ def _explain(function: Callable[..., Any], gpu: Gpu | None, *args: Any, **kwargs
                 plan["tile"],
                 plan["blocks"],
                 plan["workspace_bytes"],
-                section_heads=plan["section_width"] * plan["heads_per_item"],
+                section_heads=plan["swizzle_width"] * plan["heads_per_item"],
                 splits=plan["splits"],
             )
             for name, plan in zip(("forward", "backward"), plans, strict=True)

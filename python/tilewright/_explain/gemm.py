@@ -1,4 +1,4 @@
-"""The kernels of the grouped matrix products."""
+"""The kernels of the grouped GEMMs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,13 +51,13 @@ def _explain_segment(
 
     def product(rows: Tensor, weights: Tensor, added: Tensor | None) -> KernelChoice:
         args = (groups, view(rows), view(weights), weights.stride(0), view(added), tf32)
-        return planner.choose(rows.shape[0] * weights.shape[2], gemm.plan_product, *args)
+        return planner.choose(rows.shape[0] * weights.shape[2], gemm.plan_gemm, *args)
 
     left, right = (grad, inputs) if is_transposed(other) else (inputs, grad)
     explanation = Explanation(forward=product(inputs, other, bias))
     explanation["input gradient"] = product(grad, other.mT, None)
     explanation["weight gradient"] = planner.choose(
-        other.numel(), gemm.plan_outer, groups, view(left), view(right), tf32
+        other.numel(), gemm.plan_wgrad, groups, view(left), view(right), tf32
     )
     fused_args = (groups, view(grad), view(inputs), view(other), other.stride(0), tf32, planner.device)
     if planner.device and (fused := gemm.plan_fused(*fused_args)):

@@ -67,7 +67,7 @@ def _explain_fp8(gpu: Gpu | None, *args: Any, **kwargs: Any) -> Explanation:
     planes = [(stand_in_address(tensor), *tensor.stride()[-2:], tensor.stride(0)) for tensor in (inputs, other)]
     fnuz = inputs.dtype == torch.float8_e4m3fnuz
     choice = planner.choose(len(inputs) * n, planner.host.moe.plan_fp8, groups, len(inputs), k, n, fnuz, *planes)
-    return Explanation(forward=replace(choice, math="fp8") if choice.name == "stream_sm90" else choice)
+    return Explanation(forward=replace(choice, math="fp8") if choice.name == "warp_specialised_sm90" else choice)
 
 
 EXPLAINERS: dict[str, Callable[..., Explanation]] = {

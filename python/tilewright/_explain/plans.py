@@ -12,7 +12,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Gpu:
-    """The planner's view of a GPU. `capability` is 90 for 9.0 and 0 on AMD; `shared_bytes` is per multiprocessor."""
+    """The planner's view of a GPU. `capability` is 90 for 9.0 and 0 on AMD; `shared_bytes` is per SM."""
 
     capability: int
     multiprocessors: int

@@ -75,8 +75,8 @@ class _Inboxes:
 
 def _block_product(rows: Tensor, ptr: Tensor, weight: Tensor) -> Tensor:
     """One product, with a group for each block of each relation."""
-    count, (_, blocks, depth, width) = rows.shape[0], weight.shape
-    by_block = rows.view(count, blocks, depth).transpose(0, 1).flatten(0, 1)
+    count, (_, blocks, k, width) = rows.shape[0], weight.shape
+    by_block = rows.view(count, blocks, k).transpose(0, 1).flatten(0, 1)
     # The empty inboxes join the last relation.
     starts = ptr[:-1] + torch.arange(blocks, device=ptr.device)[:, None] * count
     block_ptr = torch.cat([starts.flatten(), starts.new_full((1,), blocks * count)])

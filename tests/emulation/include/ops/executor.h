@@ -29,8 +29,8 @@ namespace tilewright::ops {
 
 class Executor final : public Gpu {
  public:
-  // So few multiprocessors that modest sizes get the large tiles.
-  Executor(const char*, const Tensor&) { info = {.multiprocessors = 2, .shared_bytes = 64 << 10, .amd = true}; }
+  // So few SMs that modest sizes get the large tiles.
+  Executor(const char*, const Tensor&) { info = {.sm_count = 2, .shared_bytes = 64 << 10, .amd = true}; }
 
   bool on_gpu() const { return true; }
 

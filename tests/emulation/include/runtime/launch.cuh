@@ -13,7 +13,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
-  bool starts_early = false;
+  bool pdl = false;
   bool beside_large_blocks = false;
 };
 
