@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.attention import attention_varlen_with_lse, attention_with_lse
-from ._mask import Mask
-from ._packing import Sequences, given_sequences, implied_sequences
+from ._mask import Mask, Sequences
+from ._packing import given_sequences, implied_sequences
 from ._padding import reorder, restore_order
 from ._pattern import UNBOUNDED
 from ._refusals import refusal

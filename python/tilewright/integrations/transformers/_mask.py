@@ -1,6 +1,6 @@
 """The mask function. transformers calls it once in a forward pass for each kind of layer."""
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,10 +11,16 @@ from ._pattern import OVERLAYS, UNBOUNDED, MaskFunction, is_plain, probe, window
 from ._positions import current_call
 from ._refusals import refusal
 
-if TYPE_CHECKING:
-    from ._packing import Sequences
-
 _READS_THE_MASK = "models that compute with the attention mask themselves"
+
+
+class Sequences(NamedTuple):
+    """The bounds of `attention_varlen`, in the batch's rows laid end to end."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 class Mask:

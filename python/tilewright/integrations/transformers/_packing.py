@@ -1,28 +1,15 @@
 """Finds the sequences that are packed into a batch's rows."""
 
-from typing import TYPE_CHECKING, NamedTuple
-
 import torch
 from torch import Tensor
 
+from ._mask import Mask, Sequences
 from ._positions import find_restarts
 from ._refusals import can_read, refusal, refuse_any
 
-if TYPE_CHECKING:
-    from ._mask import Mask
-
-
-class Sequences(NamedTuple):
-    """The bounds of `attention_varlen`, in the batch's rows laid end to end."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
-
 
 def given_sequences(
-    mask: "Mask",
+    mask: Mask,
     tokens: tuple[int, int],
     cu_seq_lens: tuple[Tensor | None, Tensor | None],
     max_lengths: tuple[int | Tensor | None, int | Tensor | None],
@@ -54,7 +41,7 @@ def given_sequences(
     return Sequences(cu_q.int(), cu_k.int(), max_q, max_k)
 
 
-def implied_sequences(mask: "Mask", batch: int, position_ids: Tensor | None) -> Sequences | None:
+def implied_sequences(mask: Mask, batch: int, position_ids: Tensor | None) -> Sequences | None:
     """From the mask function and the positions. None if each row is one sequence."""
     if mask.searched is not None and mask.searched[0] is position_ids:
         return mask.searched[1]
@@ -69,7 +56,7 @@ def implied_sequences(mask: "Mask", batch: int, position_ids: Tensor | None) -> 
     return sequences
 
 
-def _restarts(mask: "Mask", batch: int, position_ids: Tensor | None) -> Tensor | None:
+def _restarts(mask: Mask, batch: int, position_ids: Tensor | None) -> Tensor | None:
     """`[B, Sq]`: the tokens, other than a row's first, that begin a sequence.
 
     The mask function is not enough: it hears of packing only from some models, and only without a cache object.
@@ -83,7 +70,7 @@ def _restarts(mask: "Mask", batch: int, position_ids: Tensor | None) -> Tensor |
     return restarts if mask.restarts is None else restarts | mask.restarts.to(restarts.device)
 
 
-def _split(mask: "Mask", restarts: Tensor) -> Sequences:
+def _split(mask: Mask, restarts: Tensor) -> Sequences:
     """The bounds are in the first `query_count` keys of each row. The rest is a static cache's empty room."""
     padding = mask.padding
     if padding.key_order is not None:

@@ -5,7 +5,7 @@ A cast redoes its work if the scale proves wrong, so the history only saves time
 
 from collections import defaultdict
 from functools import reduce
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -17,10 +17,17 @@ from ...ops.fp8_scales import fp8_update_scales
 from ...ops.library import is_capturing
 from ._recipes import GRADIENT, INPUT, PER_TENSOR_DTYPES, Current
 
-if TYPE_CHECKING:
-    from .linear import Float8Linear
-
 _OUTSIDE_BACKWARD = -1
+
+
+class Layer(Protocol):
+    """The state that a layer keeps for this recipe."""
+
+    amax_history: Tensor
+    scale: Tensor
+    scale_inv: Tensor
+    _membership: "Membership"
+    _written_by_graphs: set[Tensor]
 
 
 class ScaleGroup:
@@ -30,7 +37,7 @@ class ScaleGroup:
         self.margin = margin
         self.process_group_name = None if process_group is None else process_group.group_name  # which can be pickled
         # Weak, and left out of a copy, so that a layer neither holds nor copies the others. Each joins for itself.
-        self.layers: WeakValueDictionary[int, Float8Linear] = WeakValueDictionary()
+        self.layers: WeakValueDictionary[int, Layer] = WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "layers"}
@@ -72,7 +79,7 @@ class _Step:
         return step
 
     def finish(self) -> None:
-        batches: dict[tuple[Any, torch.device, int], list[tuple[Float8Linear, _Amaxes]]] = defaultdict(list)
+        batches: dict[tuple[Any, torch.device, int], list[tuple[Layer, _Amaxes]]] = defaultdict(list)
         for group, amaxes in self.amaxes.items():
             process_group = group.process_group()
             for place, layer in sorted(group.layers.items()):
@@ -87,7 +94,7 @@ class _Step:
             _update([layer for layer, _ in batch], merged, margin)
 
 
-def _update(layers: "list[Float8Linear]", amaxes: Tensor, margin: int) -> None:
+def _update(layers: list[Layer], amaxes: Tensor, margin: int) -> None:
     for roles in (slice(INPUT, GRADIENT), slice(GRADIENT, None)):  # those of one dtype
         fp8_update_scales(
             list(amaxes[:, roles].unbind()),
@@ -105,7 +112,7 @@ def _update(layers: "list[Float8Linear]", amaxes: Tensor, margin: int) -> None:
 class Guessing(Current):
     """Tries a layer's scales."""
 
-    def __init__(self, layer: "Float8Linear") -> None:
+    def __init__(self, layer: Layer) -> None:
         self._member, self._scale = layer._membership, layer.scale
 
     def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
@@ -116,7 +123,7 @@ class Guessing(Current):
 class Delayed(Guessing):
     """One call of a layer. Its amaxes count only once its backward pass has run, so a forward pass leaves no trace."""
 
-    def __init__(self, layer: "Float8Linear") -> None:
+    def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         self._amaxes: dict[int, Tensor] = {}
         # Reentrant checkpointing repeats this call in a backward pass, and starts another that must not update alone.
