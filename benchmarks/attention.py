@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from tilewright import attention_varlen_with_lse, attention_with_lse
+from tilewright._explain import overridden
 
 from .graphs import environment
 from .harness import DTYPES, Case, Run, log_normal_sizes
@@ -77,10 +78,10 @@ ON_CPU = {
 # Overrides of the backward pass's scheduler.
 SCHEDULES: dict[str, dict[str, Any]] = {
     "planned": {},
-    "no tickets": {"deterministic": False},
-    "descending": {"descending": True},
-    "ascending": {"descending": False},
-    "no sections": {"section_heads": 2**20},
+    "no semaphore": {},
+    "descending": {"descending": 1},
+    "ascending": {"descending": 0},
+    "no swizzle": {"swizzle_heads": 2**20},
 }
 
 
@@ -141,7 +142,12 @@ class Tensors:
     def scheduled_backward(self) -> dict[str, Run]:
         tensors = (self.grad_out, None, *(tensor.detach() for tensor in self.qkv), *self.ours())
         backward = partial(torch.ops.tilewright._attention_backward, *tensors, *self.sequences, **self.options)
-        return {name: partial(backward, **overrides) for name, overrides in SCHEDULES.items()}
+
+        def run(name: str) -> list[Tensor]:
+            with overridden(**SCHEDULES[name]):
+                return backward(deterministic=name != "no semaphore")
+
+        return {name: partial(run, name) for name in SCHEDULES}
 
 
 def deterministically(run: Run) -> Run:

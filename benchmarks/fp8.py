@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright import _plain
-from tilewright._explain.fp8 import CastCall, pinned
+from tilewright._explain import cast_candidates, overridden
 
 from .graphs import Function, GraphCase, Setting, compiled, environment
 
@@ -123,12 +123,18 @@ def multi_case(device: torch.device) -> GraphCase:
 
 def sweep_case(name: str, size: int, device: torch.device) -> GraphCase:
     x = torch.empty(size, size, device=device, dtype=E4M3 if name == "transpose" else torch.bfloat16)
-    call = CastCall(name, x) if name == "transpose" else CastCall(f"fp8_{name}", x, x.new_empty(1))
+    candidates = (
+        cast_candidates(name, x)
+        if name == "transpose"
+        else cast_candidates(f"fp8_{name}", x, x.new_empty(1, dtype=torch.float32))
+    )
     variants: dict[str, Setting] = {"built-in": environment(TILEWRIGHT_NVRTC="never")}
     if torch.version.hip is None:
         variants["nvrtc"] = environment(TILEWRIGHT_NVRTC="always")
-    for index, (choice, _) in enumerate(call.candidates()):
-        variants[f"candidate {index}, {choice.name} {choice.tile}{' halo' * choice.halo}"] = partial(pinned, index)
+    for index, choice in enumerate(candidates):
+        variants[f"candidate {index}, {choice.name} {choice.tile}{' halo' * choice.halo}"] = partial(
+            overridden, fp8_candidate=index
+        )
     return replace(plain_case(name, (size, size), device), variants=variants)
 
 

@@ -56,16 +56,16 @@ def segment_case(workload: Workload, precision: str, train: bool, device: torch.
     sizes = workload.sizes().tolist()
     ptr = torch.tensor([0, *sizes], device=device).cumsum(0)
 
-    def step(product: Callable[[], Tensor]) -> Run:
+    def step(gemm: Callable[[], Tensor]) -> Run:
         def run() -> list[Tensor]:
-            out = product()
+            out = gemm()
             return [out, *torch.autograd.grad(out, (inputs, other), grad)] if train else [out]
 
         return run
 
     @torch.no_grad()
     def loop() -> list[Tensor]:
-        """The fastest form of the loop: no autograd, and every product written in place."""
+        """The fastest form of the loop: no autograd, and every GEMM written in place."""
         out, segments = inputs.new_empty(rows, n), inputs.split(sizes)
         for x, weight, y in zip(segments, other, out.split(sizes), strict=True):
             torch.mm(x, weight, out=y)

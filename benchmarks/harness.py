@@ -59,8 +59,8 @@ def flops_per_us(device: torch.device, precision: str) -> float:
     if precision == "fp8":
         a, b = torch.randn(2, size, size, device=device).to(torch.float8_e4m3fn)
         one = torch.ones((), device=device)
-        product = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
-        return 2 * size**3 / median_microseconds({"mm": product}, device, rounds=3)["mm"]
+        gemm = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        return 2 * size**3 / median_microseconds({"mm": gemm}, device, rounds=3)["mm"]
     a, b = torch.randn(2, size, size, device=device, dtype=DTYPES[precision])
     with matmul_precision(precision):
         return 2 * size**3 / median_microseconds({"mm": lambda: a @ b.T}, device, rounds=3)["mm"]

@@ -15,7 +15,7 @@ from tilewright._timing import Call, median_microseconds
 from .sweeps.workloads import randn
 
 
-def products(inputs: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+def gemms(inputs: list[Tensor], others: list[Tensor]) -> list[Tensor]:
     return [a @ b for a, b in zip(inputs, others, strict=True)]
 
 
@@ -30,7 +30,7 @@ def calls() -> dict[str, Call]:
         "torch.mm": partial(torch.mm, x, other[0]),
         "segment_matmul": partial(tw.segment_matmul, x, ptr, other),
         "segment_matmul, for training": partial(tw.segment_matmul, x, ptr, trained),
-        "torch.mm, 16 pairs for training": partial(products, *pairs),
+        "torch.mm, 16 pairs for training": partial(gemms, *pairs),
         "grouped_matmul, the same": partial(tw.grouped_matmul, *pairs),
         "moe_experts": partial(tw.moe_experts, *experts),
         "fp8_cast": partial(tw.fp8_cast, x, one),

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer beside transformers' own, and the FP8 grouped product beside bfloat16's."""
+"""A mixture-of-experts layer beside transformers' own, and the FP8 grouped GEMM beside bfloat16's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

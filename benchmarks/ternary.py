@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._explain.plans import host_module
+from tilewright._explain import overridden
+from tilewright._info import host_module
 
 from . import decode_chain, ternary_weights
 from .graphs import GraphCase, environment
@@ -34,10 +35,6 @@ Linear = Callable[[Tensor, Weights], Tensor]
 
 def listed(linear: Linear, x: Tensor, weights: Weights) -> list[Tensor]:
     return [linear(x, weights)]
-
-
-def with_row_tile(row_tile: int, x: Tensor, weights: Weights) -> list[Tensor]:
-    return [torch.ops.tilewright._pq2_linear_with_row_tile(x, weights.packed, None, ternary_weights.GROUP, row_tile)]
 
 
 def make_case(rows: int, cols: int, tokens: int, device: torch.device, in_detail: bool) -> GraphCase:
@@ -70,7 +67,9 @@ def make_case(rows: int, cols: int, tokens: int, device: torch.device, in_detail
         case.variants["portable"] = environment(TILEWRIGHT_KERNELS="portable")
     if in_detail and tokens <= DECODED_TOKENS:
         case.variants["no dependent launch"] = environment(TILEWRIGHT_PDL="0")
-        case.alternatives = {f"tile {tile}": partial(with_row_tile, tile) for tile in host_module().ternary.row_tiles}
+        case.variants |= {
+            f"tile {tile}": partial(overridden, row_tile=tile) for tile in host_module().ternary_row_tiles
+        }
     return case
 
 

@@ -19,7 +19,7 @@ class Weights:
 
     @staticmethod
     def random(rows: int, cols: int, device: torch.device) -> "Weights":
-        """Each level is as likely as the others. A product is about as large as its input."""
+        """Each level is as likely as the others. A GEMM is about as large as its input."""
         levels = torch.randint(-1, 2, (rows, cols // GROUP, GROUP), device=device, dtype=torch.bfloat16)
         scales = (torch.rand(rows, cols // GROUP, 1, device=device) + 0.5) / cols**0.5
         return Weights(tw.pq2_quantize(levels.mul_(scales.bfloat16()).flatten(1)))

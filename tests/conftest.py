@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tilewright
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 
 def pytest_configure():

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import tilewright
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 SYSTEM = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so\.\d+|ld-linux.*"
 

@@ -16,7 +16,7 @@ import torch
 import tilewright
 from tests.helpers.promises import run_python
 from tilewright import _info, ops
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 
 def test_self_check(tmp_path):
@@ -51,7 +51,7 @@ def test_info_describes_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", Mock(side_effect=[gpu, RuntimeError("old\ndriver")]))
-    assert re.search("GPU 0: +NVIDIA H100, sm_90, 132 multiprocessors, 80 GiB\n", _info.report())
+    assert re.search("GPU 0: +NVIDIA H100, sm_90, 132 SMs, 80 GiB\n", _info.report())
     assert re.search("GPU: +unusable: old driver\n", _info.report())
 
 

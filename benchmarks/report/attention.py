@@ -32,10 +32,10 @@ def schedule_table(rows: list[Row]) -> str:
 
     def cells(row: Row) -> list[str]:
         times = row["variants"]
-        cost = round(100 * (times["planned"] / times["no tickets"] - 1), 1)
+        cost = round(100 * (times["planned"] / times["no semaphore"] - 1), 1)
         return [name_of(row), *(f"{times[name]:,.0f}" for name in schedules), f"{cost:+.1f}%"]
 
-    return markdown(["Case", *schedules, "Cost of tickets"], list(map(cells, rows)))
+    return markdown(["Case", *schedules, "Cost of the semaphore"], list(map(cells, rows)))
 
 
 def traffic_table() -> str:

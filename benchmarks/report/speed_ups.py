@@ -16,7 +16,7 @@ TITLES = {
     "fp8": "FP8 casts",
     "mxfp8": "MXFP8 casts",
     "hadamard": "Norms and Hadamard",
-    "ternary": "Ternary products",
+    "ternary": "Ternary GEMMs",
     "attention": "Attention",
     PORTABLE: "Attention, portable",
     "decoding": "Attention, decoding",

@@ -1,4 +1,4 @@
-"""The tables of the ternary products."""
+"""The tables of the ternary GEMMs."""
 
 from .pages import PERFORMANCE, filled
 from .results import hardware, load, split_sweep

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 from .charts import Chart
 from .results import ROOT
@@ -17,7 +17,7 @@ def timed_tiles(left: int, descending: bool) -> list[Tile]:
     """Query block, key block, its place in the order and the step at which it adds, if all start together."""
     host: Any = host_module()
     sizes = (1, BLOCKS, BLOCKS, 1, 1, 8, 1, BLOCKS, BLOCKS)
-    layout = host.attention.Layout(host.DType.bfloat16, sizes, True, (left, -1), [], [], [])
+    layout = host.attention.Layout(sizes, True, (left, -1), [], [], [])
     tiles, last_added = [], [0] * BLOCKS
     for _, _, key, steps in host.attention.Schedule((1, 1), True, 1, 1, 0, descending).items(layout):
         time = 0
@@ -47,4 +47,4 @@ def chart() -> Chart:
         for mask, left in (("Causal", -1), ("Window", 2))
         for order in ("ascending", "descending")
     }
-    return Chart(ROOT / "docs/attention-order.png", panels, draw)
+    return Chart(ROOT / "docs/kernels/attention-order.png", panels, draw)

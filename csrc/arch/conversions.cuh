@@ -1,4 +1,4 @@
-// Element types, their conversions, and fp32 as a sum of two TF32 terms.
+// CUDA's floating-point types, and fp32 as a sum of two TF32 terms.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,8 +6,8 @@
 
 #include <type_traits>
 
-#include "core/element.h"
-#include "core/matrix.h"
+#include "arch/vector.cuh"
+#include "core/tensor_view.h"
 
 namespace tilewright {
 
@@ -15,37 +15,14 @@ using BFloat16 = __nv_bfloat16;
 using Float16 = __half;
 
 template <class T>
-using AccumulatorOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using AccumulatorOf = typename SizeTraits<sizeof(T)>::Real;
 
-// Of a 16-bit type.
+// Between these types and DType.
 template <class T>
-inline constexpr Element kElementOf = std::is_same_v<T, Float16> ? Element::kFloat16 : Element::kBFloat16;
-
-// Calls body(T{}) with the element type of `dtype`.
-template <class Body>
-void with_element_type(DType dtype, Body&& body) {
-  switch (dtype) {
-    case DType::kBFloat16:
-      return body(BFloat16{});
-    case DType::kFloat16:
-      return body(Float16{});
-    case DType::kFloat32:
-      return body(float{});
-    case DType::kFloat64:
-      return body(double{});
-  }
-}
-
-// Elements that move in one access.
-template <class T, int kCount = 16 / sizeof(T)>
-struct alignas(smaller<int>(sizeof(T) * kCount, 16)) Vector {
-  T values[kCount];
-};
-
-template <class T>
-TW_DEVICE T& element(const Matrix& matrix, int64_t row, int64_t col) {
-  return reinterpret_cast<T*>(matrix.data)[row * matrix.row_stride + col * matrix.col_stride];
-}
+inline constexpr DType kDTypeOf = std::is_same_v<T, Float16> ? DType::kFloat16 : dtype_of_size(sizeof(T));
+template <DType kDType>
+using TypeOf = std::conditional_t<element_bytes(kDType) != 2, RealOf<kDType>,
+                                  std::conditional_t<kDType == DType::kFloat16, Float16, BFloat16>>;
 
 // The bits of two terms whose sum is an fp32 value to within 2^-21. The tensor cores ignore the last 13 bits
 // of each. The high term of an infinity or a NaN is itself, and the low term NaN: see add_cross_terms.

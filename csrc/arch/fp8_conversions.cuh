@@ -19,13 +19,13 @@ static __device__ __noinline__
 #else
 TW_DEVICE
 #endif
-    uint32_t encode_four_in_software(float a, float b, float c, float d, Fp8 format) {
+    uint32_t encode_four_in_software(float a, float b, float c, float d, DType format) {
   return encode_fp8(a, format) | encode_fp8(b, format) << 8 | encode_fp8(c, format) << 16 | encode_fp8(d, format) << 24;
 }
 
 #if defined(TW_AMD_CONVERTS)
 // The instruction does not saturate, and the clamp before it loses NaN.
-TW_DEVICE uint32_t encode_four_on_amd(const float* four, Fp8 format) {
+TW_DEVICE uint32_t encode_four_on_amd(const float* four, DType format) {
   float clamped[4];
   uint32_t nans = 0;
 #pragma unroll
@@ -44,7 +44,7 @@ TW_DEVICE uint32_t encode_four_on_amd(const float* four, Fp8 format) {
 
 // The codes of 4 * kWords values, the first in the lowest byte.
 template <int kWords>
-TW_DEVICE void encode_fp8_words(const float* values, Fp8 format, uint32_t (&words)[kWords]) {
+TW_DEVICE void encode_fp8_words(const float* values, DType format, uint32_t (&words)[kWords]) {
 #if __CUDA_ARCH__ >= 890
 #define TW_CONVERT_FOUR(TYPE)                                                                      \
   _Pragma("unroll") for (int word = 0; word < kWords; ++word) {                                    \
@@ -54,11 +54,11 @@ TW_DEVICE void encode_fp8_words(const float* values, Fp8 format, uint32_t (&word
         : "=r"(words[word])                                                                        \
         : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));                                 \
   }
-  if (format == Fp8::kE4M3) {
+  if (format == DType::kE4M3) {
     TW_CONVERT_FOUR("e4m3x2")
     return;
   }
-  if (format == Fp8::kE5M2) {
+  if (format == DType::kE5M2) {
     TW_CONVERT_FOUR("e5m2x2")
     return;
   }
@@ -78,16 +78,16 @@ TW_DEVICE void encode_fp8_words(const float* values, Fp8 format, uint32_t (&word
 }
 
 template <int kWords>
-TW_DEVICE void decode_fp8_words(const uint32_t (&words)[kWords], Fp8 format, float* values) {
+TW_DEVICE void decode_fp8_words(const uint32_t (&words)[kWords], DType format, float* values) {
 #if __CUDA_ARCH__ >= 890
   if (!is_fnuz(format)) {
 #pragma unroll
     for (int pair = 0; pair < 2 * kWords; ++pair) {
       const uint16_t codes = words[pair / 2] >> pair % 2 * 16;
       uint32_t halves = __byte_perm(codes, 0, 0x1404);  // E5M2 is the upper byte of an fp16
-      if (format == Fp8::kE4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
-      values[2 * pair] = widen<Element::kFloat16>(halves);
-      values[2 * pair + 1] = widen<Element::kFloat16>(halves >> 16);
+      if (format == DType::kE4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+      values[2 * pair] = widen<DType::kFloat16>(halves);
+      values[2 * pair + 1] = widen<DType::kFloat16>(halves >> 16);
     }
     return;
   }

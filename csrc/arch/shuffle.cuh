@@ -1,7 +1,7 @@
 // Sums and maxima across threads. The bits of magnitudes order as the values do, with NaN above infinity.
 #pragma once
 
-#include "core/host_device.h"
+#include "core/dtype.h"
 
 namespace tilewright {
 
@@ -24,9 +24,14 @@ TW_DEVICE float from_other_lane(float value, int distance) {
   return __uint_as_float(from_other_lane(__float_as_uint(value), distance));
 }
 
+TW_DEVICE double from_other_lane(double value, int distance) {
+  const uint64_t bits = bit_cast<uint64_t>(value), high = from_other_lane(static_cast<uint32_t>(bits >> 32), distance);
+  return bit_cast<double>(high << 32 | from_other_lane(static_cast<uint32_t>(bits), distance));
+}
+
 // Gives each run of kLanes lanes its sum, with the same bits in each lane.
-template <int kLanes>
-TW_DEVICE float sum_over_lanes(float value) {
+template <int kLanes, class Real>
+TW_DEVICE Real sum_over_lanes(Real value) {
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) value += from_other_lane(value, distance);
   return value;

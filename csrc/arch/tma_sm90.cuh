@@ -10,8 +10,7 @@
 #include <string>
 
 #include "arch/mbarrier_sm90.cuh"
-#include "core/matrix.h"
-#include "core/plane.h"
+#include "core/tensor_view.h"
 
 namespace tilewright {
 
@@ -43,32 +42,26 @@ TW_DEVICE TmaCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int
 
 class TensorMap {
  public:
-  // Layer i is matrix i of a stack, whose rows are contiguous.
-  static TensorMap of_stack(const MatrixStack& stack, uint64_t layers, int tma_tile_rows) {
-    const Matrix& matrix = stack.first;
-    const uint64_t bytes = element_bytes(matrix.dtype);
-    return TensorMap(matrix, {uint64_t(matrix.cols), uint64_t(matrix.rows), layers, 1},
-                     {matrix.row_stride * bytes, stack.stride * bytes, 0}, tma_tile_rows);
+  // Of a stack whose rows are contiguous.
+  static TensorMap of_stack(const TensorView& stack, int tma_tile_rows) {
+    return TensorMap(stack, {stack.cols, stack.rows, stack.layers, 1},
+                     {stack.row_stride, stack.layers > 1 ? stack.layer_stride : 0, 0}, tma_tile_rows);
   }
 
-  static TensorMap ragged(const Matrix& matrix, int tma_tile_rows) {
-    const uint64_t row_bytes = matrix.row_stride * element_bytes(matrix.dtype);
-    return TensorMap(matrix, {uint64_t(matrix.cols), kRaggedRows, uint64_t(matrix.rows + 1), kRaggedRows + 1},
-                     {row_bytes, row_bytes, (uint64_t{1} << 34) - row_bytes}, tma_tile_rows);
+  static TensorMap ragged(const TensorView& matrix, int tma_tile_rows) {
+    return TensorMap(matrix, {matrix.cols, kRaggedRows, matrix.rows + 1, kRaggedRows + 1},
+                     {matrix.row_stride, matrix.row_stride, (int64_t{1} << 34) - matrix.row_stride}, tma_tile_rows);
   }
 
-  static TensorMap floating(const Matrix& tma_tile_rows) {
-    const uint64_t row_bytes = tma_tile_rows.row_stride * element_bytes(tma_tile_rows.dtype);
-    return TensorMap(tma_tile_rows, {uint64_t(tma_tile_rows.cols), uint64_t(tma_tile_rows.rows), 1 << 30, 1 << 30},
-                     {row_bytes, 16, uint64_t{1} << 34}, tma_tile_rows.rows);
+  static TensorMap floating(const TensorView& rows) {
+    return TensorMap(rows, {rows.cols, rows.rows, 1 << 30, 1 << 30}, {rows.row_stride, 16, int64_t{1} << 34},
+                     rows.rows);
   }
 
-  // Of 4-byte words, in TMA tiles of any shape that land as they are. Each array lists columns, rows and layers.
-  static TensorMap of_words(const Plane& plane, const int64_t (&sizes)[3], const int (&tma_tile)[3]) {
-    return TensorMap(plane.data, 4, {cuuint64_t(sizes[0]), cuuint64_t(sizes[1]), cuuint64_t(sizes[2]), 1},
-                     {cuuint64_t(plane.row_stride), cuuint64_t(plane.layer_stride), 0},
-                     {cuuint32_t(tma_tile[0]), cuuint32_t(tma_tile[1]), cuuint32_t(tma_tile[2]), 1},
-                     CU_TENSOR_MAP_SWIZZLE_NONE);
+  // In TMA tiles of any shape, which land as they are.
+  static TensorMap unswizzled(const TensorView& stack, uint32_t cols, uint32_t rows, uint32_t layers) {
+    return TensorMap(stack, {stack.cols, stack.rows, stack.layers, 1}, {stack.row_stride, stack.layer_stride, 0},
+                     {cols, rows, layers, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
   }
 
   TW_DEVICE void prefetch() const { cute::prefetch_tma_descriptor(&map_); }
@@ -100,11 +93,10 @@ class TensorMap {
   static constexpr auto kOrdinaryEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   static constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-  TensorMap(const Matrix& matrix, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3], int tma_tile_rows)
-      : TensorMap(matrix.data, element_bytes(matrix.dtype), sizes, strides,
-                  {128u / element_bytes(matrix.dtype), cuuint32_t(tma_tile_rows), 1, 1}, CU_TENSOR_MAP_SWIZZLE_128B) {}
+  TensorMap(const TensorView& view, const int64_t (&sizes)[4], const int64_t (&strides)[3], uint32_t tma_tile_rows)
+      : TensorMap(view, sizes, strides, {128u / view.bytes(), tma_tile_rows, 1, 1}, CU_TENSOR_MAP_SWIZZLE_128B) {}
 
-  TensorMap(char* data, int bytes, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
+  TensorMap(const TensorView& view, const int64_t (&sizes)[4], const int64_t (&strides)[3],
             const cuuint32_t (&tma_tile)[4], CUtensorMapSwizzle swizzle) {
     static const auto encode = [] {
       void* function = nullptr;
@@ -113,9 +105,12 @@ class TensorMap {
       return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
     }();
     const cuuint32_t steps[] = {1, 1, 1, 1};
-    const CUresult status = encode(&map_, bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                                   4, data, sizes, strides, tma_tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUtensorMapDataType types[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                         CU_TENSOR_MAP_DATA_TYPE_UINT32};
+    const CUresult status =
+        encode(&map_, types[view.bytes() / 2], 4, view.data, reinterpret_cast<const cuuint64_t*>(sizes),
+               reinterpret_cast<const cuuint64_t*>(strides), tma_tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (status != CUDA_SUCCESS) {
       throw std::runtime_error("tilewright: the driver refused a tensor map, error " + std::to_string(status));
     }

@@ -98,7 +98,7 @@ TW_DEVICE void pin_registers(Register* registers) {
 // Stores this thread's accumulator to rows `row` and `row + row_gap` of `out`, as far as it reaches. Its rows hold
 // whole pairs.
 template <class Out, int kCols>
-TW_DEVICE void store_accumulator(const float (&accumulator)[kCols / 2], const Matrix& out, int row, int row_gap) {
+TW_DEVICE void store_accumulator(const float (&accumulator)[kCols / 2], const TensorView& out, int row, int row_gap) {
   const int col = threadIdx.x % 4 * 2, cols_left = at_most(out.cols, kCols) - col;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

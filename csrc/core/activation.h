@@ -2,7 +2,7 @@
 // may be formed, so that every kernel gives the same bits.
 #pragma once
 
-#include "core/element.h"
+#include "core/dtype.h"
 
 namespace tilewright {
 

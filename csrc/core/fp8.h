@@ -1,33 +1,30 @@
 // The FP8 formats: rounding to them, reading them, and the scale that fills their range.
 #pragma once
 
-#include "core/element.h"
+#include "core/dtype.h"
 
 namespace tilewright {
 
-// The FNUZ forms have no infinity and no negative zero, whose code is their NaN.
-enum class Fp8 { kE4M3, kE5M2, kE4M3Fnuz, kE5M2Fnuz };
+TW_HOST_DEVICE constexpr bool is_fnuz(DType format) { return format >= DType::kE4M3Fnuz; }
 
-TW_HOST_DEVICE constexpr bool is_fnuz(Fp8 format) { return format >= Fp8::kE4M3Fnuz; }
-
-TW_HOST_DEVICE constexpr SmallFloat layout_of(Fp8 format) {
-  const bool e4m3 = format == Fp8::kE4M3 || format == Fp8::kE4M3Fnuz;
+TW_HOST_DEVICE constexpr SmallFloat layout_of(DType format) {
+  const bool e4m3 = format == DType::kE4M3 || format == DType::kE4M3Fnuz;
   return {e4m3 ? 3 : 2, (e4m3 ? 7 : 15) + is_fnuz(format)};
 }
 
-TW_HOST_DEVICE constexpr float largest_value(Fp8 format) {
-  return format == Fp8::kE4M3 ? 448.f : format == Fp8::kE4M3Fnuz ? 240.f : 57344.f;
+TW_HOST_DEVICE constexpr float largest_value(DType format) {
+  return format == DType::kE4M3 ? 448.f : format == DType::kE4M3Fnuz ? 240.f : 57344.f;
 }
 
 // Rounds to nearest even and saturates. Every NaN gets the same code.
-TW_HOST_DEVICE uint32_t encode_fp8(float value, Fp8 format) {
+TW_HOST_DEVICE uint32_t encode_fp8(float value, DType format) {
   const uint32_t magnitude = to_bits(value) & kMagnitudeBits, fnuz = is_fnuz(format);
   const uint32_t code = layout_of(format).nearest_code(from_bits(smaller(magnitude, to_bits(largest_value(format)))));
   const uint32_t sign = code >= fnuz ? to_bits(value) >> 31 << 7 : 0;
   return magnitude > kInfinityBits ? 0x7f + fnuz : code | sign;
 }
 
-TW_HOST_DEVICE float decode_fp8(uint32_t byte, Fp8 format) {
+TW_HOST_DEVICE float decode_fp8(uint32_t byte, DType format) {
   const uint32_t code = byte & 0x7f;
   uint32_t bits = to_bits(layout_of(format).magnitude_of(code));
   if (bits > to_bits(largest_value(format))) bits = code == 0x7c ? kInfinityBits : kMagnitudeBits;

@@ -11,6 +11,7 @@ using uintptr_t = unsigned long;
 #else
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #endif
 
 #if defined(__HIP__)

@@ -3,6 +3,8 @@
 
 #include <stdexcept>
 
+#include "core/dtype.h"
+
 namespace tilewright {
 
 // Calls body.template operator()<kOption>() for the option that equals `value`.
@@ -10,6 +12,16 @@ template <auto... kOptions, class Value, class Body>
 void with_constant(Value value, Body&& body) {
   const bool found = ((value == kOptions && (body.template operator()<kOptions>(), true)) || ...);
   if (!found) throw std::logic_error("tilewright: the plan names a kernel that was not compiled");
+}
+
+template <class Body>
+void with_half_dtype(DType dtype, Body&& body) {
+  with_constant<DType::kBFloat16, DType::kFloat16>(dtype, body);
+}
+
+template <class Body>
+void with_float_dtype(DType dtype, Body&& body) {
+  with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32>(dtype, body);
 }
 
 }  // namespace tilewright

@@ -8,7 +8,7 @@ namespace {
 
 template <class T>
 __global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
-    column_sums_kernel(const __grid_constant__ Matrix values, const __grid_constant__ SplitKTarget given,
+    column_sums_kernel(const __grid_constant__ TensorView values, const __grid_constant__ SplitKTarget given,
                        int tile_cols) {
   using Sum = AccumulatorOf<T>;
   constexpr int kPerLane = 16 / sizeof(T);
@@ -47,7 +47,7 @@ __global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
       if (static_cast<int>(threadIdx.x) >= at_most(values.cols - first_col, tile_cols)) return;
       Sum total = 0;
       for (int row = 0; row < row_step; ++row) total += lane_sums[row * tile_cols + threadIdx.x];
-      const Matrix out = destination(target, piece.group, piece.slot);
+      const TensorView out = destination(target, piece.group, piece.slot);
       if (piece.slot < 0) {
         element<T>(out, 0, first_col + threadIdx.x) = static_cast<T>(total);
       } else {
@@ -60,8 +60,9 @@ __global__ void TW_LAUNCH_BOUNDS(kSumThreads, 4)
 }  // namespace
 
 void launch_column_sums(const SegmentSum& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
-  with_element_type(problem.values.dtype, [&]<class T>(T) {
-    launch<column_sums_kernel<T>>(gpu, {dim3(plan.blocks), kSumThreads}, problem.values, target, plan.tile_cols);
+  with_real_dtype(problem.values.dtype, [&]<DType kDType>() {
+    launch<column_sums_kernel<TypeOf<kDType>>>(gpu, {dim3(plan.blocks), kSumThreads}, problem.values, target,
+                                               plan.tile_cols);
   });
 }
 

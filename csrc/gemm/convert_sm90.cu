@@ -42,19 +42,19 @@ struct SegmentPolicy {
   TW_DEVICE bool begin() const { return begin_gemm(problem.ptr, problem.out); }
 
   // The partition makes a piece at most one tile long.
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const {
+  TW_DEVICE void schedule(TileScheduler<Work>& scheduler) const {
     const RowRanges ranges(problem.ptr, partition);
     const auto row_tiles = static_cast<uint32_t>(partition.ranges),
                col_tiles = static_cast<uint32_t>(ceil_div(problem.out.cols, kTile));
-    for (uint32_t item; (item = sender.claim()) < row_tiles * col_tiles;) {
+    for (uint32_t item; (item = scheduler.claim()) < row_tiles * col_tiles;) {
       const TileIndex<uint32_t> at = banded_tile(item, row_tiles, col_tiles);
       ranges.for_each_piece(at.row, [&](const Piece& piece) {
         if (piece.rows == 0) return;
-        sender.send({.group = piece.group,
-                     .first_row = static_cast<int>(piece.begin),
-                     .rows = static_cast<int>(piece.rows),
-                     .first_col = static_cast<int>(at.col) * kTile,
-                     .k = static_cast<int>(problem.inputs.cols)});
+        scheduler.send({.group = piece.group,
+                        .first_row = static_cast<int>(piece.begin),
+                        .rows = static_cast<int>(piece.rows),
+                        .first_col = static_cast<int>(at.col) * kTile,
+                        .k = static_cast<int>(problem.inputs.cols)});
       });
     }
   }
@@ -94,7 +94,7 @@ struct WgradPolicy {
   SplitKTarget target;
 
   TW_DEVICE bool begin() const { return begin_split_k(target); }
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const { schedule_split_k(sender, target, kTile, kTile); }
+  TW_DEVICE void schedule(TileScheduler<Work>& scheduler) const { schedule_split_k(scheduler, target, kTile, kTile); }
 
   TW_DEVICE void load(const Work& work, int k, char* a, char* b, Barrier& full) const {
     const auto corner = [&](int col) { return ragged_corner(col, work.first_k + k, work.k - k); };
@@ -199,9 +199,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == kProducerWarp) {
       if (cute::elect_one_sync()) block.produce();
     } else if (warp == kProducerWarp + 1 && cute::elect_one_sync()) {
-      WorkSender<Work> sender(storage.queue, 1, blockIdx.x, gridDim.x, counter);
-      policy.schedule(sender);
-      sender.send({});
+      TileScheduler<Work> scheduler(storage.queue, 1, blockIdx.x, gridDim.x, counter);
+      policy.schedule(scheduler);
+      scheduler.send({});
     }
   } else if (warp >= kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<64>();
@@ -225,11 +225,11 @@ void launch_convert(const Policy& policy, uint32_t* counter, const Plan& plan, G
 void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
   uint32_t* const counter = claim_counter(plan.partition.ranges * ceil_div(problem.out.cols, kTile), plan.blocks, gpu);
   const TensorMap rows = TensorMap::ragged(problem.inputs, kTile);
-  if (problem.weights.first.is_transposed()) {
-    const TensorMap weights = TensorMap::of_stack(problem.weights.transposed(), problem.ptr.groups, kTile);
+  if (problem.weights.is_transposed()) {
+    const TensorMap weights = TensorMap::of_stack(problem.weights.transposed(), kTile);
     launch_convert(SegmentPolicy<Lines::kKMajor>{rows, weights, problem, plan.partition}, counter, plan, gpu);
   } else {
-    const TensorMap weights = TensorMap::of_stack(problem.weights, problem.ptr.groups, kTf32TileK);
+    const TensorMap weights = TensorMap::of_stack(problem.weights, kTf32TileK);
     launch_convert(SegmentPolicy<Lines::kMnMajor>{rows, weights, problem, plan.partition}, counter, plan, gpu);
   }
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 
 #include "gemm/problem.h"
 
@@ -18,8 +17,6 @@ double multiply_adds(const Gemm& gemm) {
   return static_cast<double>(gemm.out.rows) * gemm.out.cols * std::max<int64_t>(gemm.a.cols, 1);
 }
 
-void multiply(const Gemm& gemm) { cpu::gemm(gemm.a, gemm.b, gemm.bias, gemm.out); }
-
 // Which GEMMs share the threads depends on the sizes alone, so the bits do not depend on timing.
 template <class GemmAt>
 void multiply_all(int64_t count, const GemmAt& gemm_at) {
@@ -30,53 +27,44 @@ void multiply_all(int64_t count, const GemmAt& gemm_at) {
   const double small = total < kWorkWorthThreads ? -1 : total / (16.0 * threads);
 
   for (int64_t index = 0; index < count; ++index) {
-    if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) > small) multiply(gemm);
+    if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) > small) run_on_cpu(gemm);
   }
   if (small < 0) return;
   std::atomic<int64_t> next{0};
   cpu::parallel_for(threads, 1, [&](int64_t, int64_t) {
     for (int64_t index = next++; index < count; index = next++) {
-      if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) <= small) multiply(gemm);
+      if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) <= small) run_on_cpu(gemm);
     }
   });
 }
 
-Matrix group_rows(const Matrix& matrix, const Offsets& ptr, int group) {
+TensorView group_rows(const TensorView& matrix, const Offsets& ptr, int group) {
   return matrix.slice_rows(ptr[group], ptr[group + 1] - ptr[group]);
-}
-
-void zero_rows(const Matrix& out, int64_t begin, int64_t end) {
-  const int64_t bytes = (end - begin) * out.cols * element_bytes(out.dtype);
-  if (bytes > 0) std::memset(out.slice_rows(begin, end - begin).data, 0, bytes);
 }
 
 }  // namespace
 
+void run_on_cpu(const Gemm& gemm) { cpu::gemm(gemm.a, gemm.b, gemm.bias, gemm.out); }
+
 void run_on_cpu(const SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
-  zero_rows(problem.out, 0, ptr[0]);
-  zero_rows(problem.out, ptr[ptr.groups], problem.out.rows);
-  multiply_all(ptr.groups, [&](int group) {
+  zero_unowned_rows(problem);
+  multiply_all(ptr.groups(), [&](int group) {
     return Gemm{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
                 group_rows(problem.out, ptr, group)};
   });
 }
 
 void run_on_cpu(const SegmentWgrad& problem) {
-  multiply_all(problem.ptr.groups, [&](int group) {
+  multiply_all(problem.ptr.groups(), [&](int group) {
     return Gemm{group_rows(problem.left, problem.ptr, group).transposed(),
-                group_rows(problem.right, problem.ptr, group), Matrix{}, problem.out[group]};
+                group_rows(problem.right, problem.ptr, group), TensorView{}, problem.out[group]};
   });
 }
 
-void run_on_cpu(const SegmentBackward& problem) {
-  run_on_cpu(problem.input_gradient);
-  run_on_cpu(problem.weight_gradient);
-}
-
 void run_on_cpu(const SegmentSum& problem) {
-  for (int group = 0; group < problem.ptr.groups; ++group) {
-    cpu::sum_rows(group_rows(problem.values, problem.ptr, group), problem.out[group]);
+  for (int group = 0; group < problem.ptr.groups(); ++group) {
+    cpu::sum_rows(group_rows(problem.values, problem.ptr, group), problem.out.slice_rows(group, 1));
   }
 }
 

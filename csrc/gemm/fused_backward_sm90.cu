@@ -96,7 +96,7 @@ struct Block {
           continue;
         }
         gemm.run(
-            warp, Matrix{}, problem.out.slice_rows(work.first_k + k_tile * kRows, work.k - k_tile * kRows),
+            warp, TensorView{}, problem.out.slice_rows(work.first_k + k_tile * kRows, work.k - k_tile * kRows),
             [&](int index) { return tma_tile(parameters.grad_operand, index); },
             [&](int index) {
               if (index == kTmaTiles - 1) storage.pipeline.arrive_empty(position);
@@ -171,7 +171,7 @@ struct Block {
   }
 
   TW_DEVICE void store(float (&accumulator)[kWidth / 2], const Work& work, int row) const {
-    const Matrix out = destination(parameters.target, work.group, work.slot);
+    const TensorView out = destination(parameters.target, work.group, work.slot);
     pin_registers<kWidth / 2>(accumulator);
     if (kHalf && work.slot < 0) {
       store_accumulator<T, kWidth>(accumulator, out, row, 8);
@@ -202,9 +202,9 @@ __global__ void __launch_bounds__(kThreads, 1) fused_backward_kernel(const __gri
     if (warp == kConsumerWarps) {
       if (cute::elect_one_sync()) block.produce();
     } else if (warp == kConsumerWarps + 1 && cute::elect_one_sync()) {
-      WorkSender<Work> sender(storage.queue, 1, blockIdx.x, gridDim.x, parameters.counter);
-      schedule_split_k(sender, parameters.target, kWidth, kWidth);
-      sender.send({});
+      TileScheduler<Work> scheduler(storage.queue, 1, blockIdx.x, gridDim.x, parameters.counter);
+      schedule_split_k(scheduler, parameters.target, kWidth, kWidth);
+      scheduler.send({});
     }
   } else if (warp >= 8) {
     cutlass::arch::warpgroup_reg_alloc<184>();
@@ -229,7 +229,7 @@ void launch_fused_sm90(const SegmentBackward& problem, const SplitKTarget& targe
       using ThisBlock = Block<kMath, kWidth>;
       // More in flight than this only lengthens the memory system's queues.
       constexpr int kBytesInFlight = 72 << 10;
-      const int row_bytes = (wgrad.left.cols + wgrad.right.cols) * element_bytes(wgrad.left.dtype);
+      const int row_bytes = (wgrad.left.cols + wgrad.right.cols) * wgrad.left.bytes();
       const int stages = std::clamp(kBytesInFlight / (ThisBlock::kRows * row_bytes), 2, ThisBlock::kStages);
       const Parameters parameters{TensorMap::ragged(wgrad.left, ThisBlock::kRows),
                                   TensorMap::ragged(wgrad.right, ThisBlock::kRows),

@@ -1,8 +1,6 @@
 // One launcher per kernel and problem. dispatch.cu chooses among them by the plan.
 #pragma once
 
-#include <stdexcept>
-
 #include "arch/conversions.cuh"
 #include "core/with_constant.h"
 #include "gemm/planner.h"
@@ -15,10 +13,16 @@ struct SplitKTarget {
   Offsets ptr;
   Partition partition;
   int64_t rows;
-  MatrixStack out;
-  MatrixStack partials;             // two slots per range, in the accumulator's dtype
+  TensorView out;
+  TensorView partials;              // two slots per range, in the accumulator's dtype
   RowRanges::CutGroup* cut_groups;  // one per range, written by the kernel for add_partials
 };
+
+// The partials of matrices like `out`, one after another.
+TW_HOST_DEVICE TensorView partials_at(char* workspace, const TensorView& out) {
+  return TensorView::dense(workspace, accumulator_dtype(out.dtype), out.rows, out.cols)
+      .stacked(1, partial_bytes(out.rows, out.cols, out.dtype));
+}
 
 struct GroupedTable {
   const GroupedEntry* entries;
@@ -29,6 +33,7 @@ struct GroupedTable {
 
 void launch_resident_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_ws_sm90(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
@@ -39,6 +44,7 @@ void launch_mma_sm80(const SegmentWgrad& problem, const SplitKTarget& target, co
 void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 
 void launch_tiled(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_tiled(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_tiled(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_tiled(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 

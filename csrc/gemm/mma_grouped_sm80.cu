@@ -1,12 +1,12 @@
-#include "gemm/mainloop/multistage_sm80.cuh"
+#include "gemm/mma_sm80.cuh"
 
 namespace tilewright::gemm {
 
 void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {
   const GroupedTiles source{table};
-  if (grouped.a_transposed) return launch_mma_tiles<true, false>(source, grouped.plan, gpu);
-  if (grouped.b_transposed) return launch_mma_tiles<false, true>(source, grouped.plan, gpu);
-  launch_mma_tiles<false, false>(source, grouped.plan, gpu);
+  if (grouped.a_transposed) return launch_mma_tiles<true, false>(source, grouped, gpu);
+  if (grouped.b_transposed) return launch_mma_tiles<false, true>(source, grouped, gpu);
+  launch_mma_tiles<false, false>(source, grouped, gpu);
 }
 
 }  // namespace tilewright::gemm

@@ -1,234 +1,20 @@
-// Which kernel a call gets, with which tile, and why: pure functions of shape, dtype, alignment and the
-// device.
+// Which kernel a problem gets, and why: pure functions of shape, dtype, alignment and the device. No problem is empty.
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
-#include "gemm/problem.h"
-#include "gemm/scheduler.h"
+#include "gemm/plan.h"
+#include "runtime/report.h"
 
 namespace tilewright::gemm {
-
-enum class Kernel {
-  kResidentSm90,         // narrow GEMMs: the weight stays in shared memory while rows pass through
-  kWarpSpecialisedSm90,  // wide 16-bit GEMMs and 16-bit weight gradients: both operands pass through
-  kConvertSm90,          // wide float32 GEMMs and weight gradients: one operand is converted on the way
-  kFusedSm90,            // both gradients of a narrow GEMM
-  kMmaSm80,              // any shape and strides
-  kTiled,                // any shape and strides, in float64 or on AMD
-  kSimt,                 // bias gradients
-};
-
-// kFloat32 is 3xTF32, added up outside the tensor cores.
-enum class Math { kBFloat16, kFloat16, kTf32, kFloat32, kFloat64, kPlainFloat32 };
-
-struct Plan {
-  Kernel kernel;
-  Math math;
-  int tile_rows;  // of the output, per block
-  int tile_cols;
-  int cluster = 1;
-  int64_t blocks = 1;
-  Partition partition = {};
-  int64_t workspace_bytes = 0;
-};
-
-inline constexpr int64_t kMaxPartialBytes = 48 << 20;
-// The tensor cores' accumulator truncates. Over this many rows it loses at most 2^-12 of a sum of one sign.
-inline constexpr int64_t kMaxRowsPerAccumulator = 1 << 15;
-// Every kernel steps through K 128 bytes at a time.
-inline constexpr int kTileKBytes = 128;
-
-inline Math choose_math(DType dtype, bool allow_tf32) {
-  switch (dtype) {
-    case DType::kBFloat16:
-      return Math::kBFloat16;
-    case DType::kFloat16:
-      return Math::kFloat16;
-    case DType::kFloat32:
-      return allow_tf32 ? Math::kTf32 : Math::kFloat32;
-    default:
-      return Math::kFloat64;
-  }
-}
-
-TW_HOST_DEVICE constexpr DType accumulator_dtype(DType dtype) {
-  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
-}
-
-// Split-K partials start on multiples of 16 bytes.
-TW_HOST_DEVICE constexpr int64_t partial_elements(int64_t rows, int64_t cols) { return round_up(rows * cols, 4); }
-
-// ---- Tiles of the kernels that every GPU has
-
-inline constexpr int kTiledBlocksPerSm = 2;
-inline constexpr int kMmaStages = 3;
-
-constexpr int mma_shared_bytes(int tile) { return kMmaStages * 2 * tile * kTileKBytes; }
-
-// As many as the registers allow: full fp32 holds two sets of accumulators.
-constexpr int mma_blocks_per_sm(int tile, Math math) {
-  return tile == 128 ? (math == Math::kFloat32 ? 1 : 2) : tile == 64 ? (math == Math::kFloat32 ? 3 : 4) : 8;
-}
-
-// A square tile, with `blocks` set to as many as the device runs at once.
-inline Plan tiled_plan(Math math, int tile, const DeviceInfo& device) {
-  if (math == Math::kFloat64 || device.amd) {
-    if (math == Math::kTf32 || math == Math::kFloat32) math = Math::kPlainFloat32;
-    tile = math == Math::kFloat64 ? 64 : std::max(tile, 64);
-    return {Kernel::kTiled, math, tile, tile, 1, kTiledBlocksPerSm * device.sm_count};
-  }
-  const int fit = std::max(1, device.shared_bytes / (mma_shared_bytes(tile) + 1024));
-  const int64_t blocks = std::min(fit, mma_blocks_per_sm(tile, math)) * device.sm_count;
-  return {Kernel::kMmaSm80, math, tile, tile, 1, blocks};
-}
-
-// ---- Hopper
-
-inline constexpr int kResidentRows = 128;
-// Leaves six stages of rows beside the weights, enough to cover the memory latency.
-inline constexpr int kResidentWeightBytes = 128 << 10;
-inline constexpr int kWsRows = 256;
-inline constexpr int kWsCols = 128;
-inline constexpr int kConvertTile = 128;
-
-// Whether TMA can address the matrix: 16-byte rows, 32-bit coordinates and 40-bit strides.
-inline bool tma_reads(const Matrix& matrix) {
-  constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
-  return matrix.rows_aligned(16) && matrix.cols * element_bytes(matrix.dtype) % 16 == 0 && matrix.rows > 0 &&
-         matrix.cols > 0 && matrix.rows < kMaxExtent && matrix.cols < kMaxExtent && matrix.row_stride > 0 &&
-         matrix.row_stride < kMaxExtent;
-}
-
-inline bool tma_reads(const MatrixStack& stack) {
-  return (tma_reads(stack.first) || tma_reads(stack.first.transposed())) &&
-         stack.stride * element_bytes(stack.first.dtype) % 16 == 0 && stack.stride < int64_t{1} << 37;
-}
-
-// Full fp32 keeps the weights as a high and a low TF32 term.
-TW_HOST_DEVICE constexpr int resident_weight_bytes(Math math, int k_tiles, int cols) {
-  return k_tiles * kTileKBytes * cols * (math == Math::kFloat32 ? 2 : 1);
-}
-
-// The columns of the widest useful panel of weights that fits, or 0 if it would be too narrow to pay.
-inline int resident_panel(Math math, const Matrix& weights) {
-  const int bytes = element_bytes(weights.dtype);
-  const int k_tiles = at_most(ceil_div(weights.rows * bytes, kTileKBytes), 1024);
-  int cols = 128;
-  while (cols > 32 && (cols / 2 >= weights.cols || resident_weight_bytes(math, k_tiles, cols) > kResidentWeightBytes)) {
-    cols /= 2;
-  }
-  if (resident_weight_bytes(math, k_tiles, cols) > kResidentWeightBytes) return 0;
-  // Each panel reads the rows again, from L2. Only full fp32 has the arithmetic to hide that.
-  const int64_t max_panels = math == Math::kFloat32 && cols > 32 ? 4 : 1;
-  return ceil_div(weights.cols, cols) <= max_panels ? cols : 0;
-}
-
-// Two blocks side by side share their 256-row operand, which cuts L2 traffic by a third.
-inline Plan ws_plan(Math math, int64_t cols, const DeviceInfo& device) {
-  const int cluster = cols > kWsCols ? 2 : 1;
-  return {Kernel::kWarpSpecialisedSm90, math, kWsRows, kWsCols, cluster, device.sm_count / cluster * cluster};
-}
-
-// Then a group is rarely more than one tile high, and reading the weights takes the time.
-inline bool has_few_rows(int64_t rows, int groups) { return rows <= int64_t{64} * groups; }
-
-// ---- Partitions
-
-// What a group costs beyond its rows: its matrix, and a pause in which `pause_bytes` could have moved. The
-// cap keeps a crowd of empty groups from outweighing the rows.
-inline int group_cost(int64_t rows, int groups, int64_t k, int64_t n, DType dtype, int pause_bytes) {
-  const int64_t cost = (k * n + pause_bytes / element_bytes(dtype)) / std::max<int64_t>(k + n, 1);
-  return std::max(1, at_most(std::min(cost, 2 * rows / std::max(groups, 1)), 1 << 16));
-}
-
-inline int64_t output_tiles(const Plan& plan, int64_t rows, int64_t cols) {
-  return ceil_div(rows, plan.tile_rows) * ceil_div(cols, plan.tile_cols * plan.cluster);
-}
-
-// Blocks claim ranges in order, each just long enough to pay for loading its weights: memory is fastest when all
-// blocks write near each other. Several panels get fixed ranges
-// instead: their blocks must read the same rows at the same time to share them in L2.
-inline Plan resident_plan(Math math, int cols, const SegmentGemm& problem, const DeviceInfo& device) {
-  const int64_t rows = problem.inputs.rows, k = problem.inputs.cols, n = problem.out.cols;
-  const int64_t panels = ceil_div(n, cols);
-  const int cost = group_cost(rows, problem.ptr.groups, k, n, problem.out.dtype, 64 << 10);
-  const int64_t length = rows + int64_t{cost} * problem.ptr.groups;
-  const int64_t workers = std::clamp<int64_t>(device.sm_count / panels, 1, ceil_div(length, kResidentRows));
-  const int k_tiles = ceil_div(k * element_bytes(problem.out.dtype), kTileKBytes);
-  const int64_t range_bytes = std::max(256 << 10, 4 * resident_weight_bytes(math, k_tiles, cols));
-  const int64_t claimable = length * (k + n) * element_bytes(problem.out.dtype) / range_bytes;
-  if (panels > 1 || claimable < 3 * workers) {
-    return {Kernel::kResidentSm90, math, kResidentRows, cols, 1, workers * panels, {workers, cost, 16}};
-  }
-  return {Kernel::kResidentSm90, math, kResidentRows, cols, 1, workers, {claimable, cost, kResidentRows}};
-}
-
-// Ranges one tile long, for a plan with square tiles.
-inline Plan with_tile_ranges(Plan plan, const SegmentGemm& problem) {
-  const int cost = plan.tile_rows / 2;
-  plan.partition = {ceil_div(problem.out.rows + int64_t{cost} * problem.ptr.groups, plan.tile_rows), cost,
-                    plan.tile_rows};
-  plan.blocks = std::min(plan.blocks, plan.partition.ranges * ceil_div(problem.out.cols, plan.tile_cols));
-  return plan;
-}
-
-// However the rows are grouped, EvenTiles makes no more tiles than this.
-inline int64_t most_even_tiles(const Plan& plan, int64_t rows, int64_t cols, int groups) {
-  return output_tiles(plan, rows + (std::min<int64_t>(groups, rows) - 1) * plan.tile_rows, cols);
-}
-
-// Whether they can be counted in 32 bits, for tiles of 128 x 128 or more.
-inline bool tiles_countable(int64_t rows, int64_t cols, int groups) {
-  return (rows / 128 + groups + 1) * ceil_div(cols, 128) < int64_t{1} << 31;
-}
-
-// With no more blocks than there can be tiles.
-inline Plan with_even_tiles(Plan plan, int64_t rows, int64_t cols, int groups) {
-  plan.blocks = std::min(plan.blocks, most_even_tiles(plan, rows, cols, groups) * plan.cluster);
-  return plan;
-}
-
-// Split-K for a sum over each group's rows, into [k, n] outputs.
-inline Plan with_split_k(Plan plan, int64_t rows, int groups, int64_t k, int64_t n, DType dtype) {
-  const int64_t workers = plan.blocks / plan.cluster;
-  const int64_t tiles = output_tiles(plan, k, n);
-  const int64_t bytes_per_range = 2 * partial_elements(k, n) * element_bytes(accumulator_dtype(dtype));
-  const int64_t affordable = kMaxPartialBytes / bytes_per_range;
-  const int64_t one_wave = std::min(workers / tiles, affordable);
-  // With that many tiles a group fills much of the GPU by itself, and nothing need be summed twice.
-  if (one_wave < (groups * tiles >= 4 * workers ? 4 : 2)) {
-    plan.partition = {.ranges = groups, .by_group = true};
-  } else {
-    const int pause_bytes = static_cast<int>(std::min<int64_t>(96 << 10, (12 << 20) / plan.blocks));
-    const int cost = group_cost(rows, groups, k, n, dtype, pause_bytes);
-    const int64_t length = rows + int64_t{cost} * groups;
-    // The fused kernel's blocks are busy enough to run at unequal speeds. Shrinking ranges even that out, where
-    // there are the rows and the memory for their partials.
-    const bool taper = plan.kernel == Kernel::kFusedSm90 && length >= 4096 * one_wave && affordable >= 4 * one_wave;
-    const int waves = taper ? 4 : 1;
-    const int64_t longest = length / (taper ? 2 : 1);
-    const int64_t rounds =
-        std::clamp<int64_t>(ceil_div(longest, one_wave * kMaxRowsPerAccumulator), 1, affordable / (one_wave * waves));
-    // A range shorter than this would spend more on its partials than on its rows.
-    const int64_t wave_ranges = std::min(one_wave * rounds, ceil_div(length, 256));
-    plan.partition = {.ranges = wave_ranges * waves, .group_cost = cost, .alignment = 64, .waves = waves};
-    plan.workspace_bytes = plan.partition.ranges * bytes_per_range;
-  }
-  plan.blocks = std::min(workers, plan.partition.ranges * tiles) * plan.cluster;
-  return plan;
-}
-
-// ---- One plan per problem. Each takes a problem whose output is not empty.
 
 inline Plan convert_plan(Math math, const DeviceInfo& device) {
   return {Kernel::kConvertSm90, math, kConvertTile, kConvertTile, 1, device.sm_count};
 }
 
 inline bool hopper_takes(const SegmentGemm& problem, const DeviceInfo& device) {
-  return device.hopper_kernels && problem.out.dtype != DType::kFloat64 && problem.ptr.groups > 0 &&
-         tma_reads(problem.inputs) && tma_reads(problem.weights) && tma_reads(problem.out);
+  return device.hopper_kernels && problem.out.dtype != DType::kFloat64 && problem.ptr.groups() > 0 &&
+         tma_reads(problem.inputs) && tma_reads_weights(problem.weights) && tma_reads(problem.out);
 }
 
 inline bool hopper_takes(const SegmentWgrad& problem, const DeviceInfo& device) {
@@ -239,16 +25,17 @@ inline bool hopper_takes(const SegmentWgrad& problem, const DeviceInfo& device) 
 inline Plan plan_for(const SegmentGemm& problem, const DeviceInfo& device) {
   const DType dtype = problem.inputs.dtype;
   const Math math = choose_math(dtype, problem.allow_tf32);
-  const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups;
+  const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups();
 
   if (hopper_takes(problem, device)) {
-    const int cols = resident_panel(math, problem.weights.first);
+    const int cols = own_mainloops(device) ? resident_panel(math, problem.weights) : 0;
     if (cols > 0 && (!problem.bias.data || problem.bias.rows_aligned(16)))
       return resident_plan(math, cols, problem, device);
     // The other two read the weights through TMA, and count their tiles in 32 bits.
-    if (problem.weights.stride > 0 && tiles_countable(rows, n, groups)) {
-      if (dtype == DType::kFloat32) return with_tile_ranges(convert_plan(math, device), problem);
-      return with_even_tiles(ws_plan(math, n, device), rows, n, groups);
+    if (has_own_layers(problem.weights) && tiles_countable(rows, n, groups)) {
+      if (dtype == DType::kFloat32 && own_mainloops(device))
+        return with_tile_ranges(convert_plan(math, device), problem);
+      if (dtype != DType::kFloat32) return with_even_tiles(ws_plan(math, n, device), rows, n, groups);
     }
   }
   // Groups waste half a tile on average, which short groups cannot afford at 128 rows.
@@ -264,9 +51,25 @@ inline Plan plan_for(const SegmentWgrad& problem, const DeviceInfo& device) {
   // A small gradient reaches the speed of memory on mma.sync, which has several blocks per SM to wait with.
   if (hopper_takes(problem, device)) {
     if (half && std::max(k, n) > 32) plan = ws_plan(math, n, device);
-    if (!half && narrow > 64) plan = convert_plan(math, device);
+    if (!half && narrow > 64 && own_mainloops(device)) plan = convert_plan(math, device);
   }
-  return with_split_k(plan, problem.left.rows, problem.ptr.groups, k, n, dtype);
+  return with_split_k(plan, problem.left.rows, problem.ptr.groups(), k, n, dtype);
+}
+
+inline Plan plan_for(const GatheredWgrad& problem, const DeviceInfo& device) {
+  const TensorView &left = problem.left, &right = problem.right.values;
+  return with_split_k(ws_plan(choose_math(left.dtype, false), right.cols, device), left.rows, problem.ptr.groups(),
+                      left.cols, right.cols, left.dtype);
+}
+
+// FP8 tensor cores read only K-major operands. The portable kernel multiplies in bfloat16.
+inline Plan plan_for(const Fp8SegmentGemm& problem, const DeviceInfo& device) {
+  const TensorView &out = problem.out, &weights = problem.weights;
+  const bool hopper = device.hopper_kernels && weights.dtype == DType::kE4M3 && weights.layers > 0 &&
+                      tma_reads(problem.inputs) && tma_reads(weights.transposed()) && tma_reads_weights(weights) &&
+                      has_own_layers(weights) && out.cols % 8 == 0;
+  if (hopper) return with_even_tiles(ws_plan(Math::kFp8, out.cols, device), out.rows, out.cols, weights.layers);
+  return with_tile_ranges({Kernel::kTiled, Math::kBFloat16, kScaleBlock, kScaleBlock, 1, device.sm_count}, problem);
 }
 
 // One kernel for both gradients, where a block can hold the weights and all of their gradient: rows of 256 bytes.
@@ -275,13 +78,13 @@ inline std::optional<Plan> fused_plan(const SegmentBackward& problem, const Devi
   const DType dtype = wgrad.left.dtype;
   const int64_t k = wgrad.left.cols, n = wgrad.right.cols;
   const int tma_tile_cols = kTileKBytes / element_bytes(dtype);
-  if (std::max(k, n) > 2 * tma_tile_cols || !hopper_takes(problem.input_gradient, device) ||
+  if (std::max(k, n) > 2 * tma_tile_cols || !own_mainloops(device) || !hopper_takes(problem.input_gradient, device) ||
       !hopper_takes(wgrad, device)) {
     return std::nullopt;
   }
   const int width = round_up(static_cast<int>(std::max(k, n)), tma_tile_cols);
   const Plan plan{Kernel::kFusedSm90, choose_math(dtype, wgrad.allow_tf32), width, width, 1, device.sm_count};
-  return with_split_k(plan, wgrad.left.rows, wgrad.ptr.groups, k, n, dtype);
+  return with_split_k(plan, wgrad.left.rows, wgrad.ptr.groups(), k, n, dtype);
 }
 
 inline constexpr int kSumThreads = 256;
@@ -293,7 +96,7 @@ inline Plan plan_for(const SegmentSum& problem, const DeviceInfo& device) {
   int cols = per_lane;
   while (cols < problem.values.cols && cols < 32 * per_lane) cols *= 2;
   const Plan plan{Kernel::kSimt, choose_math(dtype, false), 1, cols, 1, 4 * device.sm_count};
-  return with_split_k(plan, problem.values.rows, problem.ptr.groups, 1, problem.values.cols, dtype);
+  return with_split_k(plan, problem.values.rows, problem.ptr.groups(), 1, problem.values.cols, dtype);
 }
 
 // One GEMM of a grouped call. Its work items are tiles times parts; several parts are split-K.
@@ -302,11 +105,10 @@ struct GroupedEntry {
   int64_t first_item;
   int64_t parts;
   int64_t part_k;
-  int64_t first_partial;  // in elements
+  int64_t first_partial;  // in bytes
 };
 
-struct GroupedPlan {
-  Plan plan;
+struct GroupedPlan : Plan {
   std::vector<GroupedEntry> entries;
   int64_t items = 0;
   // The layout that most of the work has. GEMMs in another take the slower, strided loads.
@@ -327,7 +129,7 @@ inline GroupedPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device
   // Large tiles pay once every SM gets a few steps of one.
   const bool large = wide_work > work / 2 && work > 128.0 * 128 * 256 * device.sm_count;
   GroupedPlan grouped{tiled_plan(choose_math(dtype, problem.allow_tf32), large ? 128 : 64, device), {}};
-  Plan& plan = grouped.plan;
+  Plan& plan = grouped;
   grouped.a_transposed = a_transposed_work > work / 2;
   grouped.b_transposed = !grouped.a_transposed && b_transposed_work > work / 2;
 
@@ -342,11 +144,31 @@ inline GroupedPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device
     const int64_t parts = ceil_div(k, part_k);
     grouped.entries.push_back({gemm, grouped.items, parts, part_k, partials});
     grouped.items += tiles * parts;
-    if (parts > 1) partials += parts * partial_elements(gemm.a.rows, gemm.b.cols);
+    if (parts > 1) partials += parts * partial_bytes(gemm.a.rows, gemm.b.cols, dtype);
   }
   plan.blocks = std::min(plan.blocks, grouped.items);
-  plan.workspace_bytes = partials * element_bytes(accumulator_dtype(dtype));
+  plan.workspace_bytes = partials;
   return grouped;
+}
+
+// `variant` goes in front of the kernel's name.
+inline void describe(const Plan& plan, Report& report, const std::string& variant = "") {
+  constexpr const char* kKernels[] = {
+      "resident_sm90", "warp_specialised_sm90", "convert_sm90", "fused_sm90", "mma_sm80", "tiled", "simt"};
+  constexpr const char* kMaths[] = {"bf16", "fp16", "tf32", "3xtf32", "fp64", "fp32", "fp8"};
+  report.kernel(variant + kKernels[static_cast<int>(plan.kernel)]).set("math", kMaths[static_cast<int>(plan.math)]);
+  report.grid(plan.tile_rows, plan.tile_cols, plan.blocks, plan.workspace_bytes);
+}
+
+template <class Problem>
+void describe(const Problem& problem, const DeviceInfo& device, Report& report)
+  requires requires { plan_for(problem, device).cluster; }
+{
+  describe(plan_for(problem, device), report, std::is_same_v<Problem, GatheredWgrad> ? "gathered_" : "");
+}
+
+inline void describe(const SegmentBackward& problem, const DeviceInfo& device, Report& report) {
+  describe(*fused_plan(problem, device), report);
 }
 
 }  // namespace tilewright::gemm

@@ -1,57 +1,67 @@
-// Grouped GEMMs. The rows of outputs are contiguous; every other operand may have any strides.
+// The GEMM problems: dense, M-grouped (segments), K-grouped (weight gradients) and lists. The rows of outputs are
+// contiguous; every other operand may have any strides.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
-#include "core/matrix.h"
+#include "core/index_view.h"
+#include "core/tensor_view.h"
 #include "runtime/gpu.h"
 
 namespace tilewright::gemm {
 
 inline constexpr int64_t kMaxGroups = int64_t{1} << 20;
 
-// The `ptr` argument: group g holds rows [ptr[g], ptr[g + 1]).
-struct Offsets {
-  const void* data = nullptr;
-  int64_t stride = 1;
-  int groups = 0;
-  bool is_int64 = true;
-
-  TW_HOST_DEVICE int64_t operator[](int index) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[index * stride]
-                    : static_cast<const int32_t*>(data)[index * stride];
-  }
-
-  // Whether the entry lies within 0..rows and is not below the one before it.
-  TW_HOST_DEVICE bool entry_valid(int index, int64_t rows) const {
-    const int64_t value = (*this)[index];
-    const int64_t previous = (*this)[index > 0 ? index - 1 : 0];
-    return (value >= 0) & (value >= previous) & (value <= rows);
-  }
-};
-
 // out[rows of g] = inputs[rows of g] @ weights[g] + bias[g]; other rows are zero.
 // The forward pass and, with transposed weights, the input gradient.
 struct SegmentGemm {
   Offsets ptr;
-  Matrix inputs;        // [M, K]
-  MatrixStack weights;  // [G, K, N]
-  Matrix bias;          // [G, N] or absent
-  Matrix out;           // [M, N]
+  TensorView inputs;   // [M, K]
+  TensorView weights;  // [G, K, N]
+  TensorView bias;     // [G, N] or absent
+  TensorView out;      // [M, N]
   bool allow_tf32 = false;
+
+  bool empty() const { return out.empty(); }
 };
+
+// The same in E4M3, without a bias, and with a scale for each kScaleBlock of a row and each such square of the weights.
+struct Fp8SegmentGemm : SegmentGemm {
+  TensorView input_scales;   // [M, ceil(K / 128)]
+  TensorView weight_scales;  // [G, ceil(K / 128), ceil(N / 128)]
+};
+
+inline constexpr int kScaleBlock = 128;
 
 // out[g] = left[rows of g]^T @ right[rows of g]: the weight gradient.
 struct SegmentWgrad {
   Offsets ptr;
-  Matrix left;      // [M, K]
-  Matrix right;     // [M, N]
-  MatrixStack out;  // [G, K, N]
+  TensorView left;   // [M, K]
+  TensorView right;  // [M, N]
+  TensorView out;    // [G, K, N]
   bool allow_tf32 = false;
+
+  bool empty() const { return out.empty(); }
+};
+
+// Row i is values[indices[i]], or zeros for a negative index. Without `indices` it is values[i].
+struct GatheredRows {
+  TensorView values;
+  const int32_t* indices = nullptr;
+};
+
+// out[g] = left[rows of g]^T @ right[rows of g], or with `transposed` its transpose. No group is split over blocks.
+struct GatheredWgrad : HopperOnly {
+  Offsets ptr;
+  TensorView left;
+  GatheredRows right;
+  TensorView out;
+  bool transposed;
 };
 
 // Both gradients at once. The first's inputs are the output gradient, which is also one operand of the second.
-struct SegmentBackward {
+struct SegmentBackward : HopperOnly {
   SegmentGemm input_gradient;
   SegmentWgrad weight_gradient;
   bool grad_is_left = false;
@@ -60,35 +70,53 @@ struct SegmentBackward {
 // out[g] = the sum of values[rows of g]: the bias gradient.
 struct SegmentSum {
   Offsets ptr;
-  Matrix values;    // [M, N]
-  MatrixStack out;  // [G, 1, N]
+  TensorView values;  // [M, N]
+  TensorView out;     // [G, N]
+
+  bool empty() const { return out.empty(); }
 };
 
 // out = a @ b + bias.
 struct Gemm {
-  Matrix a;     // [M, K]
-  Matrix b;     // [K, N]
-  Matrix bias;  // [1, N] or absent
-  Matrix out;   // [M, N]
+  TensorView a;     // [M, K]
+  TensorView b;     // [K, N]
+  TensorView bias;  // [1, N] or absent
+  TensorView out;   // [M, N]
+
+  SegmentGemm as_one_segment() const { return {Offsets::one_group(a.rows), a, b, bias, out}; }
 };
 
 // At least one GEMM, all of one dtype.
 struct GroupedGemm {
   std::vector<Gemm> gemms;
   bool allow_tf32 = false;
+
+  bool empty() const {
+    return std::ranges::all_of(gemms, [](const Gemm& gemm) { return gemm.out.empty(); });
+  }
 };
 
 // These take a valid `ptr`.
+inline void zero_unowned_rows(const SegmentGemm& problem) {
+  const TensorView& out = problem.out;
+  std::fill(out.data, out.at(problem.ptr[0], 0), 0);
+  std::fill(out.at(problem.ptr[problem.ptr.groups()], 0), out.at(out.rows, 0), 0);
+}
+
 void run_on_cpu(const SegmentGemm& problem);
 void run_on_cpu(const SegmentWgrad& problem);
-void run_on_cpu(const SegmentBackward& problem);
+void run_on_cpu(const Fp8SegmentGemm& problem);
+void run_on_cpu(const Gemm& problem);
 void run_on_cpu(const SegmentSum& problem);
 void run_on_cpu(const GroupedGemm& problem);
 
 // These answer a bad `ptr` with an output of NaN.
 void run_on_gpu(const SegmentGemm& problem, Gpu& gpu);
 void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu);
+void run_on_gpu(const GatheredWgrad& problem, Gpu& gpu);
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu);
+void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu);
+void run_on_gpu(const Gemm& problem, Gpu& gpu);
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu);
 void run_on_gpu(const GroupedGemm& problem, Gpu& gpu);
 

@@ -62,15 +62,15 @@ TW_DEVICE void consume(const Parameters& parameters, Storage& storage, int warp)
 TW_DEVICE void schedule(const Parameters& parameters, Storage& storage) {
   const int panels = parameters.panels;
   const RowRanges ranges(parameters.problem.ptr, parameters.partition);
-  WorkSender<Work> sender(storage.queue, 1, blockIdx.x / panels, gridDim.x / panels, parameters.counter);
-  for (uint32_t range; (range = sender.claim()) < parameters.partition.ranges;) {
+  TileScheduler<Work> scheduler(storage.queue, 1, blockIdx.x / panels, gridDim.x / panels, parameters.counter);
+  for (uint32_t range; (range = scheduler.claim()) < parameters.partition.ranges;) {
     ranges.for_each_piece(range, [&](const Piece& piece) {
       if (piece.rows == 0) return;
-      sender.send(
+      scheduler.send(
           {.group = piece.group, .first_row = static_cast<int>(piece.begin), .rows = static_cast<int>(piece.rows)});
     });
   }
-  sender.send({});
+  scheduler.send({});
 }
 
 TW_DEVICE void produce(const Parameters& parameters, Storage& storage, int tile_k) {
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kConsumerThreads + kWarpgroupThreads, 1)
 }  // namespace
 
 void launch_resident_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
-  const Matrix& weights = problem.weights.first;
-  const int bytes = element_bytes(weights.dtype);
+  const TensorView& weights = problem.weights;
+  const int bytes = weights.bytes();
   const int panels = ceil_div(weights.cols, plan.tile_cols), k_tiles = ceil_div(weights.rows * bytes, kTileKBytes);
   const Parameters parameters{
       .rows = TensorMap::ragged(problem.inputs, kResidentRows),

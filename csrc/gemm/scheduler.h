@@ -32,7 +32,7 @@ class RowRanges {
  public:
   TW_HOST_DEVICE RowRanges(const Offsets& ptr, const Partition& partition)
       : ptr_(ptr), partition_(partition), origin_(ptr[0]), wave_ranges_(partition.ranges / partition.waves) {
-    const int64_t even = ceil_div(position(ptr.groups), wave_ranges_ << (partition.waves - 1));
+    const int64_t even = ceil_div(position(ptr.groups()), wave_ranges_ << (partition.waves - 1));
     shortest_ = even > partition.alignment ? even : partition.alignment;
   }
 
@@ -40,7 +40,7 @@ class RowRanges {
   TW_HOST_DEVICE void for_each_piece(int64_t range, Visit&& visit) const {
     const bool whole = partition_.by_group;
     const int64_t low = start_of(range), high = start_of(range + 1);
-    const int stop = whole ? static_cast<int>(range) + 1 : ptr_.groups;
+    const int stop = whole ? static_cast<int>(range) + 1 : ptr_.groups();
     for (int group = whole ? static_cast<int>(range) : group_at(low); group < stop; ++group) {
       const int64_t start = position(group), first_row = ptr_[group], rows = ptr_[group + 1] - first_row;
       if (!whole && start >= high) break;
@@ -97,7 +97,7 @@ class RowRanges {
 
   // The last group that starts at or before `point`.
   TW_HOST_DEVICE int group_at(int64_t point) const {
-    int low = 0, high = ptr_.groups;
+    int low = 0, high = ptr_.groups();
     while (high - low > 1) {
       const int middle = (low + high) / 2;
       if (position(middle) <= point) {
@@ -158,7 +158,7 @@ class EvenTiles {
       : ptr_(ptr), cols_(cols), row_step_(row_step), max_rows_(max_rows) {}
 
   TW_HOST_DEVICE Tile find(uint32_t index) {
-    for (; group_ < ptr_.groups; ++group_) {
+    for (; group_ < ptr_.groups(); ++group_) {
       const auto begin = static_cast<uint32_t>(ptr_[group_]);
       const auto rows = static_cast<uint32_t>(ptr_[group_ + 1]) - begin;
       const uint32_t row_tiles = ceil_div(rows, max_rows_);

@@ -1,8 +1,7 @@
-// The three problems as sequences of small GEMMs, each one block's tile, and the persistent kernel that
-// multiplies them. A tile's `out` is in the accumulator's dtype where it is a split-K partial.
+// The problems as sequences of small GEMMs, each one block's tile. A tile's `out` is in the accumulator's dtype where
+// it is a split-K partial.
 #pragma once
 
-#include "arch/arguments.cuh"
 #include "gemm/prologue.cuh"
 
 namespace tilewright::gemm {
@@ -14,8 +13,29 @@ TW_DEVICE Gemm tile_of(const Gemm& whole, int64_t row, int64_t col) {
           whole.out.slice_rows(row, rows).slice_cols(col, cols)};
 }
 
+template <int kTile>
+TW_DEVICE Gemm tile_of(const SegmentGemm& problem, const Piece& piece, int64_t col) {
+  const Gemm rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
+                  problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
+  return tile_of<kTile>(rows, 0, col);
+}
+
+// Each kind of scale has a column for each kScaleBlock of K.
+struct Fp8Tile : Gemm {
+  TensorView row_scales;
+  TensorView weight_scales;  // one row
+};
+
+template <int kTile>
+TW_DEVICE Fp8Tile tile_of(const Fp8SegmentGemm& problem, const Piece& piece, int64_t col) {
+  return {tile_of<kTile>(static_cast<const SegmentGemm&>(problem), piece, col),
+          problem.input_scales.slice_rows(piece.begin, piece.rows),
+          problem.weight_scales[piece.group].transposed().slice_rows(col / kScaleBlock, 1)};
+}
+
+template <class Problem>
 struct SegmentTiles {
-  SegmentGemm problem;
+  Problem problem;
   Partition partition;
 
   template <int kTile, class Visit>
@@ -27,18 +47,15 @@ struct SegmentTiles {
       const TileIndex<int64_t> at = banded_tile(item, partition.ranges, col_tiles);
       // The partition makes a piece at most one tile long.
       ranges.for_each_piece(at.row, [&](const Piece& piece) {
-        if (piece.rows == 0) return;
-        const Gemm rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
-                        problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
-        visit(tile_of<kTile>(rows, 0, at.col * kTile));
+        if (piece.rows > 0) visit(tile_of<kTile>(problem, piece, at.col * kTile));
       });
     }
   }
 };
 
 struct WgradTiles {
-  Matrix left;
-  Matrix right;
+  TensorView left;
+  TensorView right;
   SplitKTarget target;
 
   template <int kTile, class Visit>
@@ -51,17 +68,15 @@ struct WgradTiles {
       const TileIndex<int> at = banded_tile<int>(item % tiles, row_tiles, col_tiles);
       ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
         const Gemm sum{left.slice_rows(piece.begin, piece.rows).transposed(), right.slice_rows(piece.begin, piece.rows),
-                       Matrix{}, destination(target, piece.group, piece.slot)};
+                       TensorView{}, destination(target, piece.group, piece.slot)};
         visit(tile_of<kTile>(sum, int64_t{at.row} * kTile, int64_t{at.col} * kTile));
       });
     }
   }
 };
 
-TW_DEVICE MatrixStack partials_of(const GroupedTable& table, const GroupedEntry& entry) {
-  const Matrix& out = entry.gemm.out;
-  return {Matrix::dense(table.partials, accumulator_dtype(out.dtype), out.rows, out.cols).shifted(entry.first_partial),
-          partial_elements(out.rows, out.cols)};
+TW_DEVICE TensorView partials_of(const GroupedTable& table, const GroupedEntry& entry) {
+  return partials_at(table.partials + entry.first_partial, entry.gemm.out);
 }
 
 struct GroupedTiles {
@@ -82,24 +97,11 @@ struct GroupedTiles {
       const TileIndex<int64_t> at =
           banded_tile(item - entry.first_item - part * row_tiles * col_tiles, row_tiles, col_tiles);
       const int64_t begin = part * entry.part_k, k = smaller(entry.part_k, whole.a.cols - begin);
-      const Gemm sum{whole.a.slice_cols(begin, k), whole.b.slice_rows(begin, k), part == 0 ? whole.bias : Matrix{},
+      const Gemm sum{whole.a.slice_cols(begin, k), whole.b.slice_rows(begin, k), part == 0 ? whole.bias : TensorView{},
                      entry.parts == 1 ? whole.out : partials_of(table, entry)[part]};
       visit(tile_of<kTile>(sum, at.row * kTile, at.col * kTile));
     }
   }
 };
-
-template <class Multiplier, class Source>
-__global__ void TW_LAUNCH_BOUNDS(Multiplier::kThreads, Multiplier::kBlocksPerSm)
-    tile_kernel(const __grid_constant__ Source source) {
-  held_in_memory(source).template for_each_tile<Multiplier::kTile>(
-      [](const Gemm& tile) { Multiplier::multiply(tile); });
-}
-
-template <class Multiplier, class Source>
-void launch_tiles(const Source& source, const Plan& plan, Gpu& gpu) {
-  launch<tile_kernel<Multiplier, Source>>(gpu, {dim3(plan.blocks), Multiplier::kThreads, Multiplier::kSharedBytes},
-                                          source);
-}
 
 }  // namespace tilewright::gemm

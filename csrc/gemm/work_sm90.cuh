@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/launchers.cuh"
-#include "tile/work_queue_sm90.cuh"
+#include "tile/tile_scheduler_sm90.cuh"
 
 namespace tilewright::gemm {
 
@@ -37,7 +37,7 @@ TW_DEVICE bool receive(WorkQueue<Work>& queue, PipelineState& position, Work& wo
 }
 
 // The work's rows of an output, from its first column on.
-TW_DEVICE Matrix part_of(const Matrix& out, const Work& work) {
+TW_DEVICE TensorView part_of(const TensorView& out, const Work& work) {
   return out.slice_rows(work.first_row, work.rows).slice_cols(work.first_col, out.cols - work.first_col);
 }
 
@@ -60,39 +60,40 @@ struct SegmentScheduler {
         tile_cols(plan.cluster * plan.tile_cols),
         k(static_cast<int>(k)) {}
 
-  TW_DEVICE void schedule(WorkSender<Work>& sender, int row_step) const {
+  TW_DEVICE void schedule(TileScheduler<Work>& scheduler, int row_step) const {
     EvenTiles tiles(ptr, col_tiles, row_step);
-    for (EvenTiles::Tile tile; (tile = tiles.find(sender.claim())).group >= 0;) {
-      sender.send(
+    for (EvenTiles::Tile tile; (tile = tiles.find(scheduler.claim())).group >= 0;) {
+      scheduler.send(
           {.group = tile.group, .first_row = tile.begin, .rows = tile.rows, .first_col = tile.col * tile_cols, .k = k});
     }
   }
 };
 
 // A weight gradient's items are the output's tiles, range after range; each sends one Work per piece.
-TW_DEVICE void schedule_split_k(WorkSender<Work>& sender, const SplitKTarget& target, int tile_rows, int tile_cols) {
-  const int rows = static_cast<int>(target.out.first.rows);
+TW_DEVICE void schedule_split_k(TileScheduler<Work>& scheduler, const SplitKTarget& target, int tile_rows,
+                                int tile_cols) {
+  const int rows = static_cast<int>(target.out.rows);
   const uint32_t row_tiles = ceil_div(rows, tile_rows);
-  const uint32_t col_tiles = ceil_div(static_cast<int>(target.out.first.cols), tile_cols);
+  const uint32_t col_tiles = ceil_div(static_cast<int>(target.out.cols), tile_cols);
   const uint32_t tiles = row_tiles * col_tiles;
   const RowRanges ranges(target.ptr, target.partition);
-  for (uint32_t item; (item = sender.claim()) / tiles < target.partition.ranges;) {
+  for (uint32_t item; (item = scheduler.claim()) / tiles < target.partition.ranges;) {
     const TileIndex<uint32_t> at = banded_tile(item % tiles, row_tiles, col_tiles);
     const int first_row = at.row * tile_rows;
     ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
-      sender.send({.group = piece.group,
-                   .first_row = first_row,
-                   .rows = min(rows - first_row, tile_rows),
-                   .first_col = static_cast<int>(at.col) * tile_cols,
-                   .first_k = static_cast<int>(piece.begin),
-                   .k = static_cast<int>(piece.rows),
-                   .slot = piece.slot});
+      scheduler.send({.group = piece.group,
+                      .first_row = first_row,
+                      .rows = min(rows - first_row, tile_rows),
+                      .first_col = static_cast<int>(at.col) * tile_cols,
+                      .first_k = static_cast<int>(piece.begin),
+                      .k = static_cast<int>(piece.rows),
+                      .slot = piece.slot});
     });
   }
 }
 
 inline uint32_t* split_k_counter(const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
-  const Matrix& out = target.out.first;
+  const TensorView& out = target.out;
   return claim_counter(plan.partition.ranges * output_tiles(plan, out.rows, out.cols), plan.blocks / plan.cluster, gpu);
 }
 

@@ -17,10 +17,13 @@ struct WsSegmentGemm : WsDefaults {
   TensorMap row_map;
   SegmentScheduler tiles;
 
-  WsSegmentGemm(const TensorMap& weights, const TensorMap& inputs, const SegmentScheduler& tiles)
-      : col_map(weights), row_map(inputs), tiles(tiles) {}
+  // `weights` has contiguous rows, and the result is `cols` wide.
+  WsSegmentGemm(const Offsets& ptr, const TensorView& inputs, const TensorView& weights, int64_t cols, const Plan& plan)
+      : col_map(TensorMap::of_stack(weights, kTmaTile)),
+        row_map(TensorMap::ragged(inputs, kTmaTile)),
+        tiles(ptr, plan, cols, inputs.cols) {}
 
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const { tiles.schedule(sender, kRowStep); }
+  TW_DEVICE void schedule(TileScheduler<Work>& scheduler) const { tiles.schedule(scheduler, kRowStep); }
 
   TW_DEVICE TmaCorner row_corner(const Work& work, int row, int k) const {
     return ragged_corner(k, work.first_row + row, work.rows - row);
@@ -40,16 +43,18 @@ struct WsWgrad : WsDefaults {
   SplitKTarget target;
   int cluster_cols;
 
-  WsWgrad(const Matrix& left, const Matrix& right, const SplitKTarget& target, const Plan& plan)
+  WsWgrad(const TensorView& left, const TensorView& right, const SplitKTarget& target, const Plan& plan)
       : col_map(TensorMap::ragged(right, kTmaTile)),
         row_map(TensorMap::ragged(left, kTmaTile)),
-        out_map(TensorMap::of_stack(target.out, target.ptr.groups, kTmaTile)),
+        out_map(TensorMap::of_stack(target.out, kTmaTile)),
         target(target),
         cluster_cols(plan.cluster * kWsCols) {}
 
   TW_DEVICE bool begin() const { return begin_split_k(target); }
 
-  TW_DEVICE void schedule(WorkSender<Work>& sender) const { schedule_split_k(sender, target, kWsRows, cluster_cols); }
+  TW_DEVICE void schedule(TileScheduler<Work>& scheduler) const {
+    schedule_split_k(scheduler, target, kWsRows, cluster_cols);
+  }
 
   TW_DEVICE TmaCorner col_corner(const Work& work, int col, int k) const {
     return ragged_corner(col, work.first_k + k, work.k - k);

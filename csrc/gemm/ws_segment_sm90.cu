@@ -4,9 +4,9 @@
 namespace tilewright::gemm {
 namespace {
 
-template <class Element, bool kWeightsTransposed>
+template <class Half, bool kWeightsTransposed>
 struct SegmentPolicy : WsSegmentGemm {
-  using T = Element;
+  using T = Half;
   static constexpr bool kColsTransposed = !kWeightsTransposed;
 
   TensorMap out_map;
@@ -35,14 +35,12 @@ struct SegmentPolicy : WsSegmentGemm {
 }  // namespace
 
 void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
-  const WsShape shape = WsShape::of_gemm(plan, problem.out.rows, problem.out.cols, problem.ptr.groups, gpu);
+  const WsShape shape = WsShape::of_gemm(plan, problem.out.rows, problem.out.cols, problem.ptr.groups(), gpu);
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
-    with_constant<false, true>(problem.weights.first.is_transposed(), [&]<bool kTransposed>() {
+    with_constant<false, true>(problem.weights.is_transposed(), [&]<bool kTransposed>() {
       const SegmentPolicy<ElementOf<kMath>, kTransposed> policy{
-          {TensorMap::of_stack(kTransposed ? problem.weights.transposed() : problem.weights, problem.ptr.groups,
-                               kTmaTile),
-           TensorMap::ragged(problem.inputs, kTmaTile),
-           {problem.ptr, plan, problem.out.cols, problem.inputs.cols}},
+          {problem.ptr, problem.inputs, kTransposed ? problem.weights.transposed() : problem.weights, problem.out.cols,
+           plan},
           TensorMap::ragged(problem.out, kTmaTile),
           problem};
       launch_ws(policy, shape, plan, gpu);

@@ -4,9 +4,9 @@
 namespace tilewright::gemm {
 namespace {
 
-template <class Element>
+template <class Half>
 struct WgradPolicy : WsWgrad {
-  using T = Element;
+  using T = Half;
 
   TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
     if (work.slot < 0) {
@@ -15,7 +15,7 @@ struct WgradPolicy : WsWgrad {
           [&](int row) { return TmaCorner{col, work.first_row + row, work.group}; });
       return;
     }
-    const Matrix partial = target.partials[work.slot];
+    const TensorView partial = target.partials[work.slot];
     const int stride = static_cast<int>(partial.cols), cols_left = stride - col - output.col_of(0);
     float* line = &element<float>(partial, work.first_row + threadIdx.x % 4 * 2, col + output.col_of(0));
 #pragma unroll

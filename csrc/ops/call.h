@@ -1,77 +1,74 @@
-// One call's arguments, checked and turned into the kernels' views.
+// One call: its arguments, checked and turned into the kernels' views, its results and where it runs.
 #pragma once
 
-#include "core/element.h"
-#include "ops/executor.h"
+#include "ops/operators.h"
 #include "ops/overlap.h"
-#include "ops/planes.h"
 
 namespace tilewright::ops {
 
-using OptionalTensor = std::optional<Tensor>;
-using Tensors = std::vector<Tensor>;
-using Sizes = std::vector<int64_t>;
-
-inline Sizes sizes_of(const Tensor& tensor) { return Sizes(tensor.sizes().begin(), tensor.sizes().end()); }
-
 class Call : public Checks {
  public:
-  // `model` sets the call's device.
-  Call(const char* op, const Argument& model) : Checks{op}, model_(model) { known_device(model); }
+  // `model` sets the call's device, and the dtype of its results unless they name another.
+  Call(const char* op, const Argument& model)
+      : Checks{op}, executor(op, gpu_index(model)), allocator(Allocator::like(model.tensor)), model_(model) {}
 
-  Element element(const Argument& argument) const { return element(argument, argument.tensor.scalar_type()); }
+  // For a `model` that is a floating-point matrix, whose dimensions `dims` names.
+  Call(const char* op, const Argument& model, const char* dims) : Call(op, model) {
+    rank(model, 2, dims);
+    floating(model);
+  }
 
-  template <class Name>
-  Element element(const Name& name, ScalarType type) const {
-    if (type == ScalarType::BFloat16) return Element::kBFloat16;
-    if (type == ScalarType::Half) return Element::kFloat16;
-    if (type == ScalarType::Float) return Element::kFloat32;
-    fail(name, " must be bfloat16, float16 or float32, got ", dtype_text(type));
+  // Checks an argument that goes with the model, if it is there.
+  void operand(const char* name, const OptionalTensor& tensor, std::initializer_list<int64_t> sizes,
+               const char* dims) const {
+    if (!tensor) return;
+    shape({name, *tensor}, sizes, dims);
+    same_dtype_and_device({name, *tensor}, model_);
   }
 
   // Leading dimensions that cannot be joined in place are copied, as `reshape` would.
-  Flat input(const Argument& argument, Flatten form = Flatten::kToMatrix) {
+  TensorView input(const Argument& argument, Flatten form = Flatten::kToMatrix) {
     use(argument, Access::kRead);
-    const Flat flat = as_flat(argument.tensor, form);
-    return flat.in_place ? flat : as_flat(copies_.emplace_back(as_contiguous(argument.tensor)), form);
+    bool in_place = true;
+    const TensorView view = as_flat(argument.tensor, form, &in_place);
+    return in_place ? view : as_flat(copies_.emplace_back(as_contiguous(argument.tensor)), form);
   }
 
   // With each row contiguous, from a multiple of `bytes` unless its length forbids that. Other layouts are copied.
-  Flat aligned_input(const Argument& argument, int bytes) {
-    use(argument, Access::kRead);
-    const Tensor& tensor = argument.tensor;
-    const Flat flat = as_flat(tensor);
-    const int64_t element_size = tensor.element_size(), length = flat.cols * element_size;
-    const bool aligned = (reinterpret_cast<uintptr_t>(flat.plane.data) | flat.plane.row_stride) % bytes == 0;
-    const bool in_order = flat.plane.col_stride == element_size && (flat.rows <= 1 || flat.plane.row_stride >= length);
-    if (flat.in_place && in_order && (aligned || length % bytes)) return flat;
-    return as_flat(copies_.emplace_back(dense_copy(tensor)));
+  TensorView aligned_input(const Argument& argument, int bytes) {
+    const TensorView view = input(argument);
+    const int64_t length = view.cols * view.bytes();
+    const bool in_order = view.has_contiguous_rows() && (view.rows <= 1 || view.row_stride >= length);
+    if (in_order && (view.rows_aligned(bytes) || length % bytes)) return view;
+    return as_flat(copies_.emplace_back(dense_copy(argument.tensor)));
   }
 
   // A tensor of the caller's to write.
-  Flat output(const Argument& argument, ScalarType type) {
+  TensorView output(const Argument& argument, ScalarType type) {
     dtype(argument, type);
     use(argument, Access::kWrite);
-    const Flat flat = as_flat(argument.tensor);
-    const int64_t down = flat.plane.row_stride, across = flat.plane.col_stride;
+    bool in_place = true;
+    const TensorView view = as_flat(argument.tensor, Flatten::kToMatrix, &in_place);
+    const int64_t down = view.row_stride, across = view.col_stride;
     const bool distinct =
-        (flat.rows <= 1 || down > 0) && across > 0 &&
-        (flat.rows <= 1 || flat.cols <= 1 || down >= flat.cols * across || across >= flat.rows * down);
-    if (argument.tensor.numel() > 0 && !(flat.in_place && distinct)) {
+        (view.rows <= 1 || down > 0) && across > 0 &&
+        (view.rows <= 1 || view.cols <= 1 || down >= view.cols * across || across >= view.rows * down);
+    if (argument.tensor.numel() > 0 && !(in_place && distinct)) {
       fail(argument, " must be viewable as a matrix whose elements do not overlap, got shape ",
            shape_text(argument.tensor.sizes()), " and strides ", shape_text(argument.tensor.strides()));
     }
-    return flat;
+    return view;
   }
 
-  Allocator allocator(ScalarType type) const { return Allocator::like(model_.tensor).of(type); }
-
-  template <class... Problems>
-  void run(const Problems&... problems) {
+  // As Executor::run.
+  template <class Problem, bool kBuilt = TILEWRIGHT_GPU_KERNELS>
+  void run(const Problem& problem, const char* step = "forward") {
     overlap_.verify(*this);
-    Executor executor(op, model_.tensor);
-    (executor.run(problems), ...);
+    executor.run<Problem, kBuilt>(problem, step);
   }
+
+  Executor executor;
+  const Allocator allocator;
 
  protected:
   void use(const Argument& argument, Access access) {
@@ -79,8 +76,14 @@ class Call : public Checks {
     overlap_.add(argument, access);
   }
 
+  const Argument model_;
+
  private:
-  Argument model_;
+  std::optional<int> gpu_index(const Argument& model) const {
+    known_device(model);
+    return model.tensor.is_cuda() ? std::optional<int>(model.tensor.get_device_index()) : std::nullopt;
+  }
+
   OverlapCheck overlap_;
   Tensors copies_;
 };

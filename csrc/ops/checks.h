@@ -39,32 +39,23 @@ std::string shape_text(const Sizes& sizes) {
 }
 
 inline std::string dtype_text(ScalarType type) {
-  switch (type) {
-    case ScalarType::Half:
-      return "float16";
-    case ScalarType::Float:
-      return "float32";
-    case ScalarType::Double:
-      return "float64";
-    case ScalarType::Byte:
-      return "uint8";
-    case ScalarType::Char:
-      return "int8";
-    case ScalarType::Short:
-      return "int16";
-    case ScalarType::Int:
-      return "int32";
-    case ScalarType::Long:
-      return "int64";
-    case ScalarType::ComplexFloat:
-      return "complex64";
-    case ScalarType::ComplexDouble:
-      return "complex128";
-    default:
-      std::string name = torch::headeronly::toString(type);
-      std::transform(name.begin(), name.end(), name.begin(), ::tolower);
-      return name;
+  using enum ScalarType;
+  constexpr std::pair<ScalarType, const char*> kRenamed[] = {{Half, "float16"},
+                                                             {Float, "float32"},
+                                                             {Double, "float64"},
+                                                             {Byte, "uint8"},
+                                                             {Char, "int8"},
+                                                             {Short, "int16"},
+                                                             {Int, "int32"},
+                                                             {Long, "int64"},
+                                                             {ComplexFloat, "complex64"},
+                                                             {ComplexDouble, "complex128"}};
+  for (const auto& [renamed, name] : kRenamed) {
+    if (renamed == type) return name;
   }
+  std::string name = torch::headeronly::toString(type);
+  std::ranges::transform(name, name.begin(), ::tolower);
+  return name;
 }
 
 inline std::string dtype_text(const Tensor& tensor) { return dtype_text(tensor.scalar_type()); }
@@ -75,13 +66,13 @@ inline std::string device_text(const Tensor& tensor) {
 }
 
 inline bool same_device(const Tensor& a, const Tensor& b) {
-  return a.is_cpu() ? b.is_cpu() : b.is_cuda() && a.get_device_index() == b.get_device_index();
+  return a.is_cpu() ? b.is_cpu() : dry_run || (b.is_cuda() && a.get_device_index() == b.get_device_index());
 }
 
 // The tensor on the CPU. One on a GPU is fetched only if the user has agreed to wait for that.
-inline std::optional<Tensor> values_to_check(const Tensor& tensor) {
+inline OptionalTensor values_to_check(const Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
-  if (!check_device_arguments()) return std::nullopt;
+  if (dry_run || !check_device_arguments()) return std::nullopt;
   return torch::stable::to(tensor, torch::stable::Device(torch::stable::DeviceType::CPU));
 }
 
@@ -122,11 +113,19 @@ struct Checks {
 
   // For the argument that sets the call's dtype and device.
   void floating(const Argument& argument) const {
-    if (!floating_dtype(argument.tensor)) {
+    if (element_bytes(known_dtype(argument.tensor.scalar_type()).value_or(DType::kByte)) == 1) {
       fail(argument, " must be bfloat16, float16, float32 or float64, got ", dtype_text(argument.tensor));
     }
     known_device(argument);
   }
+
+  // The types that the memory-bound kernels take. `name` is an Argument or a string.
+  void narrow_floating(const auto& name, ScalarType type) const {
+    if (type != ScalarType::BFloat16 && type != ScalarType::Half && type != ScalarType::Float) {
+      fail(name, " must be bfloat16, float16 or float32, got ", dtype_text(type));
+    }
+  }
+  void narrow_floating(const Argument& argument) const { narrow_floating(argument, argument.tensor.scalar_type()); }
 
   void dense(const Argument& argument) const {
     int32_t layout;
@@ -136,7 +135,7 @@ struct Checks {
 
   void known_device(const Argument& argument) const {
     dense(argument);
-    if (!argument.tensor.is_cpu() && !argument.tensor.is_cuda()) {
+    if (!argument.tensor.is_cpu() && !argument.tensor.is_cuda() && !dry_run) {
       fail(argument, " must be on the CPU or a CUDA device, got ", device_text(argument.tensor));
     }
   }

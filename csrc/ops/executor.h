@@ -12,40 +12,63 @@
 
 namespace tilewright::ops {
 
+inline constexpr const char* kNamespace = "tilewright";
+
 class Executor final : public Gpu {
  public:
-  Executor(const char* op, const Tensor& tensor) : op_(op) {
-    if (!tensor.is_cuda()) return;
-#if TILEWRIGHT_CUDA || TILEWRIGHT_HIP
-    index = tensor.get_device_index();
-    guard_.emplace(index);
-    info = activate_device(index);
-    stream = current_stream(index);
-#else
-    throw std::runtime_error(op_ +
-                             std::string(": tilewright was built for the CPU only, but got a GPU tensor. Put nvcc on "
-                                         "PATH and rebuild with TILEWRIGHT_BACKEND=cuda pip install ., or for AMD, "
-                                         "hipcc and TILEWRIGHT_BACKEND=hip"));
-#endif
+  // Without an index, on the CPU.
+  Executor(const char* op, std::optional<int> gpu_index)
+      : op_(op), on_gpu_(dry_run ? dry_run->gpu.has_value() : gpu_index.has_value()) {
+    if (!on_gpu_) return;
+    if (dry_run) {
+      info = *dry_run->gpu;
+    } else {
+      activate(*gpu_index);
+    }
+    info.overrides = overrides;
   }
 
-  bool on_gpu() const { return guard_.has_value(); }
+  bool on_gpu() const { return on_gpu_; }
 
-  template <class Problem>
-  void run(const Problem& problem) {
-    if (on_gpu()) {
-#if TILEWRIGHT_GPU_KERNELS  // of the problem's family
+  // `step` is its name in `explain`, which leaves out a step without one. kBuilt differs between families.
+  template <class Problem, bool kBuilt = TILEWRIGHT_GPU_KERNELS>
+  void run(const Problem& problem, const char* step = "forward") {
+    constexpr bool kHopperOnly = std::is_base_of_v<HopperOnly, Problem>;
+    if constexpr (requires { problem.empty(); }) {
+      if (problem.empty()) return skip(step);
+    }
+    if (dry_run) {
+      explain(step, [&](Report& report) {
+        if constexpr (requires { describe(problem, info, report); }) {
+          describe(problem, info, report);
+        } else {
+          report.kernel(op_);
+        }
+      });
+    } else if (!on_gpu_) {
+      if constexpr (!kHopperOnly) run_on_cpu(problem);
+    } else if constexpr (kBuilt && (TILEWRIGHT_HOPPER || !kHopperOnly)) {
       // Frees the problem's workspace for the next one. The stream keeps them in order.
       const size_t kept = scratch_.size();
       run_on_gpu(problem, *this);
       scratch_.erase(scratch_.begin() + kept, scratch_.end());
-      return;
-#else
+    } else {
       throw std::runtime_error(op_ + std::string(" has no ") + kRuntime +
                                " kernel in this build: see TILEWRIGHT_FAMILIES");
-#endif
     }
-    run_on_cpu(problem);
+  }
+
+  // For a step that has nothing to do.
+  void skip(const char* step) const {
+    if (dry_run && (dry_run->report.step = step)) dry_run->report.kernel("none");
+  }
+
+  // In a dry run, has describe_on_gpu(report) say what the step is.
+  template <class Describe>
+  void explain(const char* step, Describe&& describe_on_gpu) const {
+    Report& report = dry_run->report;
+    if (!(report.step = step)) return;
+    on_gpu_ ? void(describe_on_gpu(report)) : void(report.kernel("cpu"));
   }
 
   void* scratch(size_t bytes) override {
@@ -83,6 +106,20 @@ class Executor final : public Gpu {
  private:
   static constexpr const char* kRuntime = TILEWRIGHT_HIP ? "HIP" : "CUDA";
 
+  void activate([[maybe_unused]] int gpu_index) {
+#if TILEWRIGHT_CUDA || TILEWRIGHT_HIP
+    index = gpu_index;
+    guard_.emplace(index);
+    info = activate_device(index);
+    stream = current_stream(index);
+#else
+    throw std::runtime_error(op_ +
+                             std::string(": tilewright was built for the CPU only, but got a GPU tensor. Put nvcc on "
+                                         "PATH and rebuild with TILEWRIGHT_BACKEND=cuda pip install ., or for AMD, "
+                                         "hipcc and TILEWRIGHT_BACKEND=hip"));
+#endif
+  }
+
   // The function lives in a library that the torch that builds this library may lack.
   static void* current_stream(int device) {
     static const auto get_stream = [] {
@@ -98,8 +135,9 @@ class Executor final : public Gpu {
   }
 
   const char* op_;
+  bool on_gpu_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
-  std::vector<Tensor> scratch_;
+  Tensors scratch_;
 };
 
 }  // namespace tilewright::ops

@@ -2,18 +2,14 @@
 #pragma once
 
 #include "gemm/problem.h"
-#include "ops/checks.h"
-#include "ops/executor.h"
+#include "ops/call.h"
 
 namespace tilewright::ops {
 
-inline gemm::Offsets as_offsets(const Tensor& ptr) {
-  return {ptr.const_data_ptr(), ptr.stride(0), static_cast<int>(ptr.size(0) - 1),
-          ptr.scalar_type() == ScalarType::Long};
-}
+inline Offsets as_offsets(const Tensor& ptr) { return {as_indices(ptr)}; }
 
-inline void check_ptr_values(const Checks& check, const gemm::Offsets& ptr, int64_t rows) {
-  for (int index = 0; index <= ptr.groups; ++index) {
+inline void check_ptr_values(const Checks& check, const Offsets& ptr, int64_t rows) {
+  for (int index = 0; index <= ptr.groups(); ++index) {
     if (ptr.entry_valid(index, rows)) continue;
     if (ptr[index] < 0 || ptr[index] > rows) {
       check.fail("ptr[", index, "] must be within 0..M = 0..", rows, ", got ", ptr[index]);
@@ -48,12 +44,12 @@ inline int64_t check_ptr(const Checks& check, const Tensor& ptr, const Argument&
 }
 
 // `ptr` where the executor's kernels can read it.
-inline gemm::Offsets place_offsets(const Tensor& ptr, Executor& executor) {
-  const gemm::Offsets offsets = as_offsets(ptr);
+inline Offsets place_offsets(const Tensor& ptr, Executor& executor) {
+  const Offsets offsets = as_offsets(ptr);
   if (!executor.on_gpu() || !ptr.is_cpu()) return offsets;
-  std::vector<int64_t> entries(offsets.groups + 1);
-  for (int index = 0; index <= offsets.groups; ++index) entries[index] = offsets[index];
-  return {executor.upload_argument("ptr", entries.data(), entries.size() * sizeof(int64_t)), 1, offsets.groups, true};
+  std::vector<int64_t> entries(offsets.groups() + 1);
+  for (int index = 0; index <= offsets.groups(); ++index) entries[index] = offsets[index];
+  return {{executor.upload_argument("ptr", entries.data(), entries.size() * sizeof(int64_t)), true, 1, offsets.rows}};
 }
 
 }  // namespace tilewright::ops

@@ -12,7 +12,7 @@ class OverlapCheck {
  public:
   void add(const Argument& argument, Access access) {
     const Tensor& tensor = argument.tensor;
-    if (tensor.numel() == 0) return;
+    if (tensor.numel() == 0 || dry_run) return;
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     const int64_t bytes = tensor.element_size();
     const auto begin =

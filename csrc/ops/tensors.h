@@ -9,48 +9,101 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
-#include "core/matrix.h"
+#include "core/index_view.h"
+#include "core/tensor_view.h"
+#include "ops/dry_run.h"
 #include "runtime/out_of_memory.h"
 
 namespace tilewright::ops {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using OptionalType = std::optional<ScalarType>;
+using Tensors = std::vector<Tensor>;
+using Sizes = std::vector<int64_t>;
 
-inline std::optional<DType> floating_dtype(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case ScalarType::BFloat16:
-      return DType::kBFloat16;
-    case ScalarType::Half:
-      return DType::kFloat16;
-    case ScalarType::Float:
-      return DType::kFloat32;
-    case ScalarType::Double:
-      return DType::kFloat64;
-    default:
-      return std::nullopt;
+inline Sizes sizes_of(const Tensor& tensor) { return Sizes(tensor.sizes().begin(), tensor.sizes().end()); }
+
+// Of the floating-point types that kernels know.
+inline std::optional<DType> known_dtype(ScalarType type) {
+  using enum ScalarType;
+  constexpr std::pair<ScalarType, DType> kKnown[] = {{BFloat16, DType::kBFloat16},
+                                                     {Half, DType::kFloat16},
+                                                     {Float, DType::kFloat32},
+                                                     {Double, DType::kFloat64},
+                                                     {Float8_e4m3fn, DType::kE4M3},
+                                                     {Float8_e5m2, DType::kE5M2},
+                                                     {Float8_e4m3fnuz, DType::kE4M3Fnuz},
+                                                     {Float8_e5m2fnuz, DType::kE5M2Fnuz}};
+  for (const auto& [scalar_type, dtype] : kKnown) {
+    if (scalar_type == type) return dtype;
   }
+  return std::nullopt;
 }
 
-// The last two dimensions of a floating-point tensor. A vector becomes one row.
-inline Matrix as_matrix(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  const size_t last = sizes.size() - 1;
-  // The const pointer, since asking for a mutable one would copy a copy-on-write input.
-  return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-          *floating_dtype(tensor),
-          last ? sizes[last - 1] : 1,
-          sizes[last],
-          last ? strides[last - 1] : 0,
-          strides[last]};
+inline DType dtype_of(const Tensor& tensor) {
+  const std::optional<DType> known = known_dtype(tensor.scalar_type());
+  return known ? *known : dtype_of_size(tensor.element_size());
 }
 
-inline Matrix as_matrix(const std::optional<Tensor>& tensor) { return tensor ? as_matrix(*tensor) : Matrix{}; }
+// The const pointer, since asking for a mutable one would copy a copy-on-write input. A meta tensor's is its offset
+// from null, which would mean that it is absent; a dry run moves it to where it is as aligned as torch would allocate
+// it.
+template <class T = char>
+T* data_of(const Tensor& tensor) {
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) + (dry_run ? 256 : 0));
+}
 
-inline MatrixStack as_stack(const Tensor& tensor) { return {as_matrix(tensor), tensor.stride(0)}; }
+// A vector, a matrix or a stack of them, as it is.
+inline TensorView as_view(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const DType dtype = dtype_of(tensor);
+  const auto size = [&](size_t back) { return back <= sizes.size() ? sizes[sizes.size() - back] : 1; };
+  const auto stride = [&](size_t back) {
+    return back <= sizes.size() ? strides[sizes.size() - back] * element_bytes(dtype) : 0;
+  };
+  return {data_of(tensor), dtype, size(2), size(1), stride(2), stride(1), size(3), stride(3)};
+}
+
+inline TensorView as_view(const OptionalTensor& tensor) { return tensor ? as_view(*tensor) : TensorView{}; }
+
+// The dimensions before the last become the rows. In a stack, those before the last two become the layers.
+enum class Flatten { kToMatrix, kToStack };
+
+// A tensor of any rank. Clears `in_place` if no one stride steps through the dimensions that are joined.
+inline TensorView as_flat(const Tensor& tensor, Flatten form = Flatten::kToMatrix, bool* in_place = nullptr) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t bytes = tensor.element_size();
+  const auto join = [&](int begin, int end, int64_t stride) {
+    int64_t size = 1;
+    for (int dim = end - 1; dim >= std::max(begin, 0); size *= sizes[dim--]) {
+      if (sizes[dim] == 1) continue;
+      if (size == 1) stride = strides[dim] * bytes;
+      if (in_place && strides[dim] * bytes != size * stride) *in_place = tensor.numel() == 0;
+    }
+    return std::pair(size, stride);
+  };
+  const int last = static_cast<int>(sizes.size()) - 1, first_row_dim = form == Flatten::kToStack ? last - 1 : 0;
+  const auto [cols, col_stride] = join(last, last + 1, bytes);
+  const auto [rows, row_stride] = join(first_row_dim, last, 0);
+  const auto [layers, layer_stride] = join(0, first_row_dim, 0);
+  return {data_of(tensor), dtype_of(tensor), rows, cols, row_stride, col_stride, layers, layer_stride};
+}
+
+// A vector or a matrix.
+inline IndexView as_indices(const Tensor& tensor) {
+  const bool matrix = tensor.dim() == 2;
+  return {data_of(tensor),
+          tensor.scalar_type() == ScalarType::Long,
+          matrix ? static_cast<int>(tensor.size(1)) : 1,
+          tensor.size(0),
+          tensor.stride(0),
+          matrix ? tensor.stride(1) : 0};
+}
 
 // Makes uninitialised dense tensors of one dtype on one device.
 struct Allocator {
@@ -107,6 +160,15 @@ inline Tensor dense_copy(const Tensor& tensor) {
 }
 
 inline Tensor as_contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : dense_copy(tensor); }
+
+// The matrix, or a copy of it, with contiguous rows that are aligned if their length allows.
+inline Tensor with_plain_rows(const Tensor& tensor) {
+  const TensorView matrix = as_view(tensor);
+  const int64_t length = matrix.cols * matrix.bytes();
+  const bool in_order =
+      matrix.has_contiguous_rows() && matrix.row_stride >= length && matrix.row_stride < int64_t{1} << 31;
+  return in_order && (matrix.rows_aligned(16) || length % 16) ? tensor : dense_copy(tensor);
+}
 
 inline Tensor zeroed(Tensor tensor) { return torch::stable::zero_(tensor); }
 

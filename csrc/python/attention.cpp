@@ -5,7 +5,6 @@ namespace tilewright {
 namespace {
 
 namespace py = pybind11;
-using namespace py::literals;
 using namespace attention;
 
 using Entries = std::vector<int32_t>;
@@ -47,24 +46,15 @@ py::list list_items(const Schedule& schedule, const OwnLayout& own) {
   return items;
 }
 
-py::dict describe(const Plan& plan, int64_t workspace_bytes) {
-  const Schedule& schedule = plan.schedule;
-  const char* const kernels[] = {"sm90", "portable", "decoding"};
-  return py::dict("kernel"_a = kernels[static_cast<int>(plan.kernel)], "splits"_a = plan.splits,
-                  "schedule"_a = schedule, "tile"_a = py::make_tuple(schedule.tile.queries, schedule.tile.keys),
-                  "blocks"_a = plan.blocks, "workspace_bytes"_a = workspace_bytes,
-                  "heads_per_item"_a = schedule.heads_per_item, "swizzle_width"_a = schedule.swizzle.width);
-}
-
 }  // namespace
 
 void bind_attention(py::module_ module) {
   py::class_<OwnLayout>(module, "Layout")
-      .def(py::init([](DType dtype, std::array<int, 9> sizes, bool causal, std::array<int64_t, 2> window,
-                       Entries query_starts, Entries key_starts, Entries key_ends) {
+      .def(py::init([](std::array<int, 9> sizes, bool causal, std::array<int64_t, 2> window, Entries query_starts,
+                       Entries key_starts, Entries key_ends) {
         const auto [batch, query_rows, key_rows, query_heads, key_heads, dim, sequences, max_queries, max_keys] = sizes;
-        return OwnLayout{{dtype, batch, query_rows, key_rows, query_heads, key_heads, dim, sequences, max_queries,
-                          max_keys, Reach::of(causal, window[0], window[1])},
+        return OwnLayout{{DType::kBFloat16, batch, query_rows, key_rows, query_heads, key_heads, dim, sequences,
+                          max_queries, max_keys, Reach::of(causal, window[0], window[1])},
                          query_starts,
                          key_starts,
                          key_ends};
@@ -75,16 +65,13 @@ void bind_attention(py::module_ module) {
           [](std::array<int, 2> tile, bool by_keys, int heads_per_item, int width, int closing_width, bool descending) {
             return Schedule{{tile[0], tile[1]}, by_keys, heads_per_item, {width, closing_width}, descending};
           }))
+      .def_readonly("heads_per_item", &Schedule::heads_per_item)
       .def("items", &list_items);
 
-  module.def("plan", [](const OwnLayout& own, bool deterministic, std::optional<bool> descending, int section_heads,
-                        const DeviceInfo& device) {
-    const Layout layout = own.view();
-    require_half_precision(layout);
-    const Plan forward = forward_plan(layout, device);
-    const BackwardPlan backward = backward_plan(layout, {deterministic, descending, section_heads}, device);
-    return py::make_tuple(describe(forward, forward_workspace_bytes(layout, forward)),
-                          describe(backward, backward.workspace_bytes()));
+  // Of the forward and the backward pass, on Hopper's kernels.
+  module.def("schedules", [](const OwnLayout& own, int sm_count, int l2_bytes, int descending) {
+    const DeviceInfo device{90, sm_count, 0, true, false, l2_bytes, false, {.descending = descending}};
+    return py::make_tuple(forward_plan(own.view(), device).schedule, backward_plan(own.view(), true, device).schedule);
   });
 }
 

@@ -1,7 +1,6 @@
-// tilewright._host: the planners and schedulers, runnable without a GPU, and what this build holds.
-#include "core/matrix.h"
+// tilewright._host: the schedulers and NVRTC, runnable without a GPU, and what this build holds.
+#include "kernels/ternary/config.h"
 #include "python/bindings.h"
-#include "runtime/gpu.h"
 #include "runtime/nvrtc_compiler.h"
 #include "runtime/switches.h"
 
@@ -14,24 +13,7 @@ PYBIND11_MODULE(_host, module) {
   module.attr("architectures") = TILEWRIGHT_ARCHITECTURES;
   module.def("use_hopper_kernels", &use_hopper_kernels, "capability"_a);
 
-  py::enum_<DType>(module, "DType")
-      .value("bfloat16", DType::kBFloat16)
-      .value("float16", DType::kFloat16)
-      .value("float32", DType::kFloat32)
-      .value("float64", DType::kFloat64);
-
-  py::class_<DeviceInfo>(module, "DeviceInfo")
-      .def(py::init<int, int, int, bool, bool, int>(), "capability"_a, "multiprocessors"_a, "shared_bytes"_a,
-           "hopper_kernels"_a, "amd"_a = false, "l2_bytes"_a = 0)
-      .def_readonly("hopper_kernels", &DeviceInfo::hopper_kernels);
-
-  // Planners look at an address for its alignment and never read through it.
-  py::class_<Matrix>(module, "Matrix")
-      .def(py::init<>())
-      .def(py::init(
-          [](uintptr_t address, DType dtype, int64_t rows, int64_t cols, int64_t row_stride, int64_t col_stride) {
-            return Matrix{reinterpret_cast<char*>(address), dtype, rows, cols, row_stride, col_stride};
-          }));
+  module.attr("ternary_row_tiles") = ternary::kRowTiles;
 
   py::module_ compiler = module.def_submodule("nvrtc");
   compiler.def("compile", [](const std::string& source, int capability) {
@@ -44,10 +26,5 @@ PYBIND11_MODULE(_host, module) {
   });
 
   bind_attention(module.def_submodule("attention"));
-  bind_fp8(module.def_submodule("fp8"));
   bind_gemm(module.def_submodule("gemm"));
-  bind_hadamard(module.def_submodule("hadamard"));
-  bind_moe(module.def_submodule("moe"));
-  bind_mxfp8(module.def_submodule("mxfp8"));
-  bind_ternary(module.def_submodule("ternary"));
 }

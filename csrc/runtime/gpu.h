@@ -7,6 +7,15 @@
 
 namespace tilewright {
 
+// Choices that tests and benchmarks make in a planner's place. -1 leaves each to the planner.
+struct Overrides {
+  int fp8_candidate = -1;    // the cast's kernel, by its place among the candidates
+  int row_tile = -1;         // the ternary mat-vec takes the largest up to this one
+  int descending = -1;       // the order of every head's key blocks in attention's backward pass
+  int swizzle_heads = -1;    // the heads of its L2 swizzle groups
+  int shared_mainloop = -1;  // 1 leaves out the GEMM kernels that have a mainloop of their own
+};
+
 struct DeviceInfo {
   int capability = 0;  // 90 for compute capability 9.0; 0 on AMD
   int sm_count = 0;
@@ -15,7 +24,11 @@ struct DeviceInfo {
   bool amd = false;
   int l2_bytes = 0;
   bool has_pdl = false;
+  Overrides overrides = {};
 };
+
+// The base of a problem that only one of Hopper's kernels solves. Operators pose it only where a planner allows.
+struct HopperOnly {};
 
 // One operator call on one GPU. Its memory comes from torch's allocator and is ordered on `stream`.
 class Gpu {

@@ -1,7 +1,7 @@
-// A tile on its way out through shared memory, where threads' patches become whole rows.
+// A tile on its way out through shared memory, where the threads' register tiles, or patches, become whole rows.
 #pragma once
 
-#include "tile/patch.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright {
 
@@ -9,8 +9,9 @@ namespace tilewright {
 template <int kRows, int kCols, int kHaloCols, int kBytes, int kPatchRows>
 class alignas(16) StagedTile {
  public:
-  template <int kPatchCols>
-  TW_DEVICE void put(const Patch<kPatchRows, kPatchCols, kBytes>& patch, int row, int col) {
+  template <DType kDType, int kPatchCols>
+  TW_DEVICE void put(const RegTile<kDType, kPatchRows, kPatchCols>& patch, int row, int col) {
+    static_assert(element_bytes(kDType) == kBytes);
     constexpr int kPatchBytes = kPatchCols * kBytes, kWidth = smaller(kPatchBytes, 16);
     char* corner = row_start(row) + col * kBytes;
 #pragma unroll

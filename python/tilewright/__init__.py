@@ -1,8 +1,7 @@
 """Fast, bit-reproducible PyTorch kernels."""
 
 from . import nn
-from ._explain import explain
-from ._explain.plans import H100, Explanation, Gpu, KernelChoice
+from ._explain import H100, Explanation, Gpu, KernelChoice, explain
 from .ops.attention import attention, attention_varlen, attention_varlen_with_lse, attention_with_lse
 from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
 from .ops.fp8_casts import (

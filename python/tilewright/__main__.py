@@ -26,8 +26,7 @@ from . import (
     rms_norm_hadamard,
     segment_matmul,
 )
-from ._explain.plans import host_module
-from ._info import report
+from ._info import host_module, report
 from ._timing import median_microseconds
 
 
@@ -53,11 +52,11 @@ def segment_trials(device: torch.device, dtype: torch.dtype) -> Iterator[Trial]:
         return torch.cat([rows @ weight for rows, weight in zip(inputs.split(sizes), other, strict=True)])
 
     @torch.no_grad()
-    def forward(product: Callable[[], Tensor]) -> list[Tensor]:
-        return [product()]
+    def forward(gemm: Callable[[], Tensor]) -> list[Tensor]:
+        return [gemm()]
 
-    def training(product: Callable[[], Tensor]) -> list[Tensor]:
-        return list(torch.autograd.grad(product(), [inputs, other], grad))
+    def training(gemm: Callable[[], Tensor]) -> list[Tensor]:
+        return list(torch.autograd.grad(gemm(), [inputs, other], grad))
 
     for step in (forward, training):
         name = f"segment_matmul {str(dtype).removeprefix('torch.')} {step.__name__}"

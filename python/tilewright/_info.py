@@ -1,5 +1,6 @@
 """What a bug report needs to say about the build and the machine."""
 
+import importlib
 import json
 import os
 import platform
@@ -7,17 +8,22 @@ import re
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from . import __version__
-from ._explain.plans import host_module
 
 _PACKAGES = ("numpy", "triton", "transformers", "torch_geometric", "gguf")
 # A list, since other variables may hold secrets.
 _VARIABLES = (
     r"TILEWRIGHT_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|PYTORCH_\w*ALLOC_CONF|OMP_NUM_THREADS"
 )
+
+
+def host_module() -> Any:
+    """The pybind11 module, which no operator needs."""
+    return importlib.import_module("tilewright._host")
 
 
 def _first_match(pattern: str, path: str) -> str:
@@ -44,7 +50,7 @@ def _torch() -> str:
 def _gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
     chip = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return f"{gpu.name}, {chip}, {gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
+    return f"{gpu.name}, {chip}, {gpu.multi_processor_count} SMs, {gpu.total_memory / 2**30:.0f} GiB"
 
 
 def _gpus() -> dict[str, str]:

@@ -9,28 +9,35 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright._explain.plans import device_info, host_module
+from tilewright._info import host_module
 
 from .reference import band, cumulative
 
 HOST = host_module()
 Schedule = HOST.attention.Schedule
-H100 = device_info(torch.empty(0), tw.H100)
 
 
 def padded(batch, queries, keys, heads=(1, 1), window=(-1, -1), dim=128, starts=(), ends=()):
     sizes = (batch, queries, keys, *heads, dim, batch, queries, keys)
-    return HOST.attention.Layout(HOST.DType.bfloat16, sizes, False, window, [], starts, ends)
+    return HOST.attention.Layout(sizes, False, window, [], starts, ends)
 
 
 def packed(cu_q, cu_k, heads, window, spare):
     queries, keys = cu_q[-1] + spare, cu_k[-1] + spare
     sizes = (1, queries, keys, *heads, 128, len(cu_q) - 1, queries, keys)
-    return HOST.attention.Layout(HOST.DType.bfloat16, sizes, False, window, cu_q, cu_k, [])
+    return HOST.attention.Layout(sizes, False, window, cu_q, cu_k, [])
 
 
-def plans(layout, deterministic=True, descending=None, section_heads=0):
-    return HOST.attention.plan(layout, deterministic, descending, section_heads, H100)
+def schedules(layout, descending=-1):
+    return HOST.attention.schedules(layout, tw.H100.multiprocessors, tw.H100.l2_bytes, descending)
+
+
+def explained(batch, queries, keys, heads, window=(-1, -1), dim=128):
+    q, k = (
+        torch.empty(batch, *shape, dim, dtype=torch.bfloat16, device="meta")
+        for shape in zip((queries, keys), heads, strict=True)
+    )
+    return tw.explain(tw.attention, q, k, k, window_size=window, gpu=tw.H100)
 
 
 @cache
@@ -147,7 +154,7 @@ def test_the_diagonal_has_the_first_place_in_the_order():
     ]
 
 
-def test_the_head_changes_fastest_within_a_section():
+def test_the_head_changes_fastest_within_a_swizzle_group():
     items = Schedule((1, 1), True, 1, 2, 0, True).items(padded(1, 2, 2, (3, 3)))
     assert [(head, block) for _, head, block, _ in items] == [(0, 1), (1, 1), (0, 0), (1, 0), (2, 1), (2, 0)]
 
@@ -155,23 +162,24 @@ def test_the_head_changes_fastest_within_a_section():
 @pytest.mark.parametrize(
     ("length", "dim", "heads"), [(8192, 128, 4), (8192, 64, 8), (2048, 128, 16), (16384, 128, 2), (2**16, 128, 1)]
 )
-def test_sections_fit_l2(length, dim, heads):
-    assert plans(padded(2, length, length, (16, 16), dim=dim))[1]["swizzle_width"] == heads
+def test_swizzle_groups_fit_l2(length, dim, heads):
+    assert explained(2, length, length, (16, 16), dim=dim)["backward"].section_heads == heads
 
 
 def test_four_million_tokens():
     length = 2**22
     layout = padded(1, length, length, (2, 2), window=(0, 0))
-    for plan, by_keys in zip(plans(layout), (False, True), strict=True):
-        assert plan["swizzle_width"] == 1
-        items = [(head, block) for _, head, block, _ in plan["schedule"].items(layout)]
-        assert sorted(items) == list(product(range(2), range(length // plan["tile"][by_keys])))
+    choices = explained(1, length, length, (2, 2), (0, 0)).values()
+    for schedule, choice, by_keys in zip(schedules(layout), choices, (False, True), strict=True):
+        assert choice.section_heads == 1
+        items = [(head, block) for _, head, block, _ in schedule.items(layout)]
+        assert sorted(items) == list(product(range(2), range(length // choice.tile[by_keys])))
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (1023, 0)], ids=["causal", "window"])
 def test_the_planned_order_hardly_waits(window):
     layout = padded(1, 8192, 8192, (16, 16), window)
-    planned, ascending = (plans(layout, descending=order)[1]["schedule"].items(layout) for order in (None, False))
+    planned, ascending = (schedules(layout, order)[1].items(layout) for order in (-1, 0))
     ideal = sum(len(steps) for *_, steps in planned) / 132
     assert simulate(planned, 132)[0] < 1.07 * ideal < 1.2 * ideal < simulate(ascending, 132)[0]
 
@@ -180,12 +188,12 @@ def test_the_planned_order_hardly_waits(window):
     ("batch", "heads", "sharing"), [(2, (32, 8), 4), (1, (32, 8), 2), (1, (32, 1), 2), (1, (6, 2), 1)]
 )
 def test_groups_split_to_fill_the_gpu(batch, heads, sharing):
-    assert plans(padded(batch, 8192, 8192, heads))[1]["heads_per_item"] == sharing
+    assert schedules(padded(batch, 8192, 8192, heads))[1].heads_per_item == sharing
 
 
 @pytest.mark.parametrize(("length", "left", "sharing"), [(2048, -1, 4), (4096, -1, 2), (8192, -1, 1), (8192, 1023, 4)])
 def test_groups_split_to_keep_causal_items_short(length, left, sharing):
-    assert plans(padded(16, length, length, (32, 8), (left, 0)))[1]["heads_per_item"] == sharing
+    assert schedules(padded(16, length, length, (32, 8), (left, 0)))[1].heads_per_item == sharing
 
 
 def test_explain():
@@ -226,10 +234,11 @@ def test_explain():
     ],
 )
 def test_when_decoding_packs_and_splits(batch, queries, keys, heads, kernel, packed_heads, split):
-    plan = plans(padded(batch, queries, keys, heads))[0]
-    assert (plan["kernel"], plan["heads_per_item"], plan["splits"] > 1) == (kernel, packed_heads, split)
-    assert plan["workspace_bytes"] == split * plan["splits"] * batch * queries * heads[0] * 129 * 4
+    choice = explained(batch, queries, keys, heads)["forward"]
+    assert (choice.name, choice.splits > 1) == (f"forward_{kernel}", split)
+    assert schedules(padded(batch, queries, keys, heads))[0].heads_per_item == packed_heads
+    assert choice.workspace_bytes == split * choice.splits * batch * queries * heads[0] * 129 * 4
 
 
 def test_decoding_splits_only_the_window():
-    assert plans(padded(1, 1, 2**20, (32, 8), (1023, 0)))[0]["splits"] == 4
+    assert explained(1, 1, 2**20, (32, 8), (1023, 0))["forward"].splits == 4

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tilewright as tw
 from tests.helpers.promises import assert_same_bits, poisoned_allocations
+from tilewright._explain import overridden
 
 from .reference import Formula, Problem, assert_accurate, cumulative, int32
 
@@ -113,14 +114,13 @@ def test_many_items_for_each_block(gpu, heads, dim, mask):
 
 
 @each_mask
-@pytest.mark.parametrize(("descending", "section_heads"), [(False, 1), (True, 1), (False, 5), (True, 1000)])
-def test_overriding_the_scheduler(gpu, descending, section_heads, mask):
+@pytest.mark.parametrize(("descending", "swizzle_heads"), [(False, 1), (True, 1), (False, 5), (True, 1000)])
+def test_overriding_the_scheduler(gpu, descending, swizzle_heads, mask):
     problem = Problem.padded(gpu, 3, 1000, 1000, (8, 8), 128, **mask)
     out, lse = problem.forward(problem.q, problem.k, problem.v)
     tensors = (problem.grad_out, None, problem.q, problem.k, problem.v, out, lse, None, None)
-    grads = torch.ops.tilewright._attention_backward(
-        *tensors, 0, 0, **mask, descending=descending, section_heads=section_heads
-    )
+    with overridden(descending=descending, swizzle_heads=swizzle_heads):
+        grads = torch.ops.tilewright._attention_backward(*tensors, 0, 0, **mask)
     assert_accurate(problem, [out, lse, *grads])
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from tests.graph.test_gather_sum import random_call
 from tests.helpers.promises import assert_same_bits
 from tests.moe.reference import Fp8Segments, Layer, gather_sum_formula
-from tests.moe.test_gather_sum import random_call
 
 CPU = torch.ops.tilewright
 
@@ -38,10 +38,10 @@ def test_experts(emulated, dtype, width, inner, activation):
 @pytest.mark.parametrize(
     ("k", "n", "dtype"), [(144, 144, torch.float8_e4m3fn), (70, 35, torch.float8_e4m3fnuz)], ids=str
 )
-@pytest.mark.parametrize("along_depth", [True, False])
-def test_fp8(emulated, k, n, dtype, along_depth):
+@pytest.mark.parametrize("k_major", [True, False])
+def test_fp8(emulated, k, n, dtype, k_major):
     case = Fp8Segments.random("cpu", [130, 0, 3], k, n, after=1, dtype=dtype)
-    case.other = case.other if along_depth else case.other.contiguous()
+    case.other = case.other if k_major else case.other.contiguous()
     case.check(result=emulated.segment_matmul_fp8(*vars(case).values()))
 
 

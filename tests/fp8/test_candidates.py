@@ -6,7 +6,7 @@ import torch
 import tilewright as tw
 from tests.fp8.reference import name_of, random_values, scalar
 from tests.helpers.promises import assert_same_bits, poisoned_allocations
-from tilewright._explain.fp8 import CastCall, pinned
+from tilewright._explain import cast_candidates, overridden
 
 # Rows of each output that are aligned to sectors, to 16, 8 or 4 bytes, or not at all; sizes just past a tile or a halo.
 SHAPES = [(288, 416), (272, 264), (260, 400), (259, 289), (161, 256), (256, 131), (3, 7)]
@@ -35,10 +35,13 @@ def test_all_candidates_agree(cuda, name, source, shape):
         with poisoned_allocations():
             return [*torch.utils._pytree.tree_leaves(getattr(tw, name)(*args)), amax.clone()]
 
-    expected, candidates = run(), CastCall(name, *args).candidates()
-    assert {choice.name for choice, _ in candidates} == {"built-in", "nvrtc"}
+    expected, candidates = run(), cast_candidates(name, *args)
+    assert {choice.name for choice in candidates} == {"built-in", "nvrtc"}
     for index in range(len(candidates)):
-        with pinned(index):
+        with overridden(fp8_candidate=index):
             assert_same_bits(run(), expected)
-    with pinned(len(candidates)), pytest.raises(RuntimeError, match=f"must be below {len(candidates)}"):
+    with (
+        overridden(fp8_candidate=len(candidates)),
+        pytest.raises(RuntimeError, match=f"must be below {len(candidates)}"),
+    ):
         run()

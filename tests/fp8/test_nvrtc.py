@@ -15,8 +15,8 @@ import tilewright as tw
 from tests.fp8.reference import FORMATS, name_of
 from tests.fp8.test_candidates import CALLS
 from tests.helpers.promises import run_python
-from tilewright._explain.fp8 import CastCall
-from tilewright._explain.plans import host_module
+from tilewright._explain import cast_candidates
+from tilewright._info import host_module
 
 SHIPPED = list(Path(torch.__file__).parents[1].glob("nvidia/*/lib/libnvrtc.so.*"))
 pytestmark = pytest.mark.skipif(
@@ -40,7 +40,7 @@ def cache(tmp_path, monkeypatch):
 
 def sources(name, shape=(4096, 4096), source=torch.bfloat16):
     x, one = torch.empty(shape, dtype=source, device="meta"), torch.empty(1, device="meta")
-    return [text for _, text in CastCall(name, *CALLS[name](x, one, one)).candidates(tw.H100)]
+    return [choice.source for choice in cast_candidates(name, *CALLS[name](x, one, one), gpu=tw.H100)]
 
 
 @pytest.fixture
@@ -67,8 +67,8 @@ def test_every_candidate_compiles(name, source):
 @pytest.mark.parametrize("source", [torch.float16, torch.float32], ids=name_of)
 def test_other_types_and_gpus_compile(source, dtype, capability):
     x = torch.empty(520, 4099, dtype=source, device="meta")
-    candidates = CastCall("fp8_cast_transpose", x, x.new_empty(1), dtype).candidates(tw.H100)
-    assert is_cubin(compile_source(candidates[-1][1], capability))
+    candidates = cast_candidates("fp8_cast_transpose", x, torch.empty(1), dtype, gpu=tw.H100)
+    assert is_cubin(compile_source(candidates[-1].source, capability))
 
 
 def test_a_compile_takes_under_2_s_and_a_load_under_20_ms(text):

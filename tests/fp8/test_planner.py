@@ -7,7 +7,7 @@ import tilewright as tw
 from tests.fp8.reference import name_of
 from tests.fp8.test_candidates import CALLS, CASES
 from tests.helpers.promises import layouts
-from tilewright._explain.fp8 import CastCall
+from tilewright._explain import cast_candidates
 
 ONE = torch.empty(1, device="meta")
 every_call = pytest.mark.parametrize(("name", "source"), CASES, ids=name_of)
@@ -54,8 +54,8 @@ def test_any_layout_has_a_built_in_kernel_and_a_compiled_one(name, source, monke
 )
 def test_accesses_are_as_wide_as_the_rows_allow(x, widths, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_NVRTC", "always")
-    candidates = CastCall("fp8_cast_transpose", x, ONE).candidates(tw.H100)
-    assert {choice.access_bytes for choice, _ in candidates if not choice.halo} == {widths}
+    candidates = cast_candidates("fp8_cast_transpose", x, ONE, gpu=tw.H100)
+    assert {choice.access_bytes for choice in candidates if not choice.halo} == {widths}
 
 
 @pytest.mark.parametrize("shape", [(4099, 4096), (4096, 4099), (8200, 8200), (50257, 768)], ids=str)
@@ -80,8 +80,8 @@ def test_the_estimate_follows_the_size_and_the_gpu():
 
 @pytest.mark.parametrize("source", [torch.uint8, torch.bfloat16, torch.float32], ids=name_of)
 def test_a_tile_of_one_row_never_transposes(source):
-    candidates = CastCall("transpose", matrix(16, 16, source=source)).candidates(tw.H100)
-    assert min(choice.tile[0] for choice, _ in candidates) >= 32
+    candidates = cast_candidates("transpose", matrix(16, 16, source=source), gpu=tw.H100)
+    assert min(choice.tile[0] for choice in candidates) >= 32
 
 
 def test_workspaces():
@@ -99,5 +99,5 @@ def test_calls_without_a_gpu_kernel():
 
 
 def test_a_bad_dtype_is_named():
-    with pytest.raises(ValueError, match=r"fp8_cast_transpose: x's dtype must be one of .*, got torch.float64"):
+    with pytest.raises(RuntimeError, match=r"fp8_cast_transpose: x must be bfloat16, float16 or float32, got float64"):
         explained(matrix(4, 4, source=torch.float64))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tilewright import H100, Gpu, explain, grouped_matmul, segment_matmul
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 schedulers = host_module().gemm
 A100 = Gpu(capability=80, multiprocessors=108, shared_bytes=164 * 1024)
@@ -122,5 +122,5 @@ def test_explain_follows_the_kernels_switch(gpu, monkeypatch):
 
 
 def test_explain_names_what_it_knows():
-    with pytest.raises(ValueError, match=r"op must be one of segment_matmul, grouped_matmul, .*fp8_cast, .*, got 'mm'"):
+    with pytest.raises(ValueError, match=r"op must be one of .*attention, .*fp8_cast, .*segment_matmul, .*, got 'mm'"):
         explain(torch.mm)

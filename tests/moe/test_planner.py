@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tilewright import H100, Gpu, explain
-from tilewright._explain.plans import host_module
 
 A100 = Gpu(capability=80, multiprocessors=108, shared_bytes=164 * 1024)
 FUSABLE = ["first product", "gate gradient", "down gradient", "gate_up gradient"]
@@ -25,7 +24,7 @@ def fused_steps(tokens, experts, k, width, inner, dtype=torch.bfloat16, gpu=H100
         ((1500, 40, 3, 1544, 712), ["gathered gated", "gathered gated", "gathered", "gathered"]),
         ((700, 3, 2, 520, 4616), ["gated", "gated", "", ""]),
         ((1, 8, 2, 4096, 14336), ["gathered gated", "gathered gated", "gathered", "gathered"]),
-        ((20_000, 4, 1, 256, 64), ["gathered gated", "gathered gated", "", ""]),
+        ((20_000, 4, 1, 256, 64), ["gathered gated", "gated", "", ""]),
     ],
     ids=["narrow experts", "wide experts", "decoding", "long groups"],
 )
@@ -41,19 +40,23 @@ def test_everything_else_is_composed(change):
 
 
 @pytest.mark.parametrize(
-    ("k", "along_depth", "chip", "math"),
+    ("k", "k_major", "chip", "math"),
     [(256, True, H100, "fp8"), (256, False, H100, "bf16"), (250, True, H100, "bf16"), (256, True, A100, "bf16")],
 )
-def test_fp8_tensor_cores(k, along_depth, chip, math):
+def test_fp8_tensor_cores(k, k_major, chip, math):
     inputs = torch.empty(1000, k, dtype=torch.float8_e4m3fn, device="meta")
-    other = inputs.new_empty(4, 512, k).mT if along_depth else inputs.new_empty(4, k, 512)
-    assert explain("segment_matmul_fp8", inputs, None, None, other, None, gpu=chip)["forward"].math == math
+    other = inputs.new_empty(4, 512, k).mT if k_major else inputs.new_empty(4, k, 512)
+    input_scales, other_scales = torch.empty(1000, 2, device="meta"), torch.empty(4, 2, 4, device="meta")
+    passes = explain("segment_matmul_fp8", inputs, input_scales, torch.arange(5), other, other_scales, gpu=chip)
+    assert passes["forward"].math == math
 
 
 @pytest.mark.parametrize("slots", [0, 1, 2048, 2049, 65536, 10**7, 2**31 - 2**20])
 @pytest.mark.parametrize("experts", [0, 8, 128, 8192])
 def test_the_sort_covers_its_slots_in_little_memory(slots, experts):
-    span, blocks, workspace_bytes = host_module().moe.plan_sort(slots, experts)
+    hidden, index = torch.empty(slots, 0, device="meta"), torch.empty(slots, 1, dtype=torch.int32, device="meta")
+    sort = explain("moe_dispatch", hidden, index, experts, gpu=H100)["sort"]
+    span, blocks, workspace_bytes = sort.tile[1], sort.blocks, sort.workspace_bytes
     assert (blocks - 1) * span < max(slots, 1) <= blocks * span
     assert workspace_bytes <= max(72 * 1024, slots)
 

@@ -60,7 +60,7 @@ def test_only_the_sums_need_memory():
 def test_the_cpu_nothing_and_a_bad_dim():
     assert plan(tw.mxfp8_quantize, torch.ones(4, 4), gpu=None).name == "cpu"
     assert plan(tw.mxfp8_quantize, meta(0, 4)).name == "none"
-    with pytest.raises(ValueError, match="dim must be one of -1, -2, got 0"):
+    with pytest.raises(RuntimeError, match="dim must be -1 or -2, got 0"):
         plan(tw.mxfp8_quantize, meta(4, 4), dim=0)
 
 

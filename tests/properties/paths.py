@@ -8,7 +8,7 @@ import torch
 
 from tests.properties.case import as_list
 from tests.properties.stored import map_stored
-from tilewright._explain.plans import host_module
+from tilewright._info import host_module
 
 # NVRTC takes a while for each new instance, so it has a path of its own, which few cases take.
 SWITCHES = {

@@ -11,6 +11,7 @@ from tests.hadamard.reference import every_dtype
 from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 from tests.ternary.reference import assert_is_linear, dequantize, either_group, random_packed
+from tilewright._explain import overridden
 
 ROW_TILES = [16, 24, 32, 40, 48]
 
@@ -99,9 +100,9 @@ def test_every_row_tile_gives_the_same_bits(gpu, dtype, group, tile):
         assert_is_linear(expected, x, packed, bias, group)
         for rows in [fill * tile * blocks + extra for fill in (1, 2) for extra in (-1, 0, 1)]:
             args = (x, packed[:rows], bias[:rows], group)
-            with poisoned_allocations():
-                pinned = [torch.ops.tilewright._pq2_linear_with_row_tile(*args, choice) for choice in [0, *ROW_TILES]]
-            assert_same_bits(pinned, [expected[:, :rows]] * len(pinned))
+            for choice in [-1, *ROW_TILES]:
+                with poisoned_allocations(), overridden(row_tile=choice):
+                    assert_same_bits([tw.pq2_linear(*args)], [expected[:, :rows]])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -86,7 +86,7 @@ def test_transform_kernels():
 
 
 def test_explain_refuses_what_the_operator_would():
-    with pytest.raises(ValueError, match="block must be a power of two from 32 to 8192 that divides 96, got 0"):
+    with pytest.raises(RuntimeError, match="block must be a power of two from 32 to 8192, got 0"):
         tw.explain(tw.hadamard, meta(96), 0, gpu=tw.H100)
-    with pytest.raises(ValueError, match=r"must be \[..., K\] and \[N, K / 128 \* 34\], got \[256\] and \[4, 34\]"):
+    with pytest.raises(RuntimeError, match=r"x must be as wide as packed has weights in a row, 128, got shape \[256\]"):
         tw.explain(tw.pq2_linear, meta(256), meta(4, 34, dtype=torch.uint8), gpu=tw.H100)

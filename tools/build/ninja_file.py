@@ -68,6 +68,11 @@ def object_of(source: Path) -> str:
     return f"{source.relative_to(CSRC)}.o"
 
 
+def common_flags(settings: Settings) -> list[str]:
+    common = ["-std=c++20", "-O3", "-DNDEBUG", f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}"]
+    return common + [f"-DTILEWRIGHT_{name.upper()}={settings.backend == name:d}" for name in ("cuda", "hip")]
+
+
 def cuda_edges(settings: Settings, nvcc: list[str], common: list[str]) -> dict[str, str]:
     device = [*nvcc, *common, f"-I{CSRC}", "--expt-relaxed-constexpr", "-Xcompiler", ",".join(HOST_FLAGS)]
     device += ["-isystem", str(dependencies.cutlass_headers())]
@@ -92,8 +97,7 @@ def hip_edges(settings: Settings, common: list[str]) -> dict[str, str]:
 
 
 def render(settings: Settings) -> str:
-    common = ["-std=c++20", "-O3", "-DNDEBUG", f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}"]
-    common += [f"-DTILEWRIGHT_{name.upper()}={settings.backend == name:d}" for name in ("cuda", "hip")]
+    common = common_flags(settings)
     cxx = host_compiler()
     host = [*cxx, *common, f"-I{CSRC}", *HOST_FLAGS, "-Wextra", "-isystem", str(dependencies.host_headers())]
     host.append("-fno-trapping-math")  # lets loops with a choice between floats be vectorised; changes no result

@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
-NEEDED_FAMILIES = {"moe": ["gemm"], "ternary": ["gemm"]}
+NEEDED_FAMILIES = {"moe": ["gemm", "graph"], "ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
 

@@ -6,10 +6,10 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// out = first + rest[0] + ... + rest[count - 1], for share `share` of `shares` of the elements. Where a share is
+// out = first + rest[0] + ... + rest[layers - 1], for share `share` of `shares` of the elements. Where a share is
 // too short to occupy the block, the spare threads take every so-many'th part.
 template <class T>
-TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixStack& rest, int count, int share,
+TW_DEVICE void add_share(const TensorView& out, const TensorView& first, const TensorView& rest, int share,
                          int shares) {
   using Sum = AccumulatorOf<T>;
   using Unit = Vector<Sum>;
@@ -21,7 +21,8 @@ TW_DEVICE void add_share(const Matrix& out, const Matrix& first, const MatrixSta
   };
 
   const int elements = static_cast<int>(out.rows * out.cols), units = ceil_div(elements, kPerUnit);
-  const int length = ceil_div(units, shares), end = min(units, (share + 1) * length);
+  const int count = static_cast<int>(rest.layers), length = ceil_div(units, shares),
+            end = min(units, (share + 1) * length);
   const int lanes = min(length, kThreads), slices = kThreads / lanes, slice = threadIdx.x / lanes;
   for (int begin = share * length; begin < end; begin += lanes) {
     const int unit = begin + threadIdx.x % lanes;
@@ -64,11 +65,11 @@ __global__ void __launch_bounds__(kThreads) add_segment_partials(const __grid_co
   pdl_wait();
   const RowRanges::CutGroup cut = target.cut_groups[blockIdx.x];
   if (cut.group < 0) return;
-  const MatrixStack& slots = target.partials;
-  const int64_t head_stride = (RowRanges::head_slot(1) - RowRanges::head_slot(0)) * slots.stride;
+  const TensorView& slots = target.partials;
+  const int64_t head_stride = (RowRanges::head_slot(1) - RowRanges::head_slot(0)) * slots.layer_stride;
   const int heads = cut.last_range - cut.first_range;
   add_share<T>(target.out[cut.group], slots[RowRanges::tail_slot(cut.first_range)],
-               {slots[RowRanges::head_slot(cut.first_range + 1)], head_stride}, heads,
+               slots[RowRanges::head_slot(cut.first_range + 1)].stacked(heads, head_stride),
                (cut.last_range - blockIdx.x) * gridDim.y + blockIdx.y, heads * gridDim.y);
 }
 
@@ -76,8 +77,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) add_grouped_partials(const __grid_constant__ GroupedTable table) {
   const GroupedEntry& entry = table.entries[blockIdx.x];
   if (entry.parts == 1) return;
-  const MatrixStack parts = partials_of(table, entry);
-  add_share<T>(entry.gemm.out, parts[0], {parts[1], parts.stride}, entry.parts - 1, blockIdx.y, gridDim.y);
+  const TensorView parts = partials_of(table, entry);
+  add_share<T>(entry.gemm.out, parts[0], parts[1].stacked(entry.parts - 1, parts.layer_stride), blockIdx.y, gridDim.y);
 }
 
 // About two loads of each kind a thread, within a grid that is quick to launch.
@@ -89,16 +90,18 @@ LaunchShape shape_for(int64_t columns, int64_t elements_per_column) {
 }  // namespace
 
 void add_partials(const SplitKTarget& target, Gpu& gpu) {
-  LaunchShape shape = shape_for(target.partition.ranges, target.partials.stride);
+  LaunchShape shape = shape_for(target.partition.ranges, target.partials.layer_stride / target.partials.bytes());
   shape.pdl = true;
-  with_element_type(target.out.first.dtype, [&]<class T>(T) { launch<add_segment_partials<T>>(gpu, shape, target); });
+  with_real_dtype(target.out.dtype,
+                  [&]<DType kDType>() { launch<add_segment_partials<TypeOf<kDType>>>(gpu, shape, target); });
 }
 
 void add_partials(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu) {
-  const Matrix& out = grouped.entries[0].gemm.out;
-  const int64_t elements = grouped.plan.workspace_bytes / element_bytes(accumulator_dtype(out.dtype));
-  with_element_type(out.dtype,
-                    [&]<class T>(T) { launch<add_grouped_partials<T>>(gpu, shape_for(table.count, elements), table); });
+  const TensorView& out = grouped.entries[0].gemm.out;
+  const int64_t elements = grouped.workspace_bytes / element_bytes(accumulator_dtype(out.dtype));
+  with_real_dtype(out.dtype, [&]<DType kDType>() {
+    launch<add_grouped_partials<TypeOf<kDType>>>(gpu, shape_for(table.count, elements), table);
+  });
 }
 
 }  // namespace tilewright::gemm

@@ -31,8 +31,7 @@ class StagedOutput {
     const Sum bias = tile.bias.data ? static_cast<Sum>(element<T>(tile.bias, 0, col)) : Sum{};
 #pragma unroll 2
     for (int row = threadIdx.x / kTile; row < tile.out.rows; row += kThreads / kTile) {
-      reinterpret_cast<Out*>(tile.out.data)[row * tile.out.row_stride + col] =
-          static_cast<Out>(staged[row * kStride + col] + bias);
+      reinterpret_cast<Out*>(tile.out.at(row, 0))[col] = static_cast<Out>(staged[row * kStride + col] + bias);
     }
   }
 
@@ -51,7 +50,7 @@ class StagedOutput {
     for (int row = threadIdx.x / (kTile / 4); row < tile.out.rows; row += kThreads / (kTile / 4)) {
       const auto accumulator = *reinterpret_cast<const Vector<Sum, 4>*>(staged + row * kStride + col);
       Vector<Out, 4> result;
-      Out* const out = reinterpret_cast<Out*>(tile.out.data) + row * tile.out.row_stride + col;
+      Out* const out = reinterpret_cast<Out*>(tile.out.at(row, 0)) + col;
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         result.values[index] = static_cast<Out>(accumulator.values[index] + bias[index]);

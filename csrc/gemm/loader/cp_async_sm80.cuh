@@ -18,14 +18,17 @@ class MmaOperand {
   static constexpr int kTileK = kTileKBytes / sizeof(T);
   static constexpr int kStageBytes = kTile * kTileKBytes;
 
-  TW_DEVICE explicit MmaOperand(const Matrix& operand) : mn_(static_cast<int>(operand.rows)) {
-    const Matrix lines = kTransposed ? operand.transposed() : operand;
+  TW_DEVICE explicit MmaOperand(const TensorView& operand) : mn_(static_cast<int>(operand.rows)) {
+    const TensorView lines = kTransposed ? operand.transposed() : operand;
     line_stride_ = lines.row_stride;
     element_stride_ = lines.col_stride;
-    access_bytes_ = lines.col_stride != 1 ? kStrided : lines.rows_aligned(16) ? 16 : lines.rows_aligned(8) ? 8 : 4;
-    next_ = access_bytes_ == 8   ? &element<T>(lines, Run<8>::first_line(), Run<8>::first_element())
-            : access_bytes_ == 4 ? &element<T>(lines, Run<4>::first_line(), Run<4>::first_element())
-                                 : &element<T>(lines, first_line(), unit() * kPerUnit);
+    access_bytes_ = lines.col_stride != sizeof(T) ? kStrided
+                    : lines.rows_aligned(16)      ? 16
+                    : lines.rows_aligned(8)       ? 8
+                                                  : 4;
+    next_ = access_bytes_ == 8   ? lines.at(Run<8>::first_line(), Run<8>::first_element())
+            : access_bytes_ == 4 ? lines.at(Run<4>::first_line(), Run<4>::first_element())
+                                 : lines.at(first_line(), unit() * kPerUnit);
   }
 
   // Starts copying the next k-tile, padded with zeros past `k_left` and past the last of MN.
@@ -33,7 +36,7 @@ class MmaOperand {
     const int k = at_most(k_left, kTileK);
     const int lines = kTransposed ? k : mn_;
     const int length = kTransposed ? mn_ : k;
-    const T* source = next_;
+    const char* source = next_;
     if (access_bytes_ == 16) {
       const int valid = min(max(length - unit() * kPerUnit, 0), kPerUnit);
 #pragma unroll
@@ -125,7 +128,7 @@ class MmaOperand {
 
   // Every kStep-th line of a run from `line`, which `source` points into.
   template <int kBytes, int kStep>
-  static TW_DEVICE void copy_run(uint32_t stage, const T* source, int64_t line_stride, int line, int lines,
+  static TW_DEVICE void copy_run(uint32_t stage, const char* source, int64_t line_stride, int line, int lines,
                                  int length) {
     const int valid_bytes = Run<kBytes>::valid(length) * sizeof(T);
 #pragma unroll 8
@@ -135,7 +138,8 @@ class MmaOperand {
   }
 
   // 16-bit lines may start in the middle of a word, where cp.async cannot. Lines two apart start alike.
-  static TW_DEVICE void copy_run_of_pairs(uint32_t stage, const T* source, int64_t line_stride, int lines, int length) {
+  static TW_DEVICE void copy_run_of_pairs(uint32_t stage, const char* source, int64_t line_stride, int lines,
+                                          int length) {
     using Pairs = Run<4>;
     constexpr int kLinesInFlight = 4;  // with more, the main loop spills
     const int valid = Pairs::valid(length), end = Pairs::first_line() + Pairs::kCount;
@@ -145,12 +149,13 @@ class MmaOperand {
         copy_run<4, 2>(stage, source, line_stride, first, lines, length);
         continue;
       }
-      const auto* halves = reinterpret_cast<const uint16_t*>(source);
+      const char* pair = source;
 #pragma unroll 1
       for (int line = first; line < end; line += 2 * kLinesInFlight) {
         uint32_t words[kLinesInFlight];
 #pragma unroll
-        for (int index = 0; index < kLinesInFlight; ++index, halves += 2 * line_stride) {
+        for (int index = 0; index < kLinesInFlight; ++index, pair += 2 * line_stride) {
+          const auto* halves = reinterpret_cast<const uint16_t*>(pair);
           const int count = line + 2 * index < lines ? valid : 0;
           words[index] = (count > 0 ? __ldg(halves) : 0) | uint32_t(count > 1 ? __ldg(halves + 1) : 0) << 16;
         }
@@ -161,7 +166,7 @@ class MmaOperand {
     }
   }
 
-  static TW_DEVICE void copy_strided(uint32_t stage, const T* source, int64_t line_stride, int64_t element_stride,
+  static TW_DEVICE void copy_strided(uint32_t stage, const char* source, int64_t line_stride, int64_t element_stride,
                                      int lines, int length) {
     const int valid_in_line = min(max(length - unit() * kPerUnit, 0), kPerUnit);
 #pragma unroll 1
@@ -190,7 +195,7 @@ class MmaOperand {
   }
 
   // Not inlined, so that its addresses take no registers from the main loop.
-  static __device__ __noinline__ void copy_in_pieces(uint32_t stage, const T* source, int64_t line_stride,
+  static __device__ __noinline__ void copy_in_pieces(uint32_t stage, const char* source, int64_t line_stride,
                                                      int64_t element_stride, int lines, int length, int access_bytes) {
     if (access_bytes == kStrided) {
       copy_strided(stage, source, line_stride, element_stride, lines, length);
@@ -203,11 +208,55 @@ class MmaOperand {
     }
   }
 
-  const T* next_;
+  const char* next_;
   int64_t line_stride_;
   int64_t element_stride_;
   int mn_;
   int access_bytes_;
+};
+
+// A pipeline of kMmaStages k-tiles, each A's and then B's.
+template <class A, class B>
+class CpAsyncLoader {
+ public:
+  TW_DEVICE explicit CpAsyncLoader(const Gemm& tile) : a_(tile.a), b_(tile.b.transposed()), k_to_copy_(tile.a.cols) {
+    __syncthreads();  // the last tile's output has left shared memory
+#pragma unroll 1
+    for (int stage = 0; stage < kMmaStages - 1; ++stage) copy(stage);
+  }
+
+  static TW_DEVICE void* shared() {
+    extern __shared__ __align__(128) uint4 stages[];
+    return stages;
+  }
+
+  TW_DEVICE bool has_next() const { return k_to_copy_ + (kMmaStages - 1) * A::kTileK > 0; }
+
+  TW_DEVICE uint32_t next() {
+    wait_for_copies<kMmaStages - 2>();
+    __syncthreads();
+    const int stage = stage_;
+    copy((stage + kMmaStages - 1) % kMmaStages);
+    stage_ = (stage + 1) % kMmaStages;
+    return address(stage);
+  }
+
+ private:
+  static TW_DEVICE uint32_t address(int stage) { return shared_address(shared()) + stage * 2 * A::kStageBytes; }
+
+  TW_DEVICE void copy(int stage) {
+    if (k_to_copy_ > 0) {
+      a_.copy_k_tile(address(stage), k_to_copy_);
+      b_.copy_k_tile(address(stage) + A::kStageBytes, k_to_copy_);
+    }
+    k_to_copy_ -= A::kTileK;
+    commit_copies();
+  }
+
+  A a_;
+  B b_;
+  int64_t k_to_copy_;
+  int stage_ = 0;
 };
 
 }  // namespace tilewright::gemm

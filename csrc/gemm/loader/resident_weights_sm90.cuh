@@ -23,7 +23,7 @@ struct ResidentWeights {
   }
 
   // `panel` is [K, at most kCols]. Each thread moves square blocks of 16 bytes a side.
-  TW_DEVICE void load(const Matrix& panel, int k_tiles, int thread) const {
+  TW_DEVICE void load(const TensorView& panel, int k_tiles, int thread) const {
     constexpr int kColBlocks = kCols / kPerUnit, kBatch = sizeof(T) == 4 ? 4 : 2;
     const bool k_major = panel.is_transposed();
     const int blocks = k_tiles * 8 * kColBlocks;
@@ -38,7 +38,7 @@ struct ResidentWeights {
         units[batch] = k_major ? block / (8 * kColBlocks) * 8 + block % 8 : block / kColBlocks;
         cols[batch] = (k_major ? block / 8 : block) % kColBlocks * kPerUnit;
         const bool inside = units[batch] * kPerUnit < panel.rows && cols[batch] < panel.cols;
-        const T* source = &element<T>(panel, units[batch] * kPerUnit, cols[batch]);
+        const char* source = panel.at(units[batch] * kPerUnit, cols[batch]);
 #pragma unroll
         for (int line = 0; line < kPerUnit; ++line) {
           const uint4 words = inside ? __ldg(reinterpret_cast<const uint4*>(source + line * line_stride)) : uint4{};

@@ -13,11 +13,11 @@ struct WeightPrefetcher {
   int last_group = -1;
 
   // Each of `shares` blocks fetches one share.
-  TW_DEVICE void prefetch(const MatrixStack& weights, int group, int share = 0, int shares = 1) {
-    const Matrix lines = weights.first.is_transposed() ? weights.first.transposed() : weights.first;
-    if (group == last_group || lines.row_stride != lines.cols) return;
+  TW_DEVICE void prefetch(const TensorView& weights, int group, int share = 0, int shares = 1) {
+    const TensorView lines = weights.is_transposed() ? weights.transposed() : weights;
+    if (group == last_group || !lines.rows_join()) return;
     last_group = group;
-    const int bytes = static_cast<int>(lines.rows * lines.cols) * element_bytes(lines.dtype) / shares / 16 * 16;
+    const int bytes = static_cast<int>(lines.rows * lines.cols) * lines.bytes() / shares / 16 * 16;
     prefetch_to_l2(weights[group].data + share * bytes, bytes);
   }
 };
@@ -28,7 +28,7 @@ class ResidentGemm {
  public:
   TW_DEVICE ResidentGemm(const void* weights, int k_tiles) : weights_{shared_address(weights)}, k_tiles_(k_tiles) {}
 
-  TW_DEVICE void use_weights(int group, const Matrix& panel) {
+  TW_DEVICE void use_weights(int group, const TensorView& panel) {
     if (group == group_) return;
     group_ = group;
     sync_threads(1, kThreads);  // everyone is done with the last weights
@@ -40,7 +40,7 @@ class ResidentGemm {
   // acquire(k_tile) returns the address of the k-tile's lines, kThreads / 2 of them; release(k_tile) follows their last
   // use. `out` starts at the first of those rows. The bias, if any, is one aligned row.
   template <class Acquire, class Release>
-  TW_DEVICE void run(int warp, const Matrix& bias, const Matrix& out, Acquire acquire, Release release) const {
+  TW_DEVICE void run(int warp, const TensorView& bias, const TensorView& out, Acquire acquire, Release release) const {
     Accumulator accumulator = {};
     if constexpr (kMath == Math::kFloat32) {
       multiply_split(accumulator, warp, acquire, release);
@@ -107,7 +107,7 @@ class ResidentGemm {
   }
 
   // See ResidentWeights::line_of for the order of the columns.
-  static TW_DEVICE void store(Accumulator& accumulator, int warp, const Matrix& bias, const Matrix& out) {
+  static TW_DEVICE void store(Accumulator& accumulator, int warp, const TensorView& bias, const TensorView& out) {
     constexpr int kPerUnit = 16 / sizeof(T), kBlocks = kCols / (4 * kPerUnit);
     const auto sum_at = [&](int block, int half, int index) -> float& {
       return accumulator[2 * kPerUnit * block + index / 2 * 4 + 2 * half + index % 2];
@@ -134,7 +134,7 @@ class ResidentGemm {
           if constexpr (sizeof(T) == 4) {
             return __float_as_uint(sum_at(block, half, index));
           } else {
-            return narrow_pair<kElementOf<T>>(sum_at(block, half, 2 * index), sum_at(block, half, 2 * index + 1));
+            return narrow_pair<kDTypeOf<T>>(sum_at(block, half, 2 * index), sum_at(block, half, 2 * index + 1));
           }
         };
         if (row + 8 * half < out.rows && 4 * kPerUnit * block < cols_left) {

@@ -13,7 +13,7 @@
 //   T, kRowStep, kColsTransposed, kRowsTransposed    the element type, the step of N, the operands' layouts
 //   kRaggedK                                         whether a short last k-tile is common enough to trim
 //   bool begin()                                     the prologue; false ends the kernel
-//   void schedule(sender)                            makes Work of each item that it claims
+//   void schedule(scheduler)                            makes Work of each item that it claims
 //   col_map, row_map, col_corner(), row_corner()     the operands' TMA tiles
 //   void finish(work, accumulator, col, output)      the epilogue
 // and may add:
@@ -113,8 +113,8 @@ struct WsOutput {
   TW_DEVICE static void round(const float* accumulator, uint32_t* words, Convert convert) {
 #pragma unroll
     for (int word = 0; word < kTmaTileWords; ++word)
-      words[word] = narrow_pair<kElementOf<T>>(convert(accumulator[2 * word], word % 2),
-                                               convert(accumulator[2 * word + 1], word % 2));
+      words[word] = narrow_pair<kDTypeOf<T>>(convert(accumulator[2 * word], word % 2),
+                                             convert(accumulator[2 * word + 1], word % 2));
   }
 
   // Writes them to the next TMA tile, whose lines are the rows or, with kColumnLines, the columns. Returns its index.
@@ -181,10 +181,10 @@ class WsBlock {
         rank_(cute::block_rank_in_cluster()) {}
 
   TW_DEVICE void schedule() {
-    WorkSender<Work> sender(storage_.queue, shape_.cluster, blockIdx.x / shape_.cluster, gridDim.x / shape_.cluster,
-                            shape_.counter);
-    policy_.schedule(sender);
-    sender.send({});
+    TileScheduler<Work> scheduler(storage_.queue, shape_.cluster, blockIdx.x / shape_.cluster,
+                                  gridDim.x / shape_.cluster, shape_.counter);
+    policy_.schedule(scheduler);
+    scheduler.send({});
   }
 
   TW_DEVICE void produce() {
@@ -192,19 +192,19 @@ class WsBlock {
     const int col_tma_tiles = copies(Copied::kCols) ? 0 : shape_.col_tma_tiles;
     for (Work work; receive<false>(storage_.queue, queued_, work);) {
       const int row_tma_tiles = copies(Copied::kRows) ? 0 : ceil_div(work.rows, kTmaTile),
-                k_tiles = k_tiles_of<kTmaTile>(work);
+                k_tiles = k_tiles_of<kTileK>(work);
       for (int k_tile = 0; k_tile < k_tiles; ++k_tile, cursor_.advance()) {
         Barrier& full =
             storage_.pipeline.begin_loads(cursor_.position, (col_tma_tiles + row_tma_tiles) * kTmaTileBytes);
         auto* tma_tiles = cursor_.tma_tiles();
         for (int tma_tile = 0; tma_tile < col_tma_tiles; ++tma_tile) {
           policy_.col_map.load(tma_tiles[tma_tile],
-                               policy_.col_corner(work, first_col(work) + tma_tile * kTmaTile, k_tile * kTmaTile), full,
+                               policy_.col_corner(work, first_col(work) + tma_tile * kTmaTile, k_tile * kTileK), full,
                                shape_.cols_read_once);
         }
         tma_tiles += shape_.col_tma_tiles;
         for (int tma_tile = rank_; tma_tile < row_tma_tiles; tma_tile += shape_.cluster) {
-          const TmaCorner corner = policy_.row_corner(work, tma_tile * kTmaTile, k_tile * kTmaTile);
+          const TmaCorner corner = policy_.row_corner(work, tma_tile * kTmaTile, k_tile * kTileK);
           if (shape_.cluster == 1) {
             policy_.row_map.load(tma_tiles[tma_tile], corner, full);
           } else {
@@ -253,6 +253,7 @@ class WsBlock {
 
  private:
   using T = typename Policy::T;
+  static constexpr int kTileK = kTileKBytes / sizeof(T);
 
   TW_DEVICE bool copies(Copied what) const { return Policy::kCopied == what && policy_.copies(); }
   TW_DEVICE int first_col(const Work& work) const { return work.first_col + rank_ * kWsCols; }

@@ -1,9 +1,7 @@
 // Attention and its gradients. Packed sequences are a batch of one. Outputs are contiguous, and nothing is empty.
 #pragma once
 
-#include <optional>
-
-#include "core/matrix.h"
+#include "core/tensor_view.h"
 #include "kernels/attention/mask.h"
 #include "runtime/gpu.h"
 
@@ -122,20 +120,13 @@ struct Forward : Inputs {
   void* lse;
 };
 
-struct BackwardOptions {
-  bool deterministic = true;
-  // These two are for measuring what the scheduler is worth.
-  std::optional<bool> descending;  // the order of every head's key blocks
-  int section_heads = 0;           // 0 for as many as L2 holds
-};
-
 struct Backward : Forward {
   Heads grad_out;
   const void* grad_lse;  // or null
   Heads grad_q;
   Heads grad_k;
   Heads grad_v;
-  BackwardOptions options;
+  bool deterministic;
 };
 
 // The CPU's bounds have been checked. A GPU checks its own, and answers bad ones with NaN.

@@ -4,7 +4,7 @@
 #include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
-#include "tile/swizzled_tile.cuh"
+#include "tile/smem_tile.cuh"
 
 namespace tilewright::attention {
 namespace {
@@ -36,9 +36,9 @@ class BackwardBlock {
   static constexpr int kKeys = portable_backward_tile(kDim, kForAmd).keys;
 
   struct Shared {
-    SwizzledTile<kKeys, kDim> k;
-    SwizzledTile<kQueries, kDim> q, grad_out;
-    SwizzledTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
+    SmemTile<kKeys, kDim> k;
+    SmemTile<kQueries, kDim> q, grad_out;
+    SmemTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
     alignas(16) float log2_totals[kQueries], deltas[kQueries];
     Item item;
     Semaphore semaphores[2];  // of even and odd steps

@@ -247,10 +247,10 @@ struct BackwardKernel {
 }  // namespace
 
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
-  with_half_type(problem.layout.dtype, [&]<class T>() {
+  with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
     with_constant<64, 128>(plan.dim, [&]<int kDim>() {
       with_constant<false, true>(problem.softcap > 0, [&]<bool kCapped>() {
-        launch_backward_kernel<BackwardKernel<T, kDim, kCapped>>(
+        launch_backward_kernel<BackwardKernel<TypeOf<kDType>, kDim, kCapped>>(
             {{problem, plan, workspace}, {problem.grad_k, problem.layout}, {problem.grad_v, problem.layout}}, gpu);
       });
     });

@@ -4,7 +4,7 @@
 #include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
-#include "tile/work_queue_sm90.cuh"
+#include "tile/tile_scheduler_sm90.cuh"
 
 namespace tilewright::attention {
 

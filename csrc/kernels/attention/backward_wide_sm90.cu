@@ -249,8 +249,9 @@ struct WideKernel {
 
 void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace,
                                Gpu& gpu) {
-  with_half_type(problem.layout.dtype, [&]<class T>() {
-    launch_backward_kernel<WideKernel<T>>({{problem, plan, workspace}, problem.grad_k, problem.grad_v}, gpu);
+  with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
+    launch_backward_kernel<WideKernel<TypeOf<kDType>>>({{problem, plan, workspace}, problem.grad_k, problem.grad_v},
+                                                       gpu);
   });
 }
 

@@ -1,7 +1,7 @@
 // Checks cu_seqlens or the key ranges, and writes the rows that no work item will: zeros outside the sequences, or NaN
 // everywhere if a bound is bad. Each block checks every bound for itself, and then takes a share of the rows.
 #include "kernels/attention/launchers.cuh"
-#include "tile/patch.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::attention {
 namespace {

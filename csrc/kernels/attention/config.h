@@ -8,6 +8,7 @@
 
 #include "kernels/attention/schedule.h"
 #include "kernels/common/casts.h"
+#include "runtime/report.h"
 
 namespace tilewright::attention {
 
@@ -48,7 +49,7 @@ TW_HOST_DEVICE constexpr int decoding_blocks(int dim) { return dim == 256 ? 2 : 
 inline void require_half_precision(const Layout& layout) {
   if (element_bytes(layout.dtype) == 2) return;
   throw std::runtime_error(std::string("attention: q must be bfloat16 or float16 on a GPU, got ") +
-                           (layout.dtype == DType::kFloat32 ? "float32" : "float64"));
+                           dtype_name(layout.dtype));
 }
 
 // The most heads of `bytes` each that fit 80% of L2, as a power of two and at least one.
@@ -164,7 +165,7 @@ struct BackwardPlan : Plan {
   bool adds_by_tma() const { return kernel == Kernel::kHopper && dim <= 128; }
 };
 
-inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
+inline Schedule backward_schedule(const Layout& layout, bool deterministic, const DeviceInfo& device) {
   const int dim = padded_dim(layout.dim);
   const Tile tile = device.hopper_kernels ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd);
   Schedule schedule{tile, true, layout.group()};
@@ -185,23 +186,24 @@ inline Schedule backward_schedule(const Layout& layout, const BackwardOptions& o
   }
 
   // Q and dO take 2 bytes an element, and dQ's accumulator 4.
-  const int section_heads =
-      options.section_heads ? options.section_heads : heads_in_l2(int64_t{layout.max_queries} * layout.dim * 8, device);
-  schedule.swizzle.width = larger(section_heads / sharing, 1);
-
+  const Overrides& overrides = device.overrides;
+  const int heads = overrides.swizzle_heads > 0 ? overrides.swizzle_heads
+                                                : heads_in_l2(int64_t{layout.max_queries} * layout.dim * 8, device);
+  schedule.swizzle.width = larger(heads / sharing, 1);
   // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
   // Without semaphores nothing waits, and the longest items should come first.
-  schedule.descending = options.descending.value_or(masked && (options.deterministic || !first_is_longest));
-  if (!options.descending && first_is_longest && !layout.packed()) {
+  schedule.descending =
+      overrides.descending < 0 ? masked && (deterministic || !first_is_longest) : overrides.descending;
+  if (overrides.descending < 0 && first_is_longest && !layout.packed()) {
     schedule.swizzle.closing_width = closing_width(layout, schedule, 2, device);
   }
   return schedule;
 }
 
-inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& options, const DeviceInfo& device) {
+inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, const DeviceInfo& device) {
   BackwardPlan plan{};
   static_cast<Plan&>(plan) = plan_for(training_kernel(device), padded_dim(layout.dim), layout,
-                                      backward_schedule(layout, options, device), device);
+                                      backward_schedule(layout, deterministic, device), device);
   const Tile tile = plan.schedule.tile;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
@@ -209,12 +211,31 @@ inline BackwardPlan backward_plan(const Layout& layout, const BackwardOptions& o
   plan.key_counters = CounterIndex::for_keys(layout, tile);
   plan.statistics = layout.statistics();
   plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * plan.dim;
-  plan.dq_semaphores = options.deterministic ? query_heads * plan.query_counters.slots : 0;
+  plan.dq_semaphores = deterministic ? query_heads * plan.query_counters.slots : 0;
   if (plan.parts > 1) {
     plan.dkv_accumulator = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * plan.dim;
     plan.dkv_semaphores = 2 * key_heads * plan.key_counters.slots * (plan.dim / kSlabCols);
   }
   return plan;
+}
+
+inline void describe(const Plan& plan, int64_t workspace_bytes, Report& report) {
+  constexpr const char* kKernels[] = {"_sm90", "_portable", "_decoding"};
+  const Schedule& schedule = plan.schedule;
+  report.kernel(report.step + std::string(kKernels[static_cast<int>(plan.kernel)]));
+  report.grid(schedule.tile.queries, schedule.tile.keys, plan.blocks, workspace_bytes);
+  report.set("section_heads", schedule.swizzle.width * schedule.heads_per_item).set("splits", plan.splits);
+}
+
+inline void describe(const Forward& problem, const DeviceInfo& device, Report& report) {
+  require_half_precision(problem.layout);
+  const Plan plan = forward_plan(problem.layout, device);
+  describe(plan, forward_workspace_bytes(problem.layout, plan), report);
+}
+
+inline void describe(const Backward& problem, const DeviceInfo& device, Report& report) {
+  const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, device);
+  describe(plan, plan.workspace_bytes(), report);
 }
 
 }  // namespace tilewright::attention

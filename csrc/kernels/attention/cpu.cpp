@@ -15,30 +15,22 @@ namespace {
 constexpr Tile kForwardTile{256, 512}, kBackwardTile{256, 256};
 
 template <class Real>
-constexpr DType kDType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
+constexpr DType kDType = dtype_of_size(sizeof(Real));
 template <class Real>
 constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
 template <class Real>
 TW_VECTORISED void read_row(char* from, DType dtype, int count, Real* to) {
-  if (dtype == kDType<Real>) {
-    std::memcpy(to, from, count * sizeof(Real));
-  } else if (dtype == DType::kBFloat16) {
-    for (int col = 0; col < count; ++col) to[col] = load_element<Element::kBFloat16>(from + 2 * col);
-  } else {
-    for (int col = 0; col < count; ++col) to[col] = load_element<Element::kFloat16>(from + 2 * col);
-  }
+  with_real_dtype(dtype, [=]<DType kStored>() {
+    for (int col = 0; col < count; ++col) to[col] = load_element<kStored>(from + col * element_bytes(kStored));
+  });
 }
 
 template <class Real>
 TW_VECTORISED void write_row(const Real* from, Real factor, int count, DType dtype, char* to) {
-  if (dtype == kDType<Real>) {
-    for (int col = 0; col < count; ++col) reinterpret_cast<Real*>(to)[col] = from[col] * factor;
-  } else if (dtype == DType::kBFloat16) {
-    for (int col = 0; col < count; ++col) store_element<Element::kBFloat16>(to + 2 * col, from[col] * factor);
-  } else {
-    for (int col = 0; col < count; ++col) store_element<Element::kFloat16>(to + 2 * col, from[col] * factor);
-  }
+  with_real_dtype(dtype, [=]<DType kStored>() {
+    for (int col = 0; col < count; ++col) store_element<kStored>(to + col * element_bytes(kStored), from[col] * factor);
+  });
 }
 
 // A dense matrix whose shape changes from tile to tile.
@@ -46,11 +38,11 @@ template <class Real>
 class Buffer {
  public:
   Real* row(int index) { return values_.data() + int64_t{index} * matrix_.cols; }
-  const Matrix& matrix() const { return matrix_; }
+  const TensorView& matrix() const { return matrix_; }
 
-  const Matrix& reshape(int rows, int cols) {
+  const TensorView& reshape(int rows, int cols) {
     values_.resize(larger<size_t>(values_.size(), rows * cols));
-    return matrix_ = Matrix::dense(values_.data(), kDType<Real>, rows, cols);
+    return matrix_ = TensorView::dense(values_.data(), kDType<Real>, rows, cols);
   }
 
   void zeros(int rows, int cols) {
@@ -76,11 +68,11 @@ class Buffer {
     cpu::gemm(a.matrix_, b.matrix_.transposed(), {}, reshape(a.matrix_.rows, b.matrix_.rows));
   }
 
-  void add_product(const Matrix& a, const Buffer& b) { cpu::gemm(a, b.matrix_, matrix_, matrix_); }
+  void add_gemm(const TensorView& a, const Buffer& b) { cpu::gemm(a, b.matrix_, matrix_, matrix_); }
 
  private:
   std::vector<Real> values_;
-  Matrix matrix_;
+  TensorView matrix_;
 };
 
 // In independent lanes, so as to be vectorised.
@@ -193,7 +185,7 @@ struct ForwardWorker {
         const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
         absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], accumulator.row(row));
       }
-      accumulator.add_product(weights.matrix(), v);
+      accumulator.add_gemm(weights.matrix(), v);
     }
 
     Real* const lse = static_cast<Real*>(problem.lse) + layout.statistic_index(rows.batch, rows.first, rows.head);
@@ -253,16 +245,16 @@ struct BackwardWorker {
       differentiate(weights.row(row) + cols.begin, grads.row(row) + cols.begin, cols.size(), problem,
                     static_cast<const Real*>(problem.lse)[first + row], totals.deltas[first + row]);
     }
-    grad_v.add_product(weights.matrix().transposed(), grad_out);
-    grad_k.add_product(grads.matrix().transposed(), q);
+    grad_v.add_gemm(weights.matrix().transposed(), grad_out);
+    grad_k.add_gemm(grads.matrix().transposed(), q);
 
     auto& counter =
         totals.semaphores[totals.counters.of(item, head, item.sequence.query_begin, kBackwardTile.queries, block)];
     for (const int order = item.order(mask, kBackwardTile, block); counter < order; std::this_thread::yield()) {
       if (totals.failed) return;
     }
-    const Matrix accumulator =
-        Matrix::dense(&totals.dq_accumulator[first * layout.dim], kDType<Real>, count, layout.dim);
+    const TensorView accumulator =
+        TensorView::dense(&totals.dq_accumulator[first * layout.dim], kDType<Real>, count, layout.dim);
     cpu::gemm(grads.matrix(), k.matrix(), accumulator, accumulator);
     ++counter;
   }

@@ -4,7 +4,7 @@
 // In decoding, the rows are each query's heads of one group, and the grid's second dimension splits the key blocks.
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
-#include "tile/swizzled_tile.cuh"
+#include "tile/smem_tile.cuh"
 
 namespace tilewright::attention {
 namespace {
@@ -28,8 +28,8 @@ class ForwardBlock {
   static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : 256 / kThreads;
 
   struct Shared {
-    SwizzledTile<kRows, kDim> q;
-    SwizzledTile<kKeys, kDim> k, v;
+    SmemTile<kRows, kDim> q;
+    SmemTile<kKeys, kDim> k, v;
     Item item;
   };
 
@@ -84,8 +84,7 @@ class ForwardBlock {
     return tensor.at(item_.sequence.batch, item_.sequence.key_begin, item_.key_head);
   }
 
-  TW_DEVICE void start_key_block(SwizzledTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key,
-                                 int keys) {
+  TW_DEVICE void start_key_block(SmemTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key, int keys) {
     first += key * stride;
     tile.template start_copies<kThreads>(keys - key, call_.layout.dim, [&](int row) { return first + row * stride; });
   }

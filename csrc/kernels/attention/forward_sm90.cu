@@ -10,7 +10,7 @@
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
 #include "kernels/attention/tiles_sm90.cuh"
-#include "tile/work_queue_sm90.cuh"
+#include "tile/tile_scheduler_sm90.cuh"
 
 namespace tilewright::attention {
 namespace {
@@ -50,18 +50,18 @@ struct ForwardKernel {
   };
 
   TW_DEVICE static void send_items(const Parameters& call, Shared& shared) {
-    WorkSender<Item> sender(shared.queue, 1, blockIdx.x, gridDim.x, call.claimed);
+    TileScheduler<Item> scheduler(shared.queue, 1, blockIdx.x, gridDim.x, call.claimed);
     const uint32_t items = !call.bounds_valid || *call.bounds_valid ? call.schedule.items : 0;
-    for (uint32_t number; (number = sender.claim()) < items;) {
+    for (uint32_t number; (number = scheduler.claim()) < items;) {
       Item item;
       if (!call.schedule.find(call.layout, number, item)) continue;
       if (item.partners == 0) {  // one block of hidden zeros gives the right result
         item.partners = 1;
         item.sequence.keys = 0;
       }
-      sender.send(item);
+      scheduler.send(item);
     }
-    sender.send(Item::end());
+    scheduler.send(Item::end());
   }
 
   TW_DEVICE static void load_queries(const Parameters& call, Shared& shared) {
@@ -320,8 +320,9 @@ void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bou
 
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   with_constant<64, 128, 192, 256>(plan.dim, [&]<int kDim>() {
-    with_half_type(problem.layout.dtype,
-                   [&]<class T>() { launch_kernel<ForwardKernel<T, kDim>>(problem, plan, bounds_valid, gpu); });
+    with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
+      launch_kernel<ForwardKernel<TypeOf<kDType>, kDim>>(problem, plan, bounds_valid, gpu);
+    });
   });
 }
 

@@ -48,17 +48,12 @@ void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 
-// Calls body.template operator()<T>().
-template <class Body>
-void with_half_type(DType dtype, Body&& body) {
-  dtype == DType::kFloat16 ? body.template operator()<Float16>() : body.template operator()<BFloat16>();
-}
-
 // Calls body.template operator()<T, kDim>().
 template <class Body>
 void with_type_and_dim(DType dtype, int dim, Body&& body) {
-  with_constant<64, 128, 256>(
-      dim, [&]<int kDim>() { with_half_type(dtype, [&]<class T>() { body.template operator()<T, kDim>(); }); });
+  with_constant<64, 128, 256>(dim, [&]<int kDim>() {
+    with_half_dtype(dtype, [&]<DType kDType>() { body.template operator()<TypeOf<kDType>, kDim>(); });
+  });
 }
 
 }  // namespace tilewright::attention

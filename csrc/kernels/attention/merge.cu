@@ -3,8 +3,8 @@
 #include "core/activation.h"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/common/launchers.cuh"
-#include "tile/eight_values.cuh"
-#include "tile/fragments.cuh"
+#include "tile/mma.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::attention {
 namespace {
@@ -25,7 +25,7 @@ struct Merge {
 struct Merged {
   float peak = -INFINITY;
   float total = 0;
-  EightValues sums{};
+  Vector<float, 8> sums{};
 
   // An lse of NaN passes fmaxf by, and spoils the weight.
   TW_DEVICE void add(const Merged& other) {
@@ -47,9 +47,9 @@ struct Merged {
   }
 };
 
-template <Element kElement>
+template <DType kDType>
 __global__ void __launch_bounds__(kThreads) merge(Merge call) {
-  using Run = EightElements<Element::kFloat32>;
+  using Run = RegTile<DType::kFloat32, 1, 8>;
   const Layout& layout = call.layout;
   const int lane = threadIdx.x % call.lanes, runs = layout.dim / kRun;
   const uint32_t slot = blockIdx.x * (kThreads / call.lanes) + threadIdx.x / call.lanes, statistic = slot / runs;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
       const int64_t part = int64_t{statistic} * splits + split;
       auto* const features = reinterpret_cast<char*>(call.partials.out + part * layout.dim + run * kRun);
       parts[index] = {split < splits ? call.partials.lse[part] : -INFINITY, 1,
-                      Run::load<true>(features, 4, splits - split).widened()};
+                      Run::load_run<true>(features, 4, splits - split).widened()};
     }
 #pragma unroll
     for (const Merged& part : parts) merged.add(part);
@@ -82,7 +82,8 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
 
   const float factor = merged.total == 0 ? 0 : math::reciprocal(merged.total);
   scale_all(merged.sums.values, factor);
-  EightElements<kElement>::nearest(merged.sums).template store<true>(call.out.at(entry, row, head) + run * kRun * 2, 1);
+  RegTile<kDType, 1, 8>::nearest(merged.sums)
+      .template store_run<true>(call.out.at(entry, row, head) + run * kRun * 2, 1);
   if (run == 0) call.lse[statistic] = math::multiply_add(__log2f(merged.total), 1 / math::kLog2E, merged.peak);
 }
 
@@ -94,8 +95,8 @@ void merge_splits(const Forward& problem, const Partials& partials, const uint32
   const int64_t slots = layout.statistics() * (layout.dim / kRun);
   check_tile_count(slots);
   const Merge call{layout, partials, problem.out, static_cast<float*>(problem.lse), bounds_valid, lanes};
-  with_half_type(layout.dtype, [&]<class T>() {
-    launch<merge<kElementOf<T>>>(gpu, pdl_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
+  with_half_dtype(layout.dtype, [&]<DType kDType>() {
+    launch<merge<kDType>>(gpu, pdl_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
   });
 }
 

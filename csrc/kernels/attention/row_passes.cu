@@ -2,7 +2,7 @@
 #include "core/activation.h"
 #include "kernels/attention/launchers.cuh"
 #include "kernels/common/launchers.cuh"
-#include "tile/eight_values.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::attention {
 namespace {
@@ -30,9 +30,9 @@ struct Row {
   TW_DEVICE char* in(const Heads& tensor, int run) const { return tensor.at(entry, row, head) + run * kRun * 2; }
 };
 
-template <Element kElement>
+template <DType kDType>
 __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace workspace) {
-  using Run = EightElements<kElement>;
+  using Run = RegTile<kDType, 1, 8>;
   const Row at(workspace.dq_accumulator, blockIdx.x);
   const int64_t statistic = problem.layout.statistic_index(at.entry, at.row, at.head);
   const int lane = threadIdx.x % kLanes, runs = problem.layout.dim / kRun;
@@ -45,12 +45,12 @@ __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace 
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      outs[index] = Run::template load<true>(at.in(problem.out, run), 2, runs - run);
-      grads[index] = Run::template load<true>(at.in(problem.grad_out, run), 2, runs - run);
+      outs[index] = Run::template load_run<true>(at.in(problem.out, run), 2, runs - run);
+      grads[index] = Run::template load_run<true>(at.in(problem.grad_out, run), 2, runs - run);
     }
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
-      const EightValues out = outs[index].widened(), grad = grads[index].widened();
+      const Vector<float, 8> out = outs[index].widened(), grad = grads[index].widened();
 #pragma unroll
       for (int feature = 0; feature < kRun; ++feature) sum = math::multiply_add(out[feature], grad[feature], sum);
     }
@@ -70,10 +70,10 @@ struct Conversion {
 };
 
 // A run of features that a warp's lanes have added in pieces.
-TW_DEVICE EightValues gather_run(const float* row, int run) {
+TW_DEVICE Vector<float, 8> gather_run(const float* row, int run) {
   using Lanes = FragmentLayout;
   constexpr int kPiece = smaller(kAddedAtOnce, Lanes::kRun);
-  EightValues values;
+  Vector<float, 8> values;
 #pragma unroll
   for (int feature = 0; feature < kRun; feature += kPiece) {
     const int col = run * kRun + feature, own_col = col / Lanes::kPeriod * Lanes::kRun + col % Lanes::kRun;
@@ -87,7 +87,7 @@ TW_DEVICE EightValues gather_run(const float* row, int run) {
 
 // No item has written the accumulator of a query without keys, of a key outside the sequences, or of any row under bad
 // bounds.
-template <Element kElement, bool kRowOrder>
+template <DType kDType, bool kRowOrder>
 __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion job, const uint32_t* bounds_valid) {
   const Row at(job.accumulator, gridDim.x - 1 - blockIdx.x);  // the last rows are still in L2
   const int lane = threadIdx.x % kLanes, runs = layout.dim / kRun;
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
   const bool written = valid && (job.lse ? job.lse[layout.statistic_index(at.entry, at.row, at.head)] != -INFINITY
                                          : layout.used_rows(at.entry, true).contains(at.row));
   for (int first = lane; first < runs; first += kLanes * kRunsAtOnce) {
-    EightValues accumulator[kRunsAtOnce] = {};
+    Vector<float, 8> accumulator[kRunsAtOnce] = {};
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
@@ -105,9 +105,9 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
       if constexpr (kRowOrder) {
         float* const address =
             RowOrder::row(job.accumulator, run / kLanes, row_index) + RowOrder::stored_run(at.row, lane) * kRun;
-        accumulator[index] =
-            EightElements<Element::kFloat32>::load<true>(reinterpret_cast<char*>(address), 4, written ? runs - run : 0)
-                .widened();
+        accumulator[index] = RegTile<DType::kFloat32, 1, 8>::load_run<true>(reinterpret_cast<char*>(address), 4,
+                                                                            written ? runs - run : 0)
+                                 .widened();
       } else if (written && run < runs) {
         accumulator[index] = gather_run(LaneOrder::row(job.accumulator, run / kLanes, row_index), lane);
       }
@@ -115,10 +115,10 @@ __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion jo
 #pragma unroll
     for (int index = 0; index < kRunsAtOnce; ++index) {
       const int run = first + index * kLanes;
-      EightValues values = accumulator[index];
+      Vector<float, 8> values = accumulator[index];
 #pragma unroll
       for (int feature = 0; feature < kRun; ++feature) values[feature] *= valid ? job.scale : NAN;
-      EightElements<kElement>::nearest(values).template store<true>(at.in(job.gradient, run), runs - run);
+      RegTile<kDType, 1, 8>::nearest(values).template store_run<true>(at.in(job.gradient, run), runs - run);
     }
   }
 }
@@ -132,16 +132,16 @@ LaunchShape launch_shape(const GlobalAccumulator& accumulator) {
 void prepare_statistics(const Backward& problem, const Workspace& workspace, Gpu& gpu) {
   LaunchShape shape = launch_shape(workspace.dq_accumulator);
   shape.pdl = false;
-  with_half_type(problem.layout.dtype,
-                 [&]<class T>() { launch<prepare<kElementOf<T>>>(gpu, shape, problem, workspace); });
+  with_half_dtype(problem.layout.dtype,
+                  [&]<DType kDType>() { launch<prepare<kDType>>(gpu, shape, problem, workspace); });
 }
 
 void convert_accumulators(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
   const auto run = [&](const Conversion& job) {
-    with_half_type(problem.layout.dtype, [&]<class T>() {
+    with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
       with_constant<false, true>(plan.adds_by_tma(), [&]<bool kRowOrder>() {
-        launch<convert<kElementOf<T>, kRowOrder>>(gpu, launch_shape(job.accumulator), problem.layout, job,
-                                                  workspace.bounds_valid);
+        launch<convert<kDType, kRowOrder>>(gpu, launch_shape(job.accumulator), problem.layout, job,
+                                           workspace.bounds_valid);
       });
     });
   };

@@ -3,7 +3,7 @@
 
 #include "arch/atomics.cuh"
 #include "kernels/attention/launchers.cuh"
-#include "tile/fragments.cuh"
+#include "tile/mma.cuh"
 
 namespace tilewright::attention {
 

@@ -3,7 +3,7 @@
 
 #include "kernels/attention/mask.h"
 #include "kernels/attention/scoring.h"
-#include "tile/fragments.cuh"
+#include "tile/mma.cuh"
 
 namespace tilewright::attention {
 

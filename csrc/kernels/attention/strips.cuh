@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "tile/fragments.cuh"
+#include "tile/mma.cuh"
 
 namespace tilewright::attention {
 

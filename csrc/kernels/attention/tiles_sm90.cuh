@@ -4,15 +4,15 @@
 #include "arch/tma_sm90.cuh"
 #include "arch/wgmma_sm90.cuh"
 #include "kernels/attention/attention.h"
-#include "tile/swizzled_tile.cuh"
+#include "tile/smem_tile.cuh"
 
 namespace tilewright::attention {
 
 inline constexpr int kGroupRows = 64;
 
 template <int kRows, int kCols>
-struct SharedTile : SwizzledTile<kRows, kCols> {
-  using SwizzledTile<kRows, kCols>::kTmaTileBytes;
+struct SharedTile : SmemTile<kRows, kCols> {
+  using SmemTile<kRows, kCols>::kTmaTileBytes;
 
   // For a GEMM along the columns, or if kTransposed, along the rows.
   template <bool kTransposed>
@@ -88,7 +88,7 @@ template <int kRows>
 class HeadsMap {
  public:
   HeadsMap(const Heads& tensor, const Layout& layout)
-      : map_(TensorMap::floating({tensor.data, layout.dtype, kRows, layout.dim, tensor.row_stride / 2, 1})),
+      : map_(TensorMap::floating({tensor.data, layout.dtype, kRows, layout.dim, tensor.row_stride, 2})),
         tensor_(tensor) {}
 
   TW_DEVICE const Heads& tensor() const { return tensor_; }

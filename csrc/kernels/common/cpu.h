@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <vector>
 
@@ -11,15 +10,9 @@
 #include "kernels/common/casts.h"
 #include "runtime/cpu.h"
 
-#if defined(__x86_64__)
-#define TW_VECTORISED __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define TW_VECTORISED
-#endif
-
 namespace tilewright {
 
-inline constexpr int64_t kElementsPerTask = 1 << 16;
+using cpu::kElementsPerTask;
 
 // Calls body(col, bits) for each element of a row. The contiguous case stands apart in order to be vectorised.
 template <int kBytes, class Body>
@@ -49,9 +42,9 @@ void copy_window(const Window& from, const Window& to) {
 
 // Writes a tile from a buffer, as it lies or transposed.
 template <int kBytes>
-void store_tile(Window buffer, const Tile& tile, const Plane& plane, bool transposed) {
+void store_tile(Window buffer, const Tile& tile, const TensorView& view, bool transposed) {
   if (transposed) std::swap(buffer.row_stride, buffer.col_stride);
-  copy_window<kBytes>(buffer, (transposed ? tile.transposed() : tile).in(plane));
+  copy_window<kBytes>(buffer, (transposed ? tile.transposed() : tile).in(view));
 }
 
 template <int kTile>
@@ -65,8 +58,8 @@ void sum_columns(const float (&values)[kTile][kTile], const Tile& tile, float* o
 }
 
 // Calls a body, which make_body() gives each task, with every tile.
-template <int kTile, class Extents, class MakeBody>
-void for_each_tile(const Extents& extents, MakeBody&& make_body) {
+template <int kTile, class Sizes, class MakeBody>
+void for_each_tile(const Sizes& extents, MakeBody&& make_body) {
   const int64_t tiles = tile_count(extents, kTile, kTile);
   if (tiles == 0) return;
   check_tile_count(tiles);
@@ -77,27 +70,24 @@ void for_each_tile(const Extents& extents, MakeBody&& make_body) {
   });
 }
 
-// The value of each of the 256 codes.
-inline const float* decoding_table(Fp8 format) {
-  static const auto tables = [] {
-    std::array<std::array<float, 256>, 4> values;
-    for (int index = 0; index < 4 * 256; ++index)
-      values[index / 256][index % 256] = decode_fp8(index % 256, Fp8{index / 256});
-    return values;
-  }();
-  return tables[static_cast<int>(format)].data();
-}
+// The elements of one contiguous row, as the type that they are computed in.
+template <DType kDType>
+struct Row {
+  char* data;
 
-// `partial_sums` is rows of `cols`.
-inline void add_partial_sums(const std::vector<float>& partial_sums, int64_t cols, Element element, char* sums) {
-  with_float_element(element, [&]<Element kElement>() {
-    cpu::parallel_for(cols, 1024, [&](int64_t begin, int64_t end) {
-      for (int64_t col = begin; col < end; ++col) {
-        double sum = 0;
-        for (size_t index = col; index < partial_sums.size(); index += cols) sum += partial_sums[index];
-        bits_at<element_bytes(kElement)>(sums + col * element_bytes(kElement)) = narrow<kElement>(sum);
-      }
-    });
+  Row(const TensorView& matrix, int64_t row, int64_t first_col = 0) : data(matrix.at(row, first_col)) {}
+  RealOf<kDType> operator[](int64_t col) const { return load_element<kDType>(data + col * element_bytes(kDType)); }
+  void set(int64_t col, RealOf<kDType> value) const {
+    store_element<kDType>(data + col * element_bytes(kDType), value);
+  }
+};
+
+// `partial_sums` is rows as long as `sums`.
+inline void add_partial_sums(const std::vector<float>& partial_sums, const TensorView& sums) {
+  cpu::for_each_row(sums.cols, 64, [&](int64_t col) {
+    double sum = 0;
+    for (size_t index = col; index < partial_sums.size(); index += sums.cols) sum += partial_sums[index];
+    set_weight<float>(sums, 0, col, sum);
   });
 }
 

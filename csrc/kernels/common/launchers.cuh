@@ -20,6 +20,6 @@ inline uint32_t prefetching_blocks(const Gpu& gpu, int tile_bytes, int resident_
 }
 
 // sums[col] = the sum of partial_sums[:parts, col], in a fixed order.
-void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu);
+void add_partial_sums(const float* partial_sums, int64_t parts, const TensorView& sums, Gpu& gpu);
 
 }  // namespace tilewright

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kCols = 16, kGroups = 16, kInFlight = 8;
 
-template <Element kElement>
+template <DType kDType>
 __global__ void __launch_bounds__(kCols* kGroups)
     partial_sums_kernel(const float* partial_sums, int64_t parts, int64_t cols, char* sums) {
   __shared__ float group_sums[kGroups][kCols];
@@ -31,16 +31,16 @@ __global__ void __launch_bounds__(kCols* kGroups)
   if (group > 0 || col >= cols) return;
 #pragma unroll
   for (int other = 1; other < kGroups; ++other) sum += group_sums[other][lane];
-  bits_at<element_bytes(kElement)>(sums + col * element_bytes(kElement)) = narrow<kElement>(sum);
+  store_element<kDType>(sums + col * element_bytes(kDType), sum);
 }
 
 }  // namespace
 
-void add_partial_sums(const float* partial_sums, int64_t parts, int64_t cols, Element element, char* sums, Gpu& gpu) {
-  if (cols == 0) return;
-  with_float_element(element, [&]<Element kElement>() {
-    const LaunchShape shape = pdl_launch(ceil_div(cols, kCols), kCols * kGroups);
-    launch<partial_sums_kernel<kElement>>(gpu, shape, partial_sums, parts, cols, sums);
+void add_partial_sums(const float* partial_sums, int64_t parts, const TensorView& sums, Gpu& gpu) {
+  if (sums.empty()) return;
+  with_float_dtype(sums.dtype, [&]<DType kDType>() {
+    const LaunchShape shape = pdl_launch(ceil_div(sums.cols, kCols), kCols * kGroups);
+    launch<partial_sums_kernel<kDType>>(gpu, shape, partial_sums, parts, sums.cols, sums.data);
   });
 }
 

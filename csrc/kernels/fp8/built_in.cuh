@@ -19,7 +19,7 @@ __global__ void TW_LAUNCH_BOUNDS(Instance::kThreads, Instance::kBlocks)
   run_tile<Instance::kSpec>(job);
 }
 
-template <Element kInput, int kIndex>
+template <DType kInput, int kIndex>
 const void* kernel_if_input_is() {
   if constexpr (kBuiltIns.specs[kIndex].input == kInput) {
     return reinterpret_cast<const void*>(tile_kernel<BuiltIn<kIndex>>);
@@ -28,13 +28,13 @@ const void* kernel_if_input_is() {
   }
 }
 
-template <Element kInput, int... kIndices>
+template <DType kInput, int... kIndices>
 const void* select_kernel(int index, std::integer_sequence<int, kIndices...>) {
   static const void* const kernels[] = {kernel_if_input_is<kInput, kIndices>()...};
   return kernels[index];
 }
 
-template <Element kInput>
+template <DType kInput>
 const void* built_in_kernel(int index) {
   return select_kernel<kInput>(index, std::make_integer_sequence<int, kBuiltIns.count>{});
 }

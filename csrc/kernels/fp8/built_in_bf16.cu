@@ -2,6 +2,6 @@
 
 namespace tilewright::fp8 {
 
-template const void* built_in_kernel<Element::kBFloat16>(int index);
+template const void* built_in_kernel<DType::kBFloat16>(int index);
 
 }  // namespace tilewright::fp8

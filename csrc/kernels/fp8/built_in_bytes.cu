@@ -2,6 +2,6 @@
 
 namespace tilewright::fp8 {
 
-template const void* built_in_kernel<Element::kByte>(int index);
+template const void* built_in_kernel<DType::kByte>(int index);
 
 }  // namespace tilewright::fp8

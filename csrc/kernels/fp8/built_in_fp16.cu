@@ -2,6 +2,6 @@
 
 namespace tilewright::fp8 {
 
-template const void* built_in_kernel<Element::kFloat16>(int index);
+template const void* built_in_kernel<DType::kFloat16>(int index);
 
 }  // namespace tilewright::fp8

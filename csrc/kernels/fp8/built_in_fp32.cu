@@ -2,6 +2,6 @@
 
 namespace tilewright::fp8 {
 
-template const void* built_in_kernel<Element::kFloat32>(int index);
+template const void* built_in_kernel<DType::kFloat32>(int index);
 
 }  // namespace tilewright::fp8

@@ -21,7 +21,7 @@ void raise_to(T& shared, T value) {
 }
 
 // One thread's working space for a tile.
-template <Element kInput>
+template <DType kInput>
 class TileBuffer {
  public:
   TileBuffer(const Options& options, const Operands& operands) : options_(options), operands_(operands) {}
@@ -33,7 +33,7 @@ class TileBuffer {
       copy_window<kBytes>(tile.in(operands_.x), buffered<kBytes>());
       store<kBytes>(operands_.out, false);
       store<kBytes>(operands_.out_t, true);
-    } else if constexpr (kInput != Element::kByte) {
+    } else if constexpr (kInput != DType::kByte) {
       load();
       options_.mode == Mode::kBlocks ? cast_blocks() : cast();
     }
@@ -48,8 +48,8 @@ class TileBuffer {
   }
 
   template <int kSize>
-  void store(const Plane& plane, bool transposed) {
-    if (plane.data) store_tile<kSize>(buffered<kSize>(), tile_, plane, transposed);
+  void store(const TensorView& view, bool transposed) {
+    if (view.data) store_tile<kSize>(buffered<kSize>(), tile_, view, transposed);
   }
 
   void load() {
@@ -71,7 +71,7 @@ class TileBuffer {
 
   template <class ScaleOf>
   void encode(ScaleOf scale_of) {
-    const Fp8 format = options_.format;
+    const DType format = options_.format;
     const int rows = tile_.rows, cols = tile_.cols;
     for (int row = 0; row < rows; ++row) {
       for (int col = 0; col < cols; ++col) {
@@ -93,7 +93,7 @@ class TileBuffer {
       raise_to(*reinterpret_cast<int*>(operands_.amax), largest);
     }
     if (has_column_sums(options_.mode)) {
-      sum_columns(values_, tile_, options_.partial_sums + tile_.row / kTile * operands_.cols + tile_.col);
+      sum_columns(values_, tile_, options_.partial_sums + tile_.row / kTile * operands_.x.cols + tile_.col);
     }
     if (!operands_.scale) return;
     encode([scale = *operands_.scale](int, int) { return scale; });
@@ -130,11 +130,11 @@ class TileBuffer {
       }
     }
     float scales[kTile];
-    if (operands_.out.data && find_scales(of_rows, tile_, operands_.rows, options_.scales, scales)) {
+    if (operands_.out.data && find_scales(of_rows, tile_, operands_.x.rows, options_.scales, scales)) {
       encode([&](int row, int) { return scales[row]; });
       store<1>(operands_.out, false);
     }
-    if (operands_.out_t.data && find_scales(of_cols, tile_.transposed(), operands_.cols, options_.scales_t, scales)) {
+    if (operands_.out_t.data && find_scales(of_cols, tile_.transposed(), operands_.x.cols, options_.scales_t, scales)) {
       encode([&](int, int col) { return scales[col]; });
       store<1>(operands_.out_t, true);
     }
@@ -148,22 +148,22 @@ class TileBuffer {
 };
 
 void process_tiles(const Options& options, const Operands& operands) {
-  with_any_element(options.input, [&]<Element kInput>() {
-    for_each_tile<kTile>(operands, [&] {
+  with_tile_dtype(options.input, [&]<DType kInput>() {
+    for_each_tile<kTile>(operands.x, [&] {
       auto buffer = std::make_unique<TileBuffer<kInput>>(options, operands);
       return [buffer = std::move(buffer)](const Tile& tile) { buffer->process(tile); };
     });
   });
 }
 
-template <Element kOutput>
-TW_VECTORISED void dequantize_run(const Window& codes, Fp8 format, float scale_inv, char* out) {
+template <DType kOutput>
+TW_VECTORISED void dequantize_run(const Window& codes, DType format, float scale_inv, char* out) {
   constexpr int kBytes = element_bytes(kOutput);
-  const float* decoded = decoding_table(format);
+  const float* decoded = cpu::decoding_table(format);
   float values[kBlockSize];
   for_each_element<1>(codes, 0, [&](int64_t col, uint32_t code) { values[col] = decoded[code]; });
   for (int col = 0, cols = codes.cols; col < cols; ++col)
-    bits_at<kBytes>(out + col * kBytes) = narrow<kOutput>(values[col] * scale_inv);
+    store_element<kOutput>(out + col * kBytes, values[col] * scale_inv);
 }
 
 }  // namespace
@@ -176,18 +176,18 @@ void run_on_cpu(const Cast& problem) {
   std::vector<float> partial_sums;
   std::vector<uint32_t> maxima;
   if (has_column_sums(options.mode)) {
-    partial_sums.resize(ceil_div(operands.rows, kTile) * operands.cols);
+    partial_sums.resize(ceil_div(operands.x.rows, kTile) * operands.x.cols);
     options.partial_sums = partial_sums.data();
-  } else if (options.mode == Mode::kBlocks && options.block == Block::kLine && operands.rows * operands.cols > 0) {
-    maxima.resize(operands.layers * (operands.rows + operands.cols));
+  } else if (options.mode == Mode::kBlocks && options.block == Block::kLine && operands.x.rows * operands.x.cols > 0) {
+    maxima.resize(operands.x.layers * (operands.x.rows + operands.x.cols));
     options.scales.maxima = maxima.data();
-    options.scales_t.maxima = maxima.data() + operands.layers * operands.rows;
+    options.scales_t.maxima = maxima.data() + operands.x.layers * operands.x.rows;
     Options search = options;
     search.block = Block::kLineSearch;
     process_tiles(search, operands);
   }
   process_tiles(options, operands);
-  if (problem.column_sums) add_partial_sums(partial_sums, operands.cols, options.input, problem.column_sums);
+  add_partial_sums(partial_sums, problem.column_sums);
 }
 
 void run_on_cpu(const CastBatch& problem) {
@@ -195,26 +195,26 @@ void run_on_cpu(const CastBatch& problem) {
 }
 
 void run_on_cpu(const Dequantize& problem) {
-  const int64_t runs_per_row = ceil_div(problem.cols, kBlockSize);
-  with_float_element(problem.output, [&]<Element kOutput>() {
+  const int64_t runs_per_row = ceil_div(problem.data.cols, kBlockSize);
+  with_float_dtype(problem.out.dtype, [&]<DType kOutput>() {
     const auto convert = [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) {
         const int64_t line = index / runs_per_row, col = index % runs_per_row * kBlockSize;
-        const int64_t layer = line / problem.rows, row = line % problem.rows;
+        const int64_t layer = line / problem.data.rows, row = line % problem.data.rows;
         dequantize_run<kOutput>(
-            {problem.data.at(layer, row, col), 0, problem.data.col_stride, 1, at_most(problem.cols - col, kBlockSize)},
-            problem.format, problem.scale_inv.float_at(layer, row >> problem.row_shift, col >> problem.col_shift),
-            problem.out + (line * problem.cols + col) * element_bytes(kOutput));
+            {problem.data.at(layer, row, col), 0, problem.data.col_stride, 1,
+             at_most(problem.data.cols - col, kBlockSize)},
+            problem.data.dtype,
+            element<float>(problem.scale_inv, layer, row >> problem.row_shift, col >> problem.col_shift),
+            problem.out.data + (line * problem.data.cols + col) * element_bytes(kOutput));
       }
     };
-    cpu::parallel_for(problem.layers * problem.rows * runs_per_row, kElementsPerTask / kBlockSize, convert);
+    cpu::parallel_for(problem.data.layers * problem.data.rows * runs_per_row, kElementsPerTask / kBlockSize, convert);
   });
 }
 
 void run_on_cpu(const ScalesFromAmax& problem) {
-  cpu::parallel_for(problem.count, kElementsPerTask, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) problem.compute(index);
-  });
+  cpu::for_each_row(problem.count(), 1, [&](int64_t index) { problem.compute(index); });
 }
 
 void run_on_cpu(const ScaleChoice& problem) { problem.compute(); }

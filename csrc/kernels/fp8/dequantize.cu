@@ -2,7 +2,7 @@
 #include "arch/fp8_conversions.cuh"
 #include "arch/pdl.cuh"
 #include "kernels/fp8/launchers.cuh"
-#include "tile/eight_values.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::fp8 {
 namespace {
@@ -15,7 +15,7 @@ struct Position {
   int64_t col;
 
   TW_DEVICE static Position of(const Dequantize& problem, uint64_t index) {
-    const uint64_t cols = problem.cols, rows = problem.rows;
+    const uint64_t cols = problem.data.cols, rows = problem.data.rows;
     const uint64_t line = index / cols, layer = line < rows ? 0 : line / rows;
     return {int64_t(layer), int64_t(line - layer * rows), int64_t(index - line * cols)};
   }
@@ -23,23 +23,24 @@ struct Position {
   TW_DEVICE char* code(const Dequantize& problem) const { return problem.data.at(layer, row, col); }
 
   TW_DEVICE float scale_inv(const Dequantize& problem, int ahead = 0) const {
-    return problem.scale_inv.float_at(layer, row >> problem.row_shift, (col + ahead) >> problem.col_shift);
+    return element<float>(problem.scale_inv, layer, row >> problem.row_shift, (col + ahead) >> problem.col_shift);
   }
 
   TW_DEVICE void advance(const Dequantize& problem) {
-    if (++col < problem.cols) return;
+    if (++col < problem.data.cols) return;
     col = 0;
-    if (++row == problem.rows) row = 0, ++layer;
+    if (++row == problem.data.rows) row = 0, ++layer;
   }
 };
 
-template <Element kOutput>
-TW_DEVICE void store_run(const Dequantize& problem, int64_t index, const EightValues& values) {
-  EightElements<kOutput>::nearest(values).template store<true>(problem.out + index * element_bytes(kOutput), kRun);
+template <DType kOutput>
+TW_DEVICE void store_run(const Dequantize& problem, int64_t index, const Vector<float, 8>& values) {
+  RegTile<kOutput, 1, 8>::nearest(values).template store_run<true>(problem.out.data + index * element_bytes(kOutput),
+                                                                   kRun);
 }
 
 // A run crosses the edge of neither a row nor a block.
-template <Element kOutput>
+template <DType kOutput>
 __global__ void __launch_bounds__(kThreads) aligned_kernel(const Dequantize problem, int64_t elements) {
   const auto index_of = [](int run) {
     return ((int64_t{blockIdx.x} * kRunsPerThread + run) * kThreads + threadIdx.x) * kRun;
@@ -57,30 +58,30 @@ __global__ void __launch_bounds__(kThreads) aligned_kernel(const Dequantize prob
   }
 #pragma unroll
   for (int run = 0; run < kRunsPerThread; ++run) {
-    EightValues values;
-    decode_fp8_words(codes[run], problem.format, values.values);
+    Vector<float, 8> values;
+    decode_fp8_words(codes[run], problem.data.dtype, values.values);
 #pragma unroll
     for (float& value : values.values) value *= scale_inv[run];
     if (index_of(run) < elements) store_run<kOutput>(problem, index_of(run), values);
   }
 }
 
-template <Element kOutput>
+template <DType kOutput>
 __global__ void __launch_bounds__(kThreads) any_layout_kernel(const Dequantize problem, int64_t elements) {
   const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kRun;
   Position at = Position::of(problem, index);
   pdl_wait();
   pdl_launch_dependents();
 
-  if (index < elements && at.col + kRun <= problem.cols) {
-    Patch<1, kRun, 1> codes;
+  if (index < elements && at.col + kRun <= problem.data.cols) {
+    RegTile<DType::kByte, 1, kRun> codes;
     codes.template load<kAnyAlignment>(
-        {at.code(problem), 0, problem.data.col_stride, 1, at_most(problem.cols - at.col, 2 * kRun)});
+        {at.code(problem), 0, problem.data.col_stride, 1, at_most(problem.data.cols - at.col, 2 * kRun)});
     // A block is no narrower than a run, so there are two scales at most.
     const float first = at.scale_inv(problem), last = at.scale_inv(problem, kRun - 1);
     const int under_first = at_most((((at.col >> problem.col_shift) + 1) << problem.col_shift) - at.col, kRun);
-    EightValues values;
-    decode_fp8_words(codes.words[0], problem.format, values.values);
+    Vector<float, 8> values;
+    decode_fp8_words(codes.words[0], problem.data.dtype, values.values);
 #pragma unroll
     for (int col = 0; col < kRun; ++col) values[col] *= col < under_first ? first : last;
     return store_run<kOutput>(problem, index, values);
@@ -89,19 +90,18 @@ __global__ void __launch_bounds__(kThreads) any_layout_kernel(const Dequantize p
   for (int64_t own = index; own < smaller(index + kRun, elements); ++own, at.advance(problem)) {
     const uint32_t code[] = {bits_at<1>(at.code(problem))};
     float values[4];
-    decode_fp8_words(code, problem.format, values);
-    store_element<kOutput>(problem.out + own * element_bytes(kOutput), values[0] * at.scale_inv(problem));
+    decode_fp8_words(code, problem.data.dtype, values);
+    store_element<kOutput>(problem.out.data + own * element_bytes(kOutput), values[0] * at.scale_inv(problem));
   }
 }
 
 }  // namespace
 
 void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
-  const int64_t elements = problem.layers * problem.rows * problem.cols;
-  if (elements == 0) return;
+  const int64_t elements = problem.data.layers * problem.data.rows * problem.data.cols;
   const int64_t blocks = ceil_div(elements, kRun * kThreads);
-  with_float_element(problem.output, [&]<Element kOutput>() {
-    if (row_alignment(problem.data, problem.layers, problem.rows, problem.cols, 1) >= kRun) {
+  with_float_dtype(problem.out.dtype, [&]<DType kOutput>() {
+    if (problem.data.alignment() >= kRun) {
       launch<aligned_kernel<kOutput>>(gpu, pdl_launch(ceil_div(blocks, kRunsPerThread), kThreads), problem, elements);
     } else {
       launch<any_layout_kernel<kOutput>>(gpu, pdl_launch(blocks, kThreads), problem, elements);

@@ -18,20 +18,19 @@ struct TileKernel {
   }
 };
 
-TileKernel choose_kernel(const Work& work, int pinned_candidate, Gpu& gpu) {
+TileKernel choose_kernel(const Work& work, Gpu& gpu) {
   const NvrtcUse use = nvrtc_use(gpu.info);
-  Plan plan = plan_for(work, gpu.info, use, pinned_candidate);
+  Plan plan = plan_for(work, gpu.info, use);
 #if !TILEWRIGHT_HIP
   if (plan.built_in == Plan::kNvrtc) {
     if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use == NvrtcUse::kAlways)) {
       return {function, plan.spec};
     }
-    plan = plan_for(work, gpu.info, NvrtcUse::kNever);
+    plan = built_in_plan(work, gpu.info);
   }
 #endif
   TileKernel kernel{nullptr, plan.spec};
-  with_any_element(plan.spec.input,
-                   [&]<Element kInput>() { kernel.function = built_in_kernel<kInput>(plan.built_in); });
+  with_tile_dtype(plan.spec.input, [&]<DType kInput>() { kernel.function = built_in_kernel<kInput>(plan.built_in); });
   return kernel;
 }
 
@@ -40,25 +39,22 @@ TileKernel choose_kernel(const Work& work, int pinned_candidate, Gpu& gpu) {
 void run_on_gpu(const Cast& problem, Gpu& gpu) {
   TileJob job{problem.options, problem.operands};
   auto& [options, operands] = job;
-  if (operands.layers == 0 || operands.rows == 0 || operands.cols == 0) {
-    if (problem.column_sums) add_partial_sums(nullptr, 0, operands.cols, options.input, problem.column_sums, gpu);
-    return;
-  }
+  if (operands.x.empty()) return add_partial_sums(nullptr, 0, problem.column_sums, gpu);
   simplify(options, operands);
   const Work work(options, {&operands, 1}, false);
   if (const std::optional<RowPlan> plan = row_plan(work)) return launch_rows(job, *plan, gpu);
 
-  const TileKernel kernel = choose_kernel(work, problem.pinned_candidate, gpu);
+  const TileKernel kernel = choose_kernel(work, gpu);
   const int64_t tiles = work.tiles(kernel.spec.geometry), bytes = workspace_bytes(work);
   if (has_column_sums(options.mode)) {
     options.partial_sums = static_cast<float*>(gpu.scratch(bytes));
     kernel.launch(job, tiles, gpu);
-    const int64_t parts = ceil_div(operands.rows, kernel.spec.geometry.rows());
-    return add_partial_sums(options.partial_sums, parts, operands.cols, options.input, problem.column_sums, gpu);
+    const int64_t parts = ceil_div(operands.x.rows, kernel.spec.geometry.rows());
+    return add_partial_sums(options.partial_sums, parts, problem.column_sums, gpu);
   }
   if (bytes > 0) {
     options.scales.maxima = static_cast<uint32_t*>(gpu.scratch(bytes));
-    options.scales_t.maxima = options.scales.maxima + operands.layers * operands.rows;
+    options.scales_t.maxima = options.scales.maxima + operands.x.layers * operands.x.rows;
     clear(gpu, options.scales.maxima, bytes);
     TileJob search = job;
     search.options.block = Block::kLineSearch;
@@ -70,17 +66,15 @@ void run_on_gpu(const Cast& problem, Gpu& gpu) {
 void run_on_gpu(const CastBatch& problem, Gpu& gpu) {
   BatchJob job{};
   job.options = problem.options;
-  for (auto next = problem.operands.begin(); next != problem.operands.end();) {
-    for (job.count = 0; job.count < BatchJob::kCapacity && next != problem.operands.end(); ++next) {
-      if (next->rows > 0 && next->cols > 0) simplify(job.options, job.operands[job.count++] = *next);
-    }
-    if (job.count == 0) return;
-    const TileKernel kernel =
-        choose_kernel(Work(job.options, std::span(job.operands, job.count), true), problem.pinned_candidate, gpu);
-    int64_t tiles = 0;
-    for (int tensor = 0; tensor < job.count; ++tensor) {
-      job.first_tile[tensor] = tiles;
-      tiles += tile_count(job.operands[tensor], kernel.spec.geometry.rows(), kernel.spec.geometry.cols());
+  for (int64_t first = 0; first < std::ssize(problem.operands); first += BatchJob::kCapacity) {
+    const std::vector<Operands> batch = batch_from(problem, first);
+    const TileKernel kernel = choose_kernel(Work(job.options, batch, true), gpu);
+    int64_t tiles = job.count = 0;
+    for (const auto& [x, out, out_t, scale, amax] : batch) {
+      job.first_tile[job.count] = tiles;
+      job.entries[job.count++] = {
+          x, out.data, out_t.data, {out.row_stride, out.col_stride, out_t.row_stride, out_t.col_stride}, scale, amax};
+      tiles += tile_count(x, kernel.spec.geometry.rows(), kernel.spec.geometry.cols());
     }
     kernel.launch(job, tiles, gpu);
   }

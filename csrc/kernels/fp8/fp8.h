@@ -9,55 +9,52 @@
 
 namespace tilewright::fp8 {
 
-inline constexpr int kUnpinned = -1;
-
 // Any cast, transpose or amax of one tensor. The back end supplies `partial_sums` and `maxima`.
 struct Cast {
   Options options;
   Operands operands;
-  char* column_sums = nullptr;       // [cols] of the input's element type
-  int pinned_candidate = kUnpinned;  // see plan_for
+  TensorView column_sums = {};
+
+  bool empty() const { return operands.x.empty() && !column_sums.data; }
 };
 
-// Mode::kScale on tensors of one element type.
+// Mode::kScale on tensors of one dtype, none of them empty.
 struct CastBatch {
   Options options;
   std::vector<Operands> operands;
-  int pinned_candidate = kUnpinned;
+
+  bool empty() const { return operands.empty(); }
 };
 
 struct Dequantize {
   static constexpr int kWhole = 62;  // a shift that makes every index 0
 
-  int64_t layers;
-  int64_t rows;
-  int64_t cols;
-  Fp8 format;
-  Plane data;
-  Plane scale_inv;  // of element (row, col): at (row >> row_shift, col >> col_shift)
+  TensorView data;
+  TensorView scale_inv;  // of element (row, col): at (row >> row_shift, col >> col_shift)
   int row_shift;
   int col_shift;
-  Element output;
-  char* out;  // contiguous
+  TensorView out;  // contiguous
+
+  bool empty() const { return out.empty(); }
 };
 
 struct ScalesFromAmax {
-  int64_t count;
-  int64_t cols;
-  Plane amax;
+  TensorView amax;
   ScaleRule rule;
   float* scales;
 
   TW_HOST_DEVICE void compute(int64_t index) const {
-    scales[index] = rule(amax.float_at(0, index / cols, index % cols));
+    scales[index] = rule(element<float>(amax, index / amax.cols, index % amax.cols));
   }
+  TW_HOST_DEVICE int64_t count() const { return amax.rows * amax.cols; }
+  bool empty() const { return amax.empty(); }
 };
 
 // Keeps the scale that a cast has guessed if it suits the amax that the cast has found, and else takes the amax's own.
 struct ScaleChoice {
   const float* amax;
   const float* guess;  // or null. 1, the scale of no amax at all, is no guess either.
-  Fp8 format;
+  DType format;
   ScaleRule rule;
   float* scale;
   float* scale_inv;
@@ -111,6 +108,11 @@ struct ScaleUpdate {
   std::vector<ScalingState> states;
   ScaleRule rule;
 };
+
+template <class Body>
+void with_tile_dtype(DType dtype, Body&& body) {
+  with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kByte>(dtype, body);
+}
 
 void run_on_cpu(const Cast& problem);
 void run_on_cpu(const CastBatch& problem);

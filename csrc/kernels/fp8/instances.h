@@ -23,7 +23,7 @@ inline constexpr Geometry kGeometries[] = {kSmall, kWide, kTall, kSquare, kDense
 inline constexpr Geometry kSumming = kSquare;
 
 // With the widest accesses that rows of this alignment allow.
-constexpr TileSpec make_spec(Mode mode, Element input, bool batched, Geometry geometry, Widths alignment, Halo halo,
+constexpr TileSpec make_spec(Mode mode, DType input, bool batched, Geometry geometry, Widths alignment, Halo halo,
                              int format = TileSpec::kAnyFormat) {
   constexpr int kWidest = 16;
   TileSpec spec{mode, input, batched, geometry, {}, halo, format};
@@ -46,11 +46,11 @@ struct BuiltIns {
   std::array<TileSpec, 64> specs{};
   int count = 0;
 
-  constexpr void aligned(Mode mode, Element input, Geometry geometry, bool batched = false) {
+  constexpr void aligned(Mode mode, DType input, Geometry geometry, bool batched = false) {
     specs[count++] = make_spec(mode, input, batched, geometry, {16, 16, 16}, {});
   }
 
-  constexpr void any_layout(Mode mode, Element input, Geometry geometry, Halo halo = {}, bool batched = false) {
+  constexpr void any_layout(Mode mode, DType input, Geometry geometry, Halo halo = {}, bool batched = false) {
     specs[count++] = make_spec(mode, input, batched, geometry, {1, 1, 1}, halo);
   }
 };
@@ -59,7 +59,7 @@ struct BuiltIns {
 inline constexpr BuiltIns kBuiltIns = [] {
   constexpr Halo kBoth{true, true}, kBelow{false, true};
   BuiltIns list;
-  for (const Element input : {Element::kBFloat16, Element::kFloat16, Element::kFloat32}) {
+  for (const DType input : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     for (const bool batched : {false, true}) {
       list.aligned(Mode::kScale, input, kWide, batched);
       list.any_layout(Mode::kScale, input, kWide, kBoth, batched);
@@ -76,13 +76,13 @@ inline constexpr BuiltIns kBuiltIns = [] {
       list.any_layout(mode, input, kTall, kBoth);
     }
   }
-  list.aligned(Mode::kMove, Element::kByte, kSmall);
-  list.aligned(Mode::kMove, Element::kByte, kWide);
-  list.any_layout(Mode::kMove, Element::kByte, kSquare, kBelow);
-  list.aligned(Mode::kMove, Element::kBFloat16, kSquare);
-  list.any_layout(Mode::kMove, Element::kBFloat16, kSquare, kBelow);
-  list.aligned(Mode::kMove, Element::kFloat32, kSmall);
-  list.any_layout(Mode::kMove, Element::kFloat32, kWide, kBelow);
+  list.aligned(Mode::kMove, DType::kByte, kSmall);
+  list.aligned(Mode::kMove, DType::kByte, kWide);
+  list.any_layout(Mode::kMove, DType::kByte, kSquare, kBelow);
+  list.aligned(Mode::kMove, DType::kBFloat16, kSquare);
+  list.any_layout(Mode::kMove, DType::kBFloat16, kSquare, kBelow);
+  list.aligned(Mode::kMove, DType::kFloat32, kSmall);
+  list.any_layout(Mode::kMove, DType::kFloat32, kWide, kBelow);
   return list;
 }();
 
@@ -93,7 +93,7 @@ inline std::string source_of(const TileSpec& spec) {
   std::snprintf(text, sizeof text, R"(#include "kernels/fp8/tile_kernel.cuh"
 using namespace tilewright;
 using namespace fp8;
-constexpr TileSpec kSpec{Mode(%d), Element(%d), %d, {%d, %d, %d, %d}, {%d, %d, %d}, {%d, %d}, %d};
+constexpr TileSpec kSpec{Mode(%d), DType(%d), %d, {%d, %d, %d, %d}, {%d, %d, %d}, {%d, %d}, %d};
 extern "C" __global__ void __launch_bounds__(%d, %d) %s(const __grid_constant__ %s job) { run_tile<kSpec>(job); }
 )",
                 static_cast<int>(mode), static_cast<int>(input), batched, geometry.patch_rows, geometry.patch_cols,

@@ -7,7 +7,7 @@
 namespace tilewright::fp8 {
 
 // The kernel of kBuiltIns.specs[index], whose input is `kInput`.
-template <Element kInput>
+template <DType kInput>
 const void* built_in_kernel(int index);
 
 void launch_rows(const TileJob& job, const RowPlan& plan, Gpu& gpu);

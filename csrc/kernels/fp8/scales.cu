@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads) scales_kernel(const ScalesFromAmax p
   pdl_launch_dependents();
   pdl_wait();
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index < problem.count) problem.compute(index);
+  if (index < problem.count()) problem.compute(index);
 }
 
 __global__ void __launch_bounds__(kThreads) choice_kernel(const ScaleChoice problem) {
@@ -57,8 +57,7 @@ __global__ void __launch_bounds__(kThreads) update_kernel(const __grid_constant_
 }  // namespace
 
 void run_on_gpu(const ScalesFromAmax& problem, Gpu& gpu) {
-  if (problem.count == 0) return;
-  launch<scales_kernel>(gpu, pdl_launch(ceil_div(problem.count, kThreads), kThreads), problem);
+  launch<scales_kernel>(gpu, pdl_launch(ceil_div(problem.count(), kThreads), kThreads), problem);
 }
 
 void run_on_gpu(const ScaleChoice& problem, Gpu& gpu) { launch<choice_kernel>(gpu, pdl_launch(1, kThreads), problem); }

@@ -20,11 +20,6 @@ TW_HOST_DEVICE constexpr bool has_column_sums(Mode mode) {
   return mode == Mode::kSums || mode == Mode::kActivationSums;
 }
 
-// For each element of an output.
-TW_HOST_DEVICE constexpr int bytes_out(Mode mode, Element input) {
-  return mode == Mode::kMove ? element_bytes(input) : 1;
-}
-
 inline constexpr int kBlockSize = 128;
 
 // A line is a row for `out`, and a column for `out_t`.
@@ -37,32 +32,28 @@ enum class Block {
 
 // One tensor's share of a launch. Each output is optional. Only Mode::kBlocks has more than one layer.
 struct Operands {
-  int64_t layers;
-  int64_t rows;
-  int64_t cols;
-  Plane x;
-  Plane out;    // [rows, cols]
-  Plane out_t;  // [cols, rows]
+  TensorView x;
+  TensorView out;    // [rows, cols]
+  TensorView out_t;  // [cols, rows]
   const float* scale;
   float* amax;
 };
 
 // The scales of one output, indexed by (layer, line, block along the line).
 struct BlockScales {
-  Plane inverse;
-  int64_t lines_per_layer;  // fewer than the operands have, where layers were joined into one
-  uint32_t* maxima;         // Block::kLine: the bits of each line's amax, [layers, lines]
+  TensorView inverse;  // it keeps its layers where those of the operands were joined
+  uint32_t* maxima;    // Block::kLine: the bits of each line's amax, [layers, lines]
 };
 
 struct Options {
   Mode mode;
-  Element input;
-  Fp8 format;
+  DType input;
+  DType format;
   bool infinity_is_nan;  // for Mode::kScale and kSums, where it would otherwise saturate and count as the amax
   const float* noop;
 
   Activation activation;
-  Plane activation_input;
+  TensorView activation_input;
   float* partial_sums;  // [tiles down, cols]
 
   Block block;
@@ -85,7 +76,23 @@ struct BatchJob {
   Options options;
   int count;
   uint32_t first_tile[kCapacity];
-  Operands operands[kCapacity];
+
+  // Operands, without what the outputs share with x.
+  struct Entry {
+    TensorView x;
+    char *out, *out_t;
+    int64_t strides[4];
+    const float* scale;
+    float* amax;
+
+    TW_HOST_DEVICE Operands operands() const {
+      return {x,
+              {out, DType::kByte, x.rows, x.cols, strides[0], strides[1]},
+              {out_t, DType::kByte, x.cols, x.rows, strides[2], strides[3]},
+              scale,
+              amax};
+    }
+  } entries[kCapacity];
 };
 
 // A block is `groups` by `lanes` threads, each with a patch of the tile.
@@ -122,18 +129,19 @@ struct TileSpec {
   static constexpr int kAnyFormat = -1;
 
   Mode mode;
-  Element input;
+  DType input;
   bool batched;
   Geometry geometry;
   Widths widths;
   Halo halo = {};
-  int format = kAnyFormat;  // an Fp8, if it is fixed
+  int format = kAnyFormat;  // a DType, if it is fixed
 
   // For each element.
   TW_HOST_DEVICE constexpr int input_bytes() const {
     return element_bytes(input) * (mode == Mode::kActivationSums ? 2 : 1);
   }
-  TW_HOST_DEVICE constexpr int output_bytes() const { return bytes_out(mode, input); }
+  TW_HOST_DEVICE constexpr DType output() const { return mode == Mode::kMove ? input : DType::kByte; }
+  TW_HOST_DEVICE constexpr int output_bytes() const { return element_bytes(output()); }
 
   TW_HOST_DEVICE constexpr int halo_lanes() const {
     return halo.right ? ceil_div(kSectorBytes / output_bytes(), geometry.patch_cols) : 0;
@@ -167,12 +175,13 @@ struct TileSpec {
 TW_HOST_DEVICE void store_block_scale(const BlockScales& scales, Block block, const Tile& tile, int line, float scale) {
   if ((block == Block::kSquare && line > 0) || (block == Block::kLine && tile.col > 0)) return;
   int64_t layer = tile.layer, index = tile.row + line;
-  if (index >= scales.lines_per_layer) {
-    layer = index / scales.lines_per_layer;
-    index %= scales.lines_per_layer;
+  if (block != Block::kSquare && index >= scales.inverse.rows) {
+    layer = index / scales.inverse.rows;
+    index %= scales.inverse.rows;
   }
-  const float inverse = from_bits(narrow<Element::kFloat32>(1 / scale));
-  scales.inverse.float_at(layer, block == Block::kSquare ? index / kBlockSize : index, tile.col / kBlockSize) = inverse;
+  const float inverse = from_bits(narrow<DType::kFloat32>(1 / scale));
+  element<float>(scales.inverse, layer, block == Block::kSquare ? index / kBlockSize : index, tile.col / kBlockSize) =
+      inverse;
 }
 
 }  // namespace tilewright::fp8

@@ -5,7 +5,7 @@
 
 #include "arch/pdl.cuh"
 #include "kernels/fp8/tile.h"
-#include "tile/fp8_patch.cuh"
+#include "tile/fp8_encoding.cuh"
 #include "tile/staged_tile.cuh"
 
 namespace tilewright::fp8 {
@@ -16,7 +16,7 @@ class TileWorker {
   TW_DEVICE TileWorker(const Options& options, const Operands& operands, uint32_t index)
       : options_(options),
         operands_(operands),
-        tile_(locate_tile<kRows, kCols, kMode == Mode::kBlocks>(operands, index)) {}
+        tile_(locate_tile<kRows, kCols, kMode == Mode::kBlocks>(operands.x, index)) {}
 
   TW_DEVICE void run() const {
     if (blockIdx.x < options_.prefetching_blocks) {
@@ -33,16 +33,16 @@ class TileWorker {
     } else if constexpr (kMode == Mode::kBlocks) {
       cast_blocks(x);
     } else if constexpr (kMode == Mode::kActivationSums) {
-      cast<Element::kFloat32>(through_activation(x, load(options_.activation_input)));
+      cast(through_activation(x, load(options_.activation_input)));
     } else {
-      if (options_.infinity_is_nan) x.template turn_infinities_into_nan<kInput>();
-      cast<kInput>(x);
+      if (options_.infinity_is_nan) x.turn_infinities_into_nan();
+      cast(x);
     }
   }
 
  private:
   static constexpr Mode kMode = kSpec.mode;
-  static constexpr Element kInput = kSpec.input;
+  static constexpr DType kInput = kSpec.input;
   static constexpr int kInputBytes = element_bytes(kInput), kOutputBytes = kSpec.output_bytes();
   static constexpr int kPatchRows = kSpec.geometry.patch_rows, kPatchCols = kSpec.geometry.patch_cols;
   static constexpr int kGroups = kSpec.geometry.groups, kLanes = kSpec.geometry.lanes;
@@ -53,8 +53,8 @@ class TileWorker {
   static constexpr bool kHasSums = has_column_sums(kMode);
   static_assert(kMode == Mode::kMove || kThreads % kWarpLanes == 0);
 
-  using Input = Patch<kPatchRows, kPatchCols, kInputBytes>;
-  using Output = Patch<kPatchRows, kPatchCols, kOutputBytes>;
+  using Input = RegTile<kInput, kPatchRows, kPatchCols>;
+  using Output = RegTile<kSpec.output(), kPatchRows, kPatchCols>;
 
   // Each thread's share of the amax of each row and each column. The padding spreads the lanes over the banks.
   struct PartialMaxima {
@@ -65,7 +65,7 @@ class TileWorker {
   using Staged = StagedTile<kRows, kCols, kSpec.halo_lanes() * kPatchCols, kOutputBytes, kPatchRows>;
   using StagedT = StagedTile<kCols, kRows, kSpec.halo_groups() * kPatchRows, kOutputBytes, kPatchCols>;
 
-  // These take turns in one piece of shared memory.
+  // These share one piece of shared memory.
   template <class T>
   TW_DEVICE static T& shared() {
     return *reinterpret_cast<T*>(shared_bytes());
@@ -90,37 +90,37 @@ class TileWorker {
   TW_DEVICE static int first_row() { return group() * kPatchRows; }
   TW_DEVICE static int first_col() { return lane() * kPatchCols; }
 
-  TW_DEVICE Fp8 format() const {
-    return kSpec.format == TileSpec::kAnyFormat ? options_.format : static_cast<Fp8>(kSpec.format);
+  TW_DEVICE DType format() const {
+    return kSpec.format == TileSpec::kAnyFormat ? options_.format : static_cast<DType>(kSpec.format);
   }
 
   // Tells the compiler the stride of a row that is known to be contiguous.
   template <bool kContiguous, int kBytes>
-  TW_DEVICE static Window contiguous_if(Plane plane, const Tile& tile) {
-    if (kContiguous) plane.col_stride = kBytes;
-    return tile.in(plane);
+  TW_DEVICE static Window contiguous_if(TensorView view, const Tile& tile) {
+    if (kContiguous) view.col_stride = kBytes;
+    return tile.in(view);
   }
 
-  TW_DEVICE Window own_patch(const Plane& plane) const {
-    Window window = contiguous_if<kLoad != kAnyAlignment, kInputBytes>(plane, tile_);
+  TW_DEVICE Window own_patch(const TensorView& view) const {
+    Window window = contiguous_if<kLoad != kAnyAlignment, kInputBytes>(view, tile_);
     window.rows = tile_.rows_left;
     window.cols = tile_.cols_left;
     return window.from(first_row(), first_col());
   }
 
-  TW_DEVICE void prefetch(const Plane& plane) const { Input::prefetch(own_patch(plane), first_col()); }
+  TW_DEVICE void prefetch(const TensorView& view) const { Input::prefetch(own_patch(view), first_col()); }
 
-  TW_DEVICE Input load(const Plane& plane) const {
+  TW_DEVICE Input load(const TensorView& view) const {
     Input patch;
-    patch.template load<kLoad>(own_patch(plane));
+    patch.template load<kLoad>(own_patch(view));
     return patch;
   }
 
   template <class Staging, int kWidth>
-  TW_DEVICE static void store_staged(const Plane& plane, const Tile& tile) {
+  TW_DEVICE static void store_staged(const TensorView& view, const Tile& tile) {
     __syncthreads();
     if (threadIdx.x >= kOwnThreads) return;
-    Window window = contiguous_if<kWidth != kAnyAlignment, kOutputBytes>(plane, tile);
+    Window window = contiguous_if<kWidth != kAnyAlignment, kOutputBytes>(view, tile);
     window.cols = tile.cols_left;
     shared<Staging>().template store<kWidth, kOwnThreads>(window, tile.col == 0);
   }
@@ -145,27 +145,27 @@ class TileWorker {
     }
   }
 
-  TW_DEVICE Patch<kPatchRows, kPatchCols, 4> through_activation(const Input& grad, const Input& x) const {
-    Patch<kPatchRows, kPatchCols, 4> result;
+  TW_DEVICE RegTile<DType::kFloat32, kPatchRows, kPatchCols> through_activation(const Input& grad,
+                                                                                const Input& x) const {
+    RegTile<DType::kFloat32, kPatchRows, kPatchCols> result;
     with_activation(options_.activation, [&]<Activation kActivation>() {
 #pragma unroll
       for (int row = 0; row < kPatchRows; ++row) {
 #pragma unroll
         for (int col = 0; col < kPatchCols; ++col) {
-          result.words[row][col] = to_bits(activation_gradient<kActivation>(grad.template value<kInput>(row, col),
-                                                                            x.template value<kInput>(row, col)));
+          result.words[row][col] = to_bits(activation_gradient<kActivation>(grad.value(row, col), x.value(row, col)));
         }
       }
     });
     return result;
   }
 
-  template <Element kElement, class Values>
+  template <class Values>
   TW_DEVICE void cast(const Values& values) const {
     const float scale = operands_.scale ? *operands_.scale : 1;
     float amax = 0, sums[kPatchCols] = {};
-    const Output codes = encode_patch<kElement>(values, format(), [&](int row, int col) {
-      const float value = values.template value<kElement>(row, col);
+    const Output codes = encode_tile(values, format(), [&](int row, int col) {
+      const float value = values.value(row, col);
       amax = fmaxf(amax, fabsf(value));
       sums[col] += value;
       return scale;
@@ -183,7 +183,7 @@ class TileWorker {
         float sum = 0;
 #pragma unroll
         for (int part = 0; part < kGroups; ++part) sum += group_sums[part][col];
-        options_.partial_sums[tile_.row / kRows * operands_.cols + tile_.col + col] = sum;
+        options_.partial_sums[tile_.row / kRows * operands_.x.cols + tile_.col + col] = sum;
       }
     } else {
       store(codes);
@@ -234,18 +234,18 @@ class TileWorker {
 
     for (int line = threadIdx.x; line < kRows + kCols; line += kThreads) {
       if (line < kRows && plain) {
-        row_scales[line] = line_scale(partial.of_rows, whole_tile, line, tile_, operands_.rows, options_.scales);
+        row_scales[line] = line_scale(partial.of_rows, whole_tile, line, tile_, operands_.x.rows, options_.scales);
       } else if (line >= kRows && transposed) {
         col_scales[line - kRows] = line_scale(partial.of_cols, whole_tile, line - kRows, tile_.transposed(),
-                                              operands_.cols, options_.scales_t);
+                                              operands_.x.cols, options_.scales_t);
       }
     }
     if (options_.block == Block::kLineSearch) return;
     __syncthreads();
 
-    if (plain) store(encode_patch<kInput>(x, format(), [&](int row, int) { return row_scales[first_row() + row]; }));
+    if (plain) store(encode_tile(x, format(), [&](int row, int) { return row_scales[first_row() + row]; }));
     if (transposed) {
-      store_transposed(encode_patch<kInput>(x, format(), [&](int, int col) { return col_scales[first_col() + col]; }));
+      store_transposed(encode_tile(x, format(), [&](int, int col) { return col_scales[first_col() + col]; }));
     }
   }
 
@@ -267,7 +267,7 @@ TW_DEVICE void run_tile(const BatchJob& job) {
     if (tensor + step < job.count && job.first_tile[tensor + step] <= blockIdx.x) tensor += step;
   }
   static_assert(BatchJob::kCapacity <= 256);
-  TileWorker<kSpec>(job.options, job.operands[tensor], blockIdx.x - job.first_tile[tensor]).run();
+  TileWorker<kSpec>(job.options, job.entries[tensor].operands(), blockIdx.x - job.first_tile[tensor]).run();
 }
 
 }  // namespace tilewright::fp8

@@ -1,6 +1,7 @@
 // What a launch must do, and which kernels can do it.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "kernels/fp8/instances.h"
@@ -20,20 +21,30 @@ struct Work {
   Work(const Options& options, std::span<const Operands> operands, bool batched)
       : options(options), operands(operands), batched(batched) {
     for (const Operands& tensor : operands) {
-      const auto [load, store, store_t] = row_alignments(options, tensor);
-      alignment = {smaller(alignment.load, load), smaller(alignment.store, store), smaller(alignment.store_t, store_t)};
+      alignment = {std::min({alignment.load, tensor.x.alignment(), options.activation_input.alignment()}),
+                   smaller(alignment.store, tensor.out.alignment()),
+                   smaller(alignment.store_t, tensor.out_t.alignment())};
       stores |= tensor.out.data != nullptr;
       transposes |= tensor.out_t.data != nullptr;
-      elements += tensor.layers * tensor.rows * tensor.cols;
+      elements += tensor.x.layers * tensor.x.rows * tensor.x.cols;
     }
   }
 
   int64_t tiles(const Geometry& geometry) const {
     int64_t count = 0;
-    for (const Operands& tensor : operands) count += tile_count(tensor, geometry.rows(), geometry.cols());
+    for (const Operands& tensor : operands) count += tile_count(tensor.x, geometry.rows(), geometry.cols());
     return count;
   }
 };
+
+// The operands of the launch that starts at `first`, simplified.
+inline std::vector<Operands> batch_from(const CastBatch& problem, int64_t first) {
+  const auto begin = problem.operands.begin() + first;
+  std::vector<Operands> batch(begin, begin + at_most(problem.operands.end() - begin, BatchJob::kCapacity));
+  Options options = problem.options;
+  for (Operands& tensor : batch) simplify(options, tensor);
+  return batch;
+}
 
 inline bool can_run(const TileSpec& spec, const Work& work) {
   const Options& options = work.options;

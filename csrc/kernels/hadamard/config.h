@@ -1,10 +1,13 @@
 // How the rows are shared among threads, and why. No choice here changes a bit of the result.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "kernels/common/casts.h"
 #include "kernels/hadamard/hadamard.h"
+#include "runtime/report.h"
 
 namespace tilewright::hadamard {
 
@@ -48,39 +51,37 @@ struct Plan {
 };
 
 inline bool is_aligned(const Transform& problem) {
-  const auto aligned = [&](const Plane& plane, int64_t rows, int bytes) {
-    return row_alignment(plane, 1, rows, problem.cols, bytes) >= smaller(kLaneCols * bytes, 16);
-  };
-  const int bytes = element_bytes(problem.element);
-  return problem.cols % kLaneCols == 0 && aligned(problem.x, problem.rows, bytes) &&
-         aligned(problem.other, problem.rows, bytes) &&
-         aligned(problem.weight, 1, element_bytes(problem.weight_element)) &&
-         aligned({problem.signs.data, 0, problem.signs.stride, 0}, 1, problem.signs.bytes);
+  const Signs& signs = problem.signs;
+  const TensorView sign_row{signs.data, dtype_of_size(signs.bytes), 1, problem.x.cols, 0, signs.stride};
+  return problem.x.cols % kLaneCols == 0 &&
+         std::ranges::all_of(
+             std::array{problem.x, problem.other, problem.weight, sign_row},
+             [](const TensorView& view) { return view.alignment() >= smaller(kLaneCols * view.bytes(), 16); });
 }
 
 // Takes a problem that is not empty.
 inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   Plan plan{};
   const bool norm = is_norm(problem.source);
-  plan.few = problem.rows * ceil_div(problem.cols, kRunCols) <= 5 * device.sm_count;
-  const bool fits_short = problem.block <= kMaxWarps * kChunkCols && (!norm || problem.cols <= kMaxWarps * kRunCols);
+  plan.few = problem.x.rows * ceil_div(problem.x.cols, kRunCols) <= 5 * device.sm_count;
+  const bool fits_short = problem.block <= kMaxWarps * kChunkCols && (!norm || problem.x.cols <= kMaxWarps * kRunCols);
   plan.config = !is_aligned(problem) ? Config::kAnyLayout : fits_short && plan.few ? Config::kShort : Config::kLong;
-  if (plan.config == Config::kLong && problem.cols <= 2 * kChunkCols) {
-    const int slots = kNarrowThreads / lanes_of_row(problem.cols) * kMaxChunks / ceil_div(problem.cols, kChunkCols);
-    return {Config::kNarrow, false, 1, slots, 1, ceil_div(problem.rows, slots), kNarrowThreads, false};
+  if (plan.config == Config::kLong && problem.x.cols <= 2 * kChunkCols) {
+    const int slots = kNarrowThreads / lanes_of_row(problem.x.cols) * kMaxChunks / ceil_div(problem.x.cols, kChunkCols);
+    return {Config::kNarrow, false, 1, slots, 1, ceil_div(problem.x.rows, slots), kNarrowThreads, false};
   }
 
   const int warp_cols = chunks_of(plan.config) * kChunkCols, warps_per_run = ceil_div(problem.block, warp_cols);
-  const int64_t row_warps = ceil_div(problem.cols, warp_cols);
+  const int64_t row_warps = ceil_div(problem.x.cols, warp_cols);
   // Beyond this, the blocks of kernels that wait for each other pile up on some SMs.
   const int sparse_blocks = device.sm_count / 4;
-  const bool spreads = problem.rows * ceil_div(row_warps, kMaxWarps / 2) <= sparse_blocks;
+  const bool spreads = problem.x.rows * ceil_div(row_warps, kMaxWarps / 2) <= sparse_blocks;
   const int most_warps = larger(warps_per_run, !norm && spreads ? kMaxWarps / 2 : kMaxWarps);
   plan.pieces = ceil_div(row_warps, most_warps);
   plan.warps = round_up(ceil_div(row_warps, plan.pieces), warps_per_run);
-  plan.slots = at_most(problem.rows, larger(kMaxWarps / 2 / plan.warps, 1));
+  plan.slots = at_most(problem.x.rows, larger(kMaxWarps / 2 / plan.warps, 1));
   plan.threads = round_up(plan.slots * plan.warps * kLogicalWarpLanes, device.amd ? 64 : 32);
-  plan.row_blocks = ceil_div(problem.rows, plan.slots);
+  plan.row_blocks = ceil_div(problem.x.rows, plan.slots);
   plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= sparse_blocks;
   if (plan.config == Config::kShort) return plan;
 
@@ -90,6 +91,15 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   const int64_t blocks = int64_t{device.sm_count} * (512 / plan.threads) * waves;
   plan.row_blocks = smaller(plan.row_blocks, ceil_div(blocks, plan.pieces));
   return plan;
+}
+
+inline void describe(const Transform& problem, const DeviceInfo& device, Report& report) {
+  constexpr const char* kConfigs[] = {"short", "long", "any layout", "narrow"};
+  const Plan plan = plan_for(problem, device);
+  const int64_t cols =
+      plan.config == Config::kNarrow ? problem.x.cols : plan.warps * chunks_of(plan.config) * kChunkCols;
+  report.kernel(kConfigs[static_cast<int>(plan.config)]).set("threads", plan.threads);
+  report.grid(plan.slots, cols, plan.pieces * plan.row_blocks);
 }
 
 }  // namespace tilewright::hadamard

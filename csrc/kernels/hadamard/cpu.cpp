@@ -31,20 +31,20 @@ void butterflies(float* values, int block) {
   }
 }
 
-template <Element kElement>
+template <DType kDType>
 TW_VECTORISED void transform_row(const Transform& problem, int64_t row, const float* weights, const float* signs,
                                  float* __restrict values) {
-  const int64_t cols = problem.cols;
-  const auto rounded = [](float value) { return widen<kElement>(narrow<kElement>(value)); };
+  const int64_t cols = problem.x.cols;
+  const auto rounded = [](float value) { return widen<kDType>(narrow<kDType>(value)); };
 
-  load_row<kElement>(values, problem.x, row, cols);
+  load_row<kDType>(values, problem.x, row, cols);
   if (problem.source == Source::kSwiglu) {
-    for_each_value<kElement>(problem.other, row, cols,
-                             [=](int64_t col, float up) { values[col] = rounded(swiglu(values[col], up)); });
+    for_each_value<kDType>(problem.other, row, cols,
+                           [=](int64_t col, float up) { values[col] = rounded(Swiglu().forward(values[col], up)); });
   } else if (problem.source == Source::kAddNorm) {
-    for_each_value<kElement>(problem.other, row, cols,
-                             [=](int64_t col, float residual) { values[col] = rounded(values[col] + residual); });
-    store_row<kElement>(values, problem.sum, row, cols);
+    for_each_value<kDType>(problem.other, row, cols,
+                           [=](int64_t col, float residual) { values[col] = rounded(values[col] + residual); });
+    store_row<kDType>(values, problem.sum, row, cols);
   }
   if (is_norm(problem.source)) {
     const float factor = math::reciprocal_root(dot(values, values, cols) / cols + problem.eps);
@@ -57,25 +57,23 @@ TW_VECTORISED void transform_row(const Transform& problem, int64_t row, const fl
     for (int64_t first = 0; first < cols; first += problem.block) butterflies(values + first, problem.block);
     for (int64_t col = 0; inverse && col < cols; ++col) values[col] *= signs[col];
   }
-  store_row<kElement>(values, problem.out, row, cols);
+  store_row<kDType>(values, problem.out, row, cols);
 }
 
 }  // namespace
 
 void run_on_cpu(const Transform& problem) {
-  const int64_t cols = problem.cols;
-  if (problem.rows == 0 || cols == 0) return;
+  const int64_t cols = problem.x.cols;
   std::vector<float> weights(is_norm(problem.source) ? cols : 0), signs(problem.block > 1 ? cols : 0, 1.f);
-  with_float_element(problem.weight_element, [&]<Element kElement>() {
-    load_row<kElement>(weights.data(), problem.weight, 0, weights.size());
-  });
+  with_float_dtype(problem.weight.dtype,
+                   [&]<DType kDType>() { load_row<kDType>(weights.data(), problem.weight, 0, weights.size()); });
   for (int64_t col = 0; problem.signs.data && col < cols; ++col) signs[col] = problem.signs[col];
 
-  with_float_element(problem.element, [&]<Element kElement>() {
-    cpu::parallel_for(problem.rows, ceil_div(kElementsPerTask, cols), [&](int64_t begin, int64_t end) {
+  with_float_dtype(problem.x.dtype, [&]<DType kDType>() {
+    cpu::parallel_for(problem.x.rows, ceil_div(kElementsPerTask, cols), [&](int64_t begin, int64_t end) {
       std::vector<float> values(cols);
       for (int64_t row = begin; row < end; ++row) {
-        transform_row<kElement>(problem, row, weights.data(), signs.data(), values.data());
+        transform_row<kDType>(problem, row, weights.data(), signs.data(), values.data());
       }
     });
   });

@@ -13,7 +13,7 @@ class Factors {
     const Transform& problem = job.problem;
     const Signs& signs = problem.signs;
     weights_ = computed_here(problem.weight.at(0, 0, col));
-    more_weights_ = computed_here(weights_ + (problem.weight_element == Element::kFloat32 ? 16 : 0));
+    more_weights_ = computed_here(weights_ + (problem.weight.dtype == DType::kFloat32 ? 16 : 0));
     signs_ = computed_here(signs.data + col * signs.bytes);
   }
 
@@ -33,15 +33,15 @@ class Factors {
     if (job_.problem.signs.bytes == 2) load_signs<2>(sign_words_, signs_);
   }
 
-  TW_DEVICE EightValues values() const {
-    const Element stored = job_.problem.weight_element;
-    EightValues factors;
+  TW_DEVICE ChunkValues values() const {
+    const DType stored = job_.problem.weight.dtype;
+    ChunkValues factors;
     if constexpr (!is_norm(kSource)) {
       for (float& factor : factors.values) factor = factor_without_norm<kSource>(job_);
-    } else if (stored == Element::kFloat16) {
-      factors = widened<Element::kFloat16>();
+    } else if (stored == DType::kFloat16) {
+      factors = widened<DType::kFloat16>();
     } else {
-      factors = stored == Element::kFloat32 ? widened<Element::kFloat32>() : widened<Element::kBFloat16>();
+      factors = stored == DType::kFloat32 ? widened<DType::kFloat32>() : widened<DType::kBFloat16>();
     }
     const Signs& signs = job_.problem.signs;
     if (signs.bytes == 2) {
@@ -57,11 +57,11 @@ class Factors {
   }
 
  private:
-  template <Element kStored>
-  TW_DEVICE EightValues widened() const {
-    EightElements<kStored> stored;
+  template <DType kStored>
+  TW_DEVICE ChunkValues widened() const {
+    Chunk<kStored> stored;
 #pragma unroll
-    for (int word = 0; word < 2 * element_bytes(kStored); ++word) stored.words[word] = weight_words_[word];
+    for (int word = 0; word < 2 * element_bytes(kStored); ++word) stored.words[0][word] = weight_words_[word];
     return stored.widened();
   }
 

@@ -6,24 +6,25 @@
 namespace tilewright::hadamard {
 
 struct Backward {
-  Element element;
-  int64_t rows;
-  int64_t cols;
-  Plane grad;
-  Plane x;
+  TensorView grad;
+  TensorView x;
   char* grad_x;
 };
 
 struct NormBackward : Backward {
-  Plane weight;  // one row of fp32
+  TensorView weight;  // one row of fp32
   float eps;
-  float* grad_weight;  // or null
+  TensorView grad_weight;  // one row of fp32, or absent
+
+  bool empty() const { return x.cols == 0; }
 };
 
 // x is the gate.
 struct SwigluBackward : Backward {
-  Plane up;
+  TensorView up;
   char* grad_up;
+
+  bool empty() const { return x.empty(); }
 };
 
 // What the gradient of each element needs from its row.
@@ -32,24 +33,14 @@ struct RowStatistics {
   float projection;  // mean(grad * weight * x) * factor
 
   TW_HOST_DEVICE static RowStatistics of(float squares, float products, const NormBackward& problem) {
-    const float factor = math::reciprocal_root(squares / problem.cols + problem.eps);
-    return {factor, products / problem.cols * factor};
+    const float factor = math::reciprocal_root(squares / problem.x.cols + problem.eps);
+    return {factor, products / problem.x.cols * factor};
   }
 
   TW_HOST_DEVICE float gradient(float weighted_grad, float x) const {
     return math::multiply_add(x * factor, -projection, weighted_grad) * factor;
   }
 };
-
-struct SwigluGradients {
-  float gate;
-  float up;
-};
-
-TW_HOST_DEVICE SwigluGradients swiglu_gradients(float grad, float gate, float up) {
-  const math::Activated silu = activate<Activation::kSilu>(gate);
-  return {grad * up * silu.slope, grad * silu.value};
-}
 
 void run_on_cpu(const NormBackward& problem);
 void run_on_cpu(const SwigluBackward& problem);

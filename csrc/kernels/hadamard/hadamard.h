@@ -1,8 +1,8 @@
 // The Walsh-Hadamard transform of rows, and the operators that can be fused in front of it.
 #pragma once
 
-#include "core/activation.h"
-#include "core/plane.h"
+#include "core/gating.h"
+#include "core/tensor_view.h"
 #include "core/with_constant.h"
 #include "runtime/gpu.h"
 
@@ -51,13 +51,9 @@ struct Signs {
 
 struct Transform {
   Source source;
-  Element element;
-  int64_t rows;
-  int64_t cols;
-  Plane x;
-  Plane other;
-  Plane weight;  // one row
-  Element weight_element;
+  TensorView x;
+  TensorView other;
+  TensorView weight;  // one row
   float eps;
   int block;  // 1 leaves the source as it is
   Signs signs;
@@ -65,12 +61,9 @@ struct Transform {
   char* out;     // this and `sum` are contiguous
   char* sum;
 
+  bool empty() const { return x.empty(); }
   float scale() const { return static_cast<float>(1 / std::sqrt(static_cast<double>(block))); }
 };
-
-TW_HOST_DEVICE float swiglu(float gate, float up) {
-  return math::multiply(activate<Activation::kSilu>(gate).value, up);
-}
 
 void run_on_cpu(const Transform& problem);
 void run_on_gpu(const Transform& problem, Gpu& gpu);

@@ -7,7 +7,7 @@
 namespace tilewright::hadamard {
 namespace {
 
-template <Element kElement, Source kSource, bool kAligned>
+template <DType kDType, Source kSource, bool kAligned>
 class Piece {
  public:
   TW_DEVICE explicit Piece(const Job& job)
@@ -16,7 +16,7 @@ class Piece {
         slot_(threadIdx.x / kLogicalWarpLanes / job.warps),
         warp_(threadIdx.x / kLogicalWarpLanes % job.warps),
         col_((int64_t{blockIdx.x % job.pieces} * job.warps + warp_) * kRunCols + lane_col()),
-        cols_left_(slot_ < job.slots ? at_most(problem_.cols - col_, kRunCols) : 0) {}
+        cols_left_(slot_ < job.slots ? at_most(problem_.x.cols - col_, kRunCols) : 0) {}
 
   TW_DEVICE void run() {
     int64_t first_row = int64_t{blockIdx.x / job_.pieces} * job_.slots;
@@ -29,15 +29,15 @@ class Piece {
     pdl_launch_dependents();
 
     read_factors();
-    for (int lap = 0; first_row < problem_.rows; first_row += job_.row_step, lap ^= 1) {
+    for (int lap = 0; first_row < problem_.x.rows; first_row += job_.row_step, lap ^= 1) {
       prefetch_row(first_row + job_.row_step + slot_);
       transform_row(first_row + slot_, lap);
     }
   }
 
  private:
-  static constexpr int kBytes = element_bytes(kElement);
-  using Run = EightElements<kElement>[kMaxChunks];
+  static constexpr int kBytes = element_bytes(kDType);
+  using Run = Chunk<kDType>[kMaxChunks];
 
   TW_DEVICE void prefetch(char* row, int64_t stride) const {
 #pragma unroll
@@ -47,34 +47,34 @@ class Piece {
   }
 
   TW_DEVICE void prefetch_row(int64_t row) const {
-    if (row >= problem_.rows || lane_col() * kBytes % (2 * kSectorBytes)) return;
+    if (row >= problem_.x.rows || lane_col() * kBytes % (2 * kSectorBytes)) return;
     prefetch(problem_.x.at(0, row, 0), kBytes);
     if constexpr (has_other(kSource)) prefetch(problem_.other.at(0, row, 0), kBytes);
   }
 
-  template <Element kStored>
-  TW_DEVICE static void load(EightElements<kStored> (&run)[kMaxChunks], const Plane& plane, int64_t row, int64_t col,
+  template <DType kStored>
+  TW_DEVICE static void load(Chunk<kStored> (&run)[kMaxChunks], const TensorView& view, int64_t row, int64_t col,
                              int cols_left) {
-    const int64_t stride = kAligned ? element_bytes(kStored) : plane.col_stride;
-    char* const first = as_base_address(in_global_memory(plane.data) + row * plane.row_stride + col * stride);
+    const int64_t stride = kAligned ? element_bytes(kStored) : view.col_stride;
+    char* const first = as_base_address(in_global_memory(view.data) + row * view.row_stride + col * stride);
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      run[chunk] = EightElements<kStored>::template load<kAligned>(first + chunk * kChunkCols * stride, stride,
-                                                                   cols_left - chunk * kChunkCols);
+      run[chunk] = Chunk<kStored>::template load_run<kAligned>(first + chunk * kChunkCols * stride, stride,
+                                                               cols_left - chunk * kChunkCols);
     }
   }
 
   TW_DEVICE void store(const Run& run, char* matrix, int64_t row, int cols_left) const {
-    char* const first = as_base_address(in_global_memory(matrix) + (row * problem_.cols + col_) * kBytes);
+    char* const first = as_base_address(in_global_memory(matrix) + (row * problem_.x.cols + col_) * kBytes);
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      run[chunk].template store<kAligned>(first + chunk * kChunkCols * kBytes, cols_left - chunk * kChunkCols);
+      run[chunk].template store_run<kAligned>(first + chunk * kChunkCols * kBytes, cols_left - chunk * kChunkCols);
     }
   }
 
-  template <Element kStored>
+  template <DType kStored>
   TW_DEVICE void read_weights() {
-    EightElements<kStored> stored[kMaxChunks];
+    Chunk<kStored> stored[kMaxChunks];
     load(stored, problem_.weight, 0, col_, cols_left_);
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) factors_[chunk] = stored[chunk].widened();
@@ -119,12 +119,12 @@ class Piece {
 
   TW_DEVICE void read_factors() {
     if constexpr (is_norm(kSource)) {
-      if (problem_.weight_element == Element::kBFloat16) {
-        read_weights<Element::kBFloat16>();
-      } else if (problem_.weight_element == Element::kFloat16) {
-        read_weights<Element::kFloat16>();
+      if (problem_.weight.dtype == DType::kBFloat16) {
+        read_weights<DType::kBFloat16>();
+      } else if (problem_.weight.dtype == DType::kFloat16) {
+        read_weights<DType::kFloat16>();
       } else {
-        read_weights<Element::kFloat32>();
+        read_weights<DType::kFloat32>();
       }
     } else {
 #pragma unroll
@@ -148,7 +148,7 @@ class Piece {
   // Laps alternate between two arrays, which saves a barrier.
   TW_DEVICE float sum_of_row(const Run& own, int64_t row, bool active, int lap) const {
     __shared__ float sums_by_lap[2][kMaxNormWidth / kRunCols];
-    const int cols = problem_.cols, runs = ceil_div(cols, kRunCols);
+    const int cols = problem_.x.cols, runs = ceil_div(cols, kRunCols);
     float* const run_sums = sums_by_lap[lap] + (active ? slot_ * runs : 0);
     const auto keep = [&](int run, float sum) {
       if (active && run < runs && lane_col() == 0) run_sums[run] = sum;
@@ -169,7 +169,7 @@ class Piece {
   }
 
   TW_DEVICE void transform_row(int64_t row, int lap) const {
-    const bool active = row < problem_.rows && slot_ < job_.slots;
+    const bool active = row < problem_.x.rows && slot_ < job_.slots;
     const int cols_left = active ? cols_left_ : 0;
     Run run;
     read_source(run, row, col_, cols_left);
@@ -186,20 +186,19 @@ class Piece {
   int warp_;
   int64_t col_;
   int cols_left_;
-  EightValues factors_[kMaxChunks];
+  ChunkValues factors_[kMaxChunks];
 };
 
-template <Element kElement, Source kSource, bool kAligned>
+template <DType kDType, Source kSource, bool kAligned>
 __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes,
-                                 kAligned && (kElement != Element::kFloat32 || !has_other(kSource)) ? 2 : 1)
+                                 kAligned && (kDType != DType::kFloat32 || !has_other(kSource)) ? 2 : 1)
     long_kernel(const __grid_constant__ Job job) {
-  Piece<kElement, kSource, kAligned>(held_in_memory(job)).run();
+  Piece<kDType, kSource, kAligned>(held_in_memory(job)).run();
 }
 
 }  // namespace
 
 void run_on_gpu(const Transform& problem, Gpu& gpu) {
-  if (problem.rows == 0 || problem.cols == 0) return;
   const Plan plan = plan_for(problem, gpu.info);
   LaunchShape shape = pdl_launch(plan.pieces * plan.row_blocks, plan.threads);
   shape.beside_large_blocks = plan.few;
@@ -209,14 +208,14 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
                 static_cast<uint32_t>(plan.pieces),
                 plan.row_blocks * plan.slots,
                 problem.scale(),
-                1.f / problem.cols,
+                1.f / problem.x.cols,
                 plan.overlaps_wait};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   if (plan.config == Config::kNarrow) return launch_narrow(job, shape, gpu);
-  with_float_element(problem.element, [&]<Element kElement>() {
+  with_float_dtype(problem.x.dtype, [&]<DType kDType>() {
     with_source(problem.source, [&]<Source kSource>() {
       with_constant<true, false>(plan.config == Config::kLong, [&]<bool kAligned>() {
-        launch<long_kernel<kElement, kSource, kAligned>>(gpu, shape, job);
+        launch<long_kernel<kDType, kSource, kAligned>>(gpu, shape, job);
       });
     });
   });

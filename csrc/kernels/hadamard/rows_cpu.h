@@ -6,25 +6,25 @@
 namespace tilewright::hadamard {
 
 // Calls body(col, value).
-template <Element kElement, class Body>
-void for_each_value(const Plane& plane, int64_t row, int64_t cols, Body&& body) {
-  constexpr int kBytes = element_bytes(kElement);
+template <DType kDType, class Body>
+void for_each_value(const TensorView& view, int64_t row, int64_t cols, Body&& body) {
+  constexpr int kBytes = element_bytes(kDType);
   for (int64_t first = 0; first < cols; first += INT32_MAX) {
-    const Window window{plane.at(0, row, first), 0, plane.col_stride, 1, at_most(cols - first, INT32_MAX)};
-    for_each_element<kBytes>(window, 0, [&](int64_t col, uint32_t bits) { body(first + col, widen<kElement>(bits)); });
+    const Window window{view.at(0, row, first), 0, view.col_stride, 1, at_most(cols - first, INT32_MAX)};
+    for_each_element<kBytes>(window, 0, [&](int64_t col, uint32_t bits) { body(first + col, widen<kDType>(bits)); });
   }
 }
 
-template <Element kElement>
-void load_row(float* values, const Plane& plane, int64_t row, int64_t cols) {
-  for_each_value<kElement>(plane, row, cols, [=](int64_t col, float value) { values[col] = value; });
+template <DType kDType>
+void load_row(float* values, const TensorView& view, int64_t row, int64_t cols) {
+  for_each_value<kDType>(view, row, cols, [=](int64_t col, float value) { values[col] = value; });
 }
 
 // Into a contiguous matrix.
-template <Element kElement>
+template <DType kDType>
 void store_row(const float* values, char* matrix, int64_t row, int64_t cols) {
-  char* const start = matrix + row * cols * element_bytes(kElement);
-  for (int64_t col = 0; col < cols; ++col) store_element<kElement>(start + col * element_bytes(kElement), values[col]);
+  char* const start = matrix + row * cols * element_bytes(kDType);
+  for (int64_t col = 0; col < cols; ++col) store_element<kDType>(start + col * element_bytes(kDType), values[col]);
 }
 
 inline constexpr int kLanes = 8;  // of a vector register

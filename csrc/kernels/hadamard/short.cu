@@ -6,11 +6,11 @@ namespace tilewright::hadamard {
 namespace {
 
 // Two blocks of a mat-vec leave a quarter of the registers.
-template <Element kElement, Source kSource>
-__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kElement == Element::kFloat32 ? 2 : 4)
+template <DType kDType, Source kSource>
+__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::kFloat32 ? 2 : 4)
     short_kernel(const __grid_constant__ Job job) {
-  using Elements = EightElements<kElement>;
-  constexpr int kBytes = element_bytes(kElement);
+  using Elements = Chunk<kDType>;
+  constexpr int kBytes = element_bytes(kDType);
   const Transform& problem = job.problem;
   if (job.overlaps_wait) pdl_launch_dependents();
 
@@ -18,13 +18,13 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kElement == Eleme
   const int slot = threadIdx.x / kLogicalWarpLanes / job.warps, warp = threadIdx.x / kLogicalWarpLanes % job.warps;
   const int64_t wanted_row = int64_t{blockIdx.x / job.pieces} * job.slots + slot;
   const int64_t wanted_col = (int64_t{blockIdx.x % job.pieces} * job.warps + warp) * kChunkCols + lane_col();
-  const bool present = slot < job.slots && wanted_row < problem.rows && wanted_col < problem.cols;
-  const int64_t row = wanted_row < problem.rows ? wanted_row : 0, col = present ? wanted_col : 0;
-  const int64_t out_offset = (row * problem.cols + col) * kBytes;
+  const bool present = slot < job.slots && wanted_row < problem.x.rows && wanted_col < problem.x.cols;
+  const int64_t row = wanted_row < problem.x.rows ? wanted_row : 0, col = present ? wanted_col : 0;
+  const int64_t out_offset = (row * problem.x.cols + col) * kBytes;
   char *const x = computed_here(problem.x.at(0, row, col)), *const other = computed_here(problem.other.at(0, row, col));
   char* const out = computed_here(problem.out + out_offset);
   // For the mean square, warp t reads run t.
-  const int run_col = warp * kRunCols + lane_col(), run_cols = static_cast<int>(problem.cols) - run_col;
+  const int run_col = warp * kRunCols + lane_col(), run_cols = static_cast<int>(problem.x.cols) - run_col;
   char* const x_run = computed_here(problem.x.at(0, row, run_col));
   char* const other_run = computed_here(problem.other.at(0, row, run_col));
   Factors<kSource> stored(job, col);
@@ -38,43 +38,42 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kElement == Eleme
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
       const int first = chunk * kChunkCols;
-      run[chunk] = Elements::template load<true>(x_run + first * kBytes, kBytes, run_cols - first);
+      run[chunk] = Elements::template load_run<true>(x_run + first * kBytes, kBytes, run_cols - first);
       if (has_other(kSource))
-        others[chunk] = Elements::template load<true>(other_run + first * kBytes, kBytes, run_cols - first);
+        others[chunk] = Elements::template load_run<true>(other_run + first * kBytes, kBytes, run_cols - first);
     }
   }
-  Elements own[] = {Elements::template load<true>(x, kBytes, kLaneCols)};
-  const Elements own_other = Elements::template load<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
+  Elements own[] = {Elements::template load_run<true>(x, kBytes, kLaneCols)};
+  const Elements own_other = Elements::template load_run<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
   stored.load();
 
   float norm_factor = 1;
   if constexpr (is_norm(kSource)) {
-    __shared__ Words<4 * kMaxWarps> run_sums[kMaxWarps];
+    __shared__ Vector<float, kMaxWarps> run_sums[kMaxWarps];
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
     const float sum = sum_of_squares(run);
     // Lane r of warp r keeps its sum. The first warp's lanes fill in zeros where there are no more warps.
     const int lane = threadIdx.x % kLogicalWarpLanes;
     if (lane == warp || (warp == 0 && lane >= job.warps && lane < kMaxWarps))
-      run_sums[slot].words[lane] = lane == warp ? to_bits(sum) : 0;
+      run_sums[slot][lane] = lane == warp ? sum : 0;
     __syncthreads();
     float total = 0;
-    for (const uint32_t word : Words<4 * kMaxWarps>(run_sums[slot]).words) total += from_bits(word);
+    for (const float part : Vector<float, kMaxWarps>(run_sums[slot]).values) total += part;
     norm_factor = reciprocal_rms(job, total);
   }
   own[0] = combined<kSource>(own[0], own_other);
-  if constexpr (kSource == Source::kAddNorm) own[0].template store<true>(problem.sum + out_offset, present);
-  const EightValues factors[] = {stored.values()};
+  if constexpr (kSource == Source::kAddNorm) own[0].template store_run<true>(problem.sum + out_offset, present);
+  const ChunkValues factors[] = {stored.values()};
   transform<kSource>(own, factors, {norm_factor}, job, warp);
-  own[0].template store<true>(out, present);
+  own[0].template store_run<true>(out, present);
 }
 
 }  // namespace
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu) {
-  with_float_element(job.problem.element, [&]<Element kElement>() {
-    with_source(job.problem.source,
-                [&]<Source kSource>() { launch<short_kernel<kElement, kSource>>(gpu, shape, job); });
+  with_float_dtype(job.problem.x.dtype, [&]<DType kDType>() {
+    with_source(job.problem.source, [&]<Source kSource>() { launch<short_kernel<kDType, kSource>>(gpu, shape, job); });
   });
 }
 

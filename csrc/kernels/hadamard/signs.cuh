@@ -1,8 +1,7 @@
 // The signs of a lane's eight columns, from an aligned row.
 #pragma once
 
-#include "kernels/hadamard/hadamard.h"
-#include "tile/eight_values.cuh"
+#include "kernels/hadamard/butterflies.cuh"
 
 namespace tilewright::hadamard {
 
@@ -15,7 +14,7 @@ TW_DEVICE void load_signs(uint32_t* words, const char* address) {
 // Makes all eight factors NaN if a sign is bad. The signs are checked by the word, each against the value that its top
 // bit calls for.
 template <int kBytes>
-TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, const Signs& signs) {
+TW_DEVICE void apply_signs(ChunkValues& factors, const uint32_t* words, const Signs& signs) {
   constexpr bool kTwoWords = kBytes == 8;
   constexpr int kBits = kTwoWords ? 32 : 8 * kBytes;
   constexpr uint32_t kLowestBits = kBytes == 1 ? 0x01010101 : kBytes == 2 ? 0x00010001 : 1;
@@ -36,7 +35,7 @@ TW_DEVICE void apply_signs(EightValues& factors, const uint32_t* words, const Si
 }
 
 template <int kBytes>
-TW_DEVICE void load_and_apply_signs(EightValues& factors, const char* address, const Signs& signs) {
+TW_DEVICE void load_and_apply_signs(ChunkValues& factors, const char* address, const Signs& signs) {
   uint32_t words[2 * kBytes];
   load_signs<kBytes>(words, address);
   apply_signs<kBytes>(factors, words, signs);

@@ -23,28 +23,28 @@ void launch_narrow(const Job& job, const LaunchShape& shape, Gpu& gpu);
 TW_DEVICE int lane_col() { return threadIdx.x % kLogicalWarpLanes * kLaneCols; }
 
 // What the norm or the transform starts from.
-template <Source kSource, Element kElement>
-TW_DEVICE EightElements<kElement> combined(const EightElements<kElement>& x, const EightElements<kElement>& other) {
+template <Source kSource, DType kDType>
+TW_DEVICE Chunk<kDType> combined(const Chunk<kDType>& x, const Chunk<kDType>& other) {
   if constexpr (!has_other(kSource)) return x;
-  EightValues values = x.widened();
-  const EightValues others = other.widened();
+  ChunkValues values = x.widened();
+  const ChunkValues others = other.widened();
 #pragma unroll
   for (int col = 0; col < kLaneCols; ++col) {
-    values[col] = kSource == Source::kSwiglu ? swiglu(values[col], others[col]) : values[col] + others[col];
+    values[col] = kSource == Source::kSwiglu ? Swiglu().forward(values[col], others[col]) : values[col] + others[col];
   }
-  return EightElements<kElement>::nearest(values);
+  return Chunk<kDType>::nearest(values);
 }
 
-template <Element kElement>
-TW_DEVICE float own_squares(const EightElements<kElement>& chunk) {
+template <DType kDType>
+TW_DEVICE float own_squares(const Chunk<kDType>& chunk) {
   float sum = 0;
   for (const float value : chunk.widened().values) sum = math::multiply_add(value, value, sum);
   return sum;
 }
 
 // Squares are summed by runs of four chunks, and the runs in order, so the bits depend on the width alone.
-template <Element kElement>
-TW_DEVICE float sum_of_squares(const EightElements<kElement> (&run)[kMaxChunks]) {
+template <DType kDType>
+TW_DEVICE float sum_of_squares(const Chunk<kDType> (&run)[kMaxChunks]) {
   return sum_over_lanes<kLogicalWarpLanes>((own_squares(run[0]) + own_squares(run[1])) +
                                            (own_squares(run[2]) + own_squares(run[3])));
 }
@@ -60,10 +60,10 @@ TW_DEVICE float factor_without_norm(const Job& job) {
 }
 
 // From the source to the result. The whole block calls it.
-template <Source kSource, Element kElement, int kChunks>
-TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const EightValues (&factors)[kChunks],
+template <Source kSource, DType kDType, int kChunks>
+TW_DEVICE void transform(Chunk<kDType> (&elements)[kChunks], const ChunkValues (&factors)[kChunks],
                          const float (&norm_factors)[kChunks], const Job& job, int warp) {
-  EightValues chunks[kChunks];
+  ChunkValues chunks[kChunks];
   const auto scale = [&](auto factor) {
 #pragma unroll
     for (int index = 0; index < kChunks * kLaneCols; ++index) {
@@ -78,7 +78,7 @@ TW_DEVICE void transform(EightElements<kElement> (&elements)[kChunks], const Eig
   };
   const auto round_all = [&] {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) elements[chunk] = EightElements<kElement>::nearest(chunks[chunk]);
+    for (int chunk = 0; chunk < kChunks; ++chunk) elements[chunk] = Chunk<kDType>::nearest(chunks[chunk]);
   };
 
   if constexpr (is_norm(kSource)) {

@@ -1,14 +1,12 @@
 // Which steps of a layer share a kernel, with which tiles, and why.
 #pragma once
 
-#include <bit>
-
 #include "gemm/planner.h"
 #include "kernels/moe/moe.h"
 
 namespace tilewright::moe {
 
-inline constexpr int kSortThreads = 256, kPassThreads = 256;
+inline constexpr int kSortThreads = 256;
 
 struct SortPlan {
   int span;  // slots per block
@@ -29,9 +27,9 @@ inline SortPlan sort_plan(int slots, int experts) {
 struct Layer {
   int64_t rows;  // T * k
   int experts;
-  Matrix hidden;  // or the output's gradient
-  MatrixStack gate_up;
-  MatrixStack down;
+  TensorView hidden;  // or the output's gradient
+  TensorView gate_up;
+  TensorView down;
 };
 
 // How a GEMM gets the rows of `hidden`, or of the output's gradient, in the experts' order.
@@ -48,30 +46,23 @@ struct LayerPlan {
   Feed down_gradient = Feed::kPlain;
 };
 
-inline gemm::Math math_of(const Matrix& matrix) { return gemm::choose_math(matrix.dtype, false); }
-
-// The gate's 64 columns and their up projections make one block's 128.
-inline int64_t paired_cols(int64_t inner) { return 2 * round_up(inner, gemm::kWsCols / 2); }
-
 // Only TMA can send a row to both blocks of a cluster.
-inline gemm::Plan gemm_plan(const Matrix& out, int64_t cols, int experts, bool gathers, const DeviceInfo& device) {
-  return gemm::with_even_tiles(gemm::ws_plan(math_of(out), gathers ? 0 : cols, device), out.rows, cols, experts);
-}
-
-inline gemm::Plan wgrad_plan(const Matrix& sorted, int64_t routed_cols, int experts, const DeviceInfo& device) {
-  return gemm::with_split_k(gemm::ws_plan(math_of(sorted), routed_cols, device), sorted.rows, experts, sorted.cols,
-                            routed_cols, sorted.dtype);
+template <class Problem>
+gemm::Plan gated_plan(const Problem& problem, const DeviceInfo& device) {
+  const gemm::Math math = gemm::choose_math(problem.weights.dtype, false);
+  return gemm::with_even_tiles(gemm::ws_plan(math, problem.inputs.indices ? 0 : problem.cols(), device), problem.rows(),
+                               problem.cols(), problem.ptr.groups());
 }
 
 inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
-  const int64_t hidden = layer.hidden.cols, inner = layer.down.first.cols;
+  const int64_t hidden = layer.hidden.cols, inner = layer.down.cols;
   constexpr int kWidestFused = 1 << 21;  // an epilogue addresses its tile in 32 bits
-  const auto suits_tma = [](const MatrixStack& weights) {
-    return gemm::tma_reads(weights) && weights.first.col_stride == 1 && weights.stride > 0;
+  const auto suits_tma = [](const TensorView& weights) {
+    return gemm::tma_reads_weights(weights) && weights.has_contiguous_rows() && gemm::has_own_layers(weights);
   };
-  if (!device.hopper_kernels || element_bytes(layer.hidden.dtype) != 2 || layer.rows == 0 || layer.experts == 0 ||
+  if (!device.hopper_kernels || layer.hidden.bytes() != 2 || layer.rows == 0 || layer.experts == 0 ||
       inner > kWidestFused || !suits_tma(layer.gate_up) || !suits_tma(layer.down) || !gemm::tma_reads(layer.hidden) ||
-      !gemm::tiles_countable(layer.rows, larger(paired_cols(inner), hidden), layer.experts)) {
+      !gemm::tiles_countable(layer.rows, larger(GatedGemm::paired_cols(inner), hidden), layer.experts)) {
     return {};
   }
   // Gathering slows a GEMM by a quarter and a weight gradient by a tenth, and a copy takes as long however wide they
@@ -83,8 +74,9 @@ inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
   };
   // A gradient so small that an expert's rows are split over blocks is left to the grouped GEMM.
   const auto wgrad_feed = [&](int64_t cols) {
-    const Matrix sorted = Matrix::dense(nullptr, layer.hidden.dtype, layer.rows, cols);
-    const bool whole = hidden >= gemm::kWsCols && wgrad_plan(sorted, hidden, layer.experts, device).partition.by_group;
+    const gemm::GatheredWgrad wgrad{
+        {}, {{.rows = layer.experts + 1}}, {nullptr, layer.hidden.dtype, layer.rows, cols}, {layer.hidden}, {}, false};
+    const bool whole = hidden >= gemm::kWsCols && gemm::plan_for(wgrad, device).partition.by_group;
     return whole && (cols <= kWidestGatheringWgrad || few_rows) ? Feed::kGather : Feed::kPlain;
   };
   LayerPlan plan{gemm_feed(2 * inner), gemm_feed(inner), wgrad_feed(2 * inner), wgrad_feed(inner)};
@@ -92,33 +84,19 @@ inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
   return plan;
 }
 
-// ---- FP8
-
-inline constexpr int kFp8Tile = 128;
-
-// TMA sees two codes as one 16-bit element.
-inline Matrix code_pairs(const Plane& codes, int64_t lines, int64_t k) {
-  const bool whole = codes.col_stride == 1 && (codes.row_stride | k) % 2 == 0;
-  return {codes.data, DType::kBFloat16, lines, k / 2, codes.row_stride / 2, whole};
+inline void describe(const Sort& problem, const DeviceInfo&, Report& report) {
+  const SortPlan plan = sort_plan(problem.experts.size(), problem.expert_count);
+  report.kernel("counting_sort").set("math", "int32").grid(1, plan.span, plan.blocks, plan.workspace_bytes);
 }
 
-inline Matrix input_pairs(const Fp8Gemm& problem) { return code_pairs(problem.inputs, problem.out.rows, problem.k); }
+inline void describe(const Gather&, const DeviceInfo&, Report& report) { report.kernel("gather"); }
+inline void describe(const Combine&, const DeviceInfo&, Report& report) { report.kernel("combine"); }
 
-inline MatrixStack weight_pairs(const Fp8Gemm& problem) {
-  const Matrix first = code_pairs(problem.weights.transposed(), problem.out.cols, problem.k);
-  // A lone layer has the stride 0, which TMA refuses.
-  return {first, problem.ptr.groups == 1 ? first.rows * first.row_stride : problem.weights.layer_stride / 2};
-}
-
-// FP8 tensor cores read only K-major operands.
-inline gemm::Plan plan_for(const Fp8Gemm& problem, const DeviceInfo& device) {
-  const Matrix& out = problem.out;
-  const bool hopper = device.hopper_kernels && problem.format == Fp8::kE4M3 && problem.ptr.groups > 0 &&
-                      gemm::tma_reads(input_pairs(problem)) && gemm::tma_reads(weight_pairs(problem).first) &&
-                      weight_pairs(problem).stride > 0 && problem.weights.layer_stride % 16 == 0 && out.cols % 8 == 0;
-  gemm::Plan plan{gemm::Kernel::kTiled, gemm::Math::kBFloat16, kFp8Tile, kFp8Tile, 1, device.sm_count};
-  if (hopper) plan = gemm::ws_plan(plan.math, out.cols, device);
-  return gemm::with_even_tiles(plan, out.rows, out.cols, larger(problem.ptr.groups, 1));
+template <class Problem>
+void describe(const Problem& problem, const DeviceInfo& device, Report& report)
+  requires std::is_same_v<Problem, GatedGemm> || std::is_same_v<Problem, GatedGradient>
+{
+  describe(gated_plan(problem, device), report, problem.inputs.indices ? "gathered_gated_" : "gated_");
 }
 
 }  // namespace tilewright::moe

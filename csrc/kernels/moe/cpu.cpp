@@ -4,25 +4,15 @@
 #include <numeric>
 
 #include "kernels/moe/moe.h"
-#include "kernels/moe/numbers.h"
 
 namespace tilewright::moe {
 namespace {
 
-template <class Body>
-TW_VECTORISED void run_rows(int64_t begin, int64_t end, const Body& body) {
-  for (int64_t row = begin; row < end; ++row) body(row);
-}
+using cpu::for_each_row;
 
 template <class Body>
-void for_each_row(int64_t rows, int64_t elements_each, const Body& body) {
-  cpu::parallel_for(rows, ceil_div(kElementsPerTask, larger<int64_t>(elements_each, 1)),
-                    [&](int64_t begin, int64_t end) { run_rows(begin, end, body); });
-}
-
-template <class Body>
-void for_each_slot(const Indices& indices, Body&& body) {
-  for (int slot = 0; slot < indices.slots(); ++slot) body(slot, slot / indices.per_token, slot % indices.per_token);
+void for_each_slot(const IndexView& indices, Body&& body) {
+  for (int slot = 0; slot < indices.size(); ++slot) body(slot, slot / indices.cols, slot % indices.cols);
 }
 
 // The sum of term(0..count - 1), in several chains so that it is vectorised.
@@ -38,11 +28,12 @@ Real sum_of(int64_t count, Term&& term) {
   return std::accumulate(sums, sums + kChains, Real{0});
 }
 
-// Calls body(Number, GatedUnit).
+// Calls body.template operator()<kDType>(GatedUnit).
 template <class Body>
 void with_gating(DType dtype, const Gating& gating, Body&& body) {
-  with_number(dtype, [&]<class N>(N number) {
-    with_gated_unit<typename N::Real>(gating.activation, gating.limit, [&](auto unit) { body(number, unit); });
+  with_real_dtype(dtype, [&]<DType kDType>() {
+    with_gated_unit<RealOf<kDType>>(gating.activation, gating.limit,
+                                    [&](auto unit) { body.template operator()<kDType>(unit); });
   });
 }
 
@@ -77,53 +68,52 @@ void run_on_cpu(const FindSources& problem) {
 
 void run_on_cpu(const Gather& problem) {
   const int64_t cols = problem.out.cols;
-  with_number(problem.out.dtype, [&]<class N>(N) {
+  with_real_dtype(problem.out.dtype, [&]<DType kDType>() {
     for_each_row(problem.out.rows, cols, [&, cols](int64_t row) {
       const int token = problem.sources.tokens[row];
-      auto* const out = N::at(problem.out, row);
-      if (token < 0) return void(std::fill_n(out, cols, 0));
-      const auto* const values = N::at(problem.values, token);
-      if (!problem.sources.weights.data) return void(std::copy_n(values, cols, out));
-      const auto weight = weight_at<typename N::Real>(problem.sources.weights, row);
-      for (int64_t col = 0; col < cols; ++col) out[col] = N::nearest(weight * N::value(values[col]));
+      const Row<kDType> out(problem.out, row), values(problem.values, larger(token, 0));
+      if (token < 0) return void(std::memset(out.data, 0, cols * element_bytes(kDType)));
+      if (!problem.sources.weights.data) return void(std::memcpy(out.data, values.data, cols * element_bytes(kDType)));
+      const auto weight = weight_at<RealOf<kDType>>(problem.sources.weights, row);
+      for (int64_t col = 0; col < cols; ++col) out.set(col, weight * values[col]);
     });
   });
 }
 
 void run_on_cpu(const Combine& problem) {
   constexpr int kSpan = 1024;
-  const Indices& positions = problem.positions;
-  with_number(problem.out.dtype, [&]<class N>(N) {
-    for_each_row(problem.out.rows, problem.out.cols * positions.per_token, [&](int64_t token) {
+  const IndexView& positions = problem.positions;
+  with_real_dtype(problem.out.dtype, [&]<DType kDType>() {
+    for_each_row(problem.out.rows, problem.out.cols * positions.cols, [&](int64_t token) {
       for (int64_t first = 0; first < problem.out.cols; first += kSpan) {
         const int cols = at_most(problem.out.cols - first, kSpan);
-        typename N::Real sums[kSpan];
+        RealOf<kDType> sums[kSpan];
         std::fill_n(sums, cols, 0);
-        for (int choice = 0; choice < positions.per_token; ++choice) {
+        for (int choice = 0; choice < positions.cols; ++choice) {
           const int row = positions.below(problem.rows.rows, token, choice);
           if (row < 0) continue;
-          const auto weight = weight_at<typename N::Real>(problem.weights, token, choice);
-          const auto* const values = N::at(problem.rows, row) + first;
-          for (int col = 0; col < cols; ++col) sums[col] += weight * N::value(values[col]);
+          const auto weight = weight_at<RealOf<kDType>>(problem.weights, token, choice);
+          const Row<kDType> values(problem.rows, row, first);
+          for (int col = 0; col < cols; ++col) sums[col] += weight * values[col];
         }
-        std::transform(sums, sums + cols, N::at(problem.out, token) + first, N::nearest);
+        const Row<kDType> out(problem.out, token, first);
+        for (int col = 0; col < cols; ++col) out.set(col, sums[col]);
       }
     });
   });
 }
 
 void run_on_cpu(const SlotDots& problem) {
-  with_number(problem.grad.dtype, [&]<class N>(N) {
-    using Real = typename N::Real;
-    for_each_row(problem.positions.slots(), problem.table.cols + problem.dots.cols, [&](int64_t slot) {
-      const int token = slot / problem.positions.per_token, choice = slot % problem.positions.per_token;
+  with_real_dtype(problem.grad.dtype, [&]<DType kDType>() {
+    using Real = RealOf<kDType>;
+    for_each_row(problem.positions.size(), problem.table.cols + problem.dots.cols, [&](int64_t slot) {
+      const int token = slot / problem.positions.cols, choice = slot % problem.positions.cols;
       Real sum = 0;
       if (const int row = problem.positions.below(problem.dots.rows, token, choice); row >= 0)
         sum += sum_of<Real>(problem.dots.cols, [&](int64_t part) { return weight_at<Real>(problem.dots, row, part); });
       if (const int entry = problem.entries.below(problem.table.rows, token, choice); entry >= 0) {
-        const auto *const grads = N::at(problem.grad, token), *const values = N::at(problem.table, entry);
-        sum +=
-            sum_of<Real>(problem.table.cols, [=](int64_t col) { return N::value(grads[col]) * N::value(values[col]); });
+        const Row<kDType> grads(problem.grad, token), values(problem.table, entry);
+        sum += sum_of<Real>(problem.table.cols, [=](int64_t col) { return grads[col] * values[col]; });
       }
       set_weight(problem.out, token, choice, sum);
     });
@@ -132,35 +122,32 @@ void run_on_cpu(const SlotDots& problem) {
 
 void run_on_cpu(const Gate& problem) {
   const int64_t cols = problem.activated.cols;
-  with_gating(problem.first.dtype, problem.gating, [&]<class N>(N, auto unit) {
+  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType>(auto unit) {
     for_each_row(problem.first.rows, cols, [&problem, cols, unit](int64_t row) {
-      const auto* const first = N::at(problem.first, row);
-      auto* const out = N::at(problem.activated, row);
-      for (int64_t col = 0; col < cols; ++col)
-        out[col] = N::nearest(unit.forward(N::value(first[col]), N::value(first[cols + col])));
+      const Row<kDType> first(problem.first, row), out(problem.activated, row);
+      for (int64_t col = 0; col < cols; ++col) out.set(col, unit.forward(first[col], first[cols + col]));
     });
   });
 }
 
 void run_on_cpu(const GateBackward& problem) {
   const int64_t cols = problem.weighted.cols;
-  with_gating(problem.first.dtype, problem.gating, [&]<class N>(N, auto unit) {
-    using Real = typename N::Real;
+  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType>(auto unit) {
+    using Real = RealOf<kDType>;
     for_each_row(problem.first.rows, cols, [&problem, cols, unit](int64_t row) {
       const Real weight = weight_at<Real>(problem.row_weights, row);
-      const auto* const first = N::at(problem.first, row);
-      auto *const grad_first = N::at(problem.grad_first, row), *const weighted = N::at(problem.weighted, row);
+      const Row<kDType> first(problem.first, row), grad_first(problem.grad_first, row), weighted(problem.weighted, row);
       for (int64_t begin = 0; begin < cols; begin += kDotCols) {
         const int count = at_most(cols - begin, kDotCols);
         Real terms[kDotCols];
 #pragma GCC ivdep
         for (int64_t col = begin; col < begin + count; ++col) {
-          const Real grad = N::value(weighted[col]);
-          const auto gradients = unit.backward(N::value(first[col]), N::value(first[cols + col]), weight * grad);
+          const Real grad = weighted[col];
+          const auto gradients = unit.backward(first[col], first[cols + col], weight * grad);
           terms[col - begin] = grad * gradients.activated;
-          grad_first[col] = N::nearest(gradients.gate);
-          grad_first[cols + col] = N::nearest(gradients.up);
-          weighted[col] = N::nearest(weight * gradients.activated);
+          grad_first.set(col, gradients.gate);
+          grad_first.set(cols + col, gradients.up);
+          weighted.set(col, weight * gradients.activated);
         }
         set_weight(problem.dots, row, begin / kDotCols, sum_of<Real>(count, [&](int64_t col) { return terms[col]; }));
       }

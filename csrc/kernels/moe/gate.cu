@@ -9,7 +9,7 @@ constexpr int kDotLanes = 8;
 template <class R>
 __global__ void __launch_bounds__(kPassThreads) gate(Gate call, Spans spans) {
   const auto place = spans.begin();
-  const int64_t col = (place.span * spans.lanes + place.lane) * R::kLength;
+  const int64_t col = (place.span * spans.lanes + place.lane) * R::kCols;
   if (place.row >= spans.rows || col >= call.activated.cols) return;
   const auto inputs = GateInputs<R>::load(call.first, place.row, col);
   with_gated_unit<typename R::Real>(call.gating.activation, call.gating.limit,
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kPassThreads) gate_backward(GateBackward call,
   const int64_t end = row < spans.rows ? smaller(begin + kDotCols, call.weighted.cols) : 0;
   Real dot = 0;
 #pragma unroll 1
-  for (int64_t col = begin + place.lane * R::kLength; col < end; col += kDotLanes * R::kLength) {
+  for (int64_t col = begin + place.lane * R::kCols; col < end; col += kDotLanes * R::kCols) {
     const auto inputs = GateInputs<R>::load(call.first, row, col);
     const auto grad = R::at(call.weighted, row, col);
     const Real weight = element<Real>(call.row_weights, row, 0);
@@ -41,15 +41,13 @@ __global__ void __launch_bounds__(kPassThreads) gate_backward(GateBackward call,
 }  // namespace
 
 void run_on_gpu(const Gate& problem, Gpu& gpu) {
-  if (problem.first.rows == 0 || problem.first.cols == 0) return;
   with_run({problem.first, problem.activated}, [&]<class R>(R) {
-    const Spans spans = Spans::of(problem.activated, R::kLength, 1);
+    const Spans spans = Spans::of(problem.activated, R::kCols, 1);
     launch<gate<R>>(gpu, spans.launch_shape(), problem, spans);
   });
 }
 
 void run_on_gpu(const GateBackward& problem, Gpu& gpu) {
-  if (problem.first.rows == 0 || problem.first.cols == 0) return;
   with_run({problem.first, problem.grad_first, problem.weighted}, [&]<class R>(R) {
     const Spans spans(problem.dots.rows, problem.dots.cols, kDotLanes);
     launch<gate_backward<R>>(gpu, spans.launch_shape(), problem, spans);

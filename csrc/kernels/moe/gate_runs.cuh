@@ -1,13 +1,14 @@
 // The gate and its gradients on a thread's run, in a pass of their own or in a GEMM's epilogue.
 #pragma once
 
-#include "kernels/moe/runs.cuh"
+#include "kernels/common/spans.cuh"
+#include "kernels/moe/config.h"
 
 namespace tilewright::moe {
 
 template <class R>
 struct GateInputs {
-  typename R::Stored gate, up;
+  R gate, up;
 
   template <class Rows>
   TW_DEVICE static GateInputs load(const Rows& first, int64_t row, int64_t col = 0) {
@@ -21,17 +22,17 @@ struct GateInputs {
   }
 
   template <class Unit>
-  TW_DEVICE typename R::Stored activated(const Unit& unit) const {
-    auto values = R::widened(gate);
-    const auto ups = R::widened(up);
+  TW_DEVICE R activated(const Unit& unit) const {
+    auto values = gate.widened();
+    const auto ups = up.widened();
 #pragma unroll
-    for (int at = 0; at < R::kLength; ++at) values[at] = unit.forward(values[at], ups[at]);
+    for (int at = 0; at < R::kCols; ++at) values[at] = unit.forward(values[at], ups[at]);
     return R::nearest(values);
   }
 
   // As in GateBackward.
   struct Gradients {
-    typename R::Stored gate, up, weighted;
+    R gate, up, weighted;
     typename R::Real dot;
 
     template <class Rows>
@@ -42,11 +43,11 @@ struct GateInputs {
   };
 
   template <class Unit>
-  TW_DEVICE Gradients gradients(const Unit& unit, typename R::Stored grad, typename R::Real weight) const {
-    auto gates = R::widened(gate), ups = R::widened(up), values = R::widened(grad);
+  TW_DEVICE Gradients gradients(const Unit& unit, R grad, typename R::Real weight) const {
+    auto gates = gate.widened(), ups = up.widened(), values = grad.widened();
     typename R::Real dot = 0;
 #pragma unroll
-    for (int at = 0; at < R::kLength; ++at) {
+    for (int at = 0; at < R::kCols; ++at) {
       const auto gradients = unit.backward(gates[at], ups[at], weight * values[at]);
       dot = std::fma(values[at], gradients.activated, dot);
       gates[at] = gradients.gate;

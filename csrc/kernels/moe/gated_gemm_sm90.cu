@@ -1,16 +1,16 @@
 // The first GEMM of a layer on the warp-specialised mainloop, with the gate as its epilogue. One warpgroup forms 64
 // gates and the other their up projections, and they meet in shared memory.
-#include "kernels/moe/routed_sm90.cuh"
+#include "kernels/moe/gated_sm90.cuh"
 
 namespace tilewright::moe {
 namespace {
 
-template <class Element>
-struct GatedPolicy : RoutedGemm {
-  using T = Element;
+template <class Half>
+struct GatedPolicy : GatedEpilogue {
+  using T = Half;
   static constexpr bool kColsTransposed = false;
 
-  Matrix bias;
+  TensorView bias;
   Gate gate;
   float limit;
 
@@ -57,11 +57,8 @@ struct GatedPolicy : RoutedGemm {
 
 }  // namespace
 
-void launch_sm90(const GatedGemm& problem, Gpu& gpu) {
-  const Gate& gate = problem.gate;
-  launch_routed<GatedPolicy>(problem.ptr, problem.hidden, problem.gate_up, gate.activated,
-                             paired_cols(gate.activated.cols), gpu, problem.bias, gate,
-                             static_cast<float>(gate.gating.limit));
+void run_on_gpu(const GatedGemm& problem, Gpu& gpu) {
+  launch_gated<GatedPolicy>(problem, gpu, problem.bias, problem.gate, static_cast<float>(problem.gate.gating.limit));
 }
 
 }  // namespace tilewright::moe

@@ -1,17 +1,17 @@
 // The gradient of the activated rows on the warp-specialised mainloop. The epilogue takes it through the gate without
 // storing it.
-#include "kernels/moe/routed_sm90.cuh"
+#include "kernels/moe/gated_sm90.cuh"
 
 namespace tilewright::moe {
 namespace {
 
 static_assert(kDotCols == kTmaTile);
 
-template <class Element>
-struct GradientPolicy : RoutedGemm {
-  using T = Element;
+template <class Half>
+struct GradientPolicy : GatedEpilogue {
+  using T = Half;
   using R = RunOf<T>;
-  using Float = Run<Number<DType::kFloat32>, 1>;
+  using Float = RegTile<DType::kFloat32, 1, 1>;
   static constexpr bool kColsTransposed = true;
   static constexpr int kLinesAtOnce = kWarpgroupThreads / 8, kOwnLines = kTmaTile / kLinesAtOnce;
 
@@ -37,7 +37,7 @@ struct GradientPolicy : RoutedGemm {
     const int first_line = threadIdx.x % kWarpgroupThreads / 8, unit = threadIdx.x % 8,
               own_rows = col + 8 * unit < gate.weighted.cols ? work.rows : 0;
     const int own_col = own_rows ? col + 8 * unit : col;  // every thread loads, which spares the loop its branches
-    const auto own_part = [&](const Matrix& matrix) { return NearbyRows(matrix, work.first_row, own_col, 2); };
+    const auto own_part = [&](const TensorView& matrix) { return NearbyRows(matrix, work.first_row, own_col, 2); };
     const NearbyRows first = own_part(gate.first), grad_first = own_part(gate.grad_first),
                      weighted = own_part(gate.weighted);
     const NearbyRows row_weights(gate.row_weights, work.first_row, 0, 4),
@@ -47,7 +47,7 @@ struct GradientPolicy : RoutedGemm {
     // Each line's registers are filled for the next TMA tile as soon as they are free.
     const auto load = [&](int index, int row) {
       pairs[index] = GateInputs<R>::load(first, min(row, work.rows - 1));
-      weights[index] = Float::at(row_weights, min(row, work.rows - 1), 0).values[0];
+      weights[index] = Float::at(row_weights, min(row, work.rows - 1), 0).value(0, 0);
     };
 #pragma unroll
     for (int index = 0; index < kOwnLines; ++index) load(index, first_line + index * kLinesAtOnce);
@@ -64,7 +64,7 @@ struct GradientPolicy : RoutedGemm {
           load(index, row + kTmaTile);
           if (row < own_rows) gradients.store(grad_first, weighted, row);
           const float dot = sum_over_lanes<8>(own_rows ? gradients.dot : 0);
-          if (unit == 0 && row < own_rows) Float::at(dots, row, 0) = {dot};
+          if (unit == 0 && row < own_rows) Float::at(dots, row, 0) = {to_bits(dot)};
         }
       });
     });
@@ -73,10 +73,10 @@ struct GradientPolicy : RoutedGemm {
 
 }  // namespace
 
-void launch_sm90(const GatedGradient& problem, Gpu& gpu) {
+void run_on_gpu(const GatedGradient& problem, Gpu& gpu) {
   const GateBackward& gate = problem.gate;
-  launch_routed<GradientPolicy>(problem.ptr, problem.grad, problem.down, gate.weighted, gate.weighted.cols, gpu,
-                                TensorMap::ragged(gate.first, kTmaTile), gate, static_cast<float>(gate.gating.limit));
+  launch_gated<GradientPolicy>(problem, gpu, TensorMap::ragged(gate.first, kTmaTile), gate,
+                               static_cast<float>(gate.gating.limit));
 }
 
 }  // namespace tilewright::moe

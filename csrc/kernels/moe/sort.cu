@@ -4,7 +4,6 @@
 #include "arch/pdl.cuh"
 #include "kernels/common/launchers.cuh"
 #include "kernels/moe/config.h"
-#include "kernels/moe/numbers.h"
 
 namespace tilewright::moe {
 namespace {
@@ -17,12 +16,12 @@ struct Sorting : Sort {
   TW_HOST_DEVICE int buckets() const { return expert_count + 1; }
 
   TW_DEVICE int expert_of(int slot) const {
-    return experts.below(expert_count, slot / experts.per_token, slot % experts.per_token);
+    return experts.below(expert_count, slot / experts.cols, slot % experts.cols);
   }
 
   TW_DEVICE int bucket_of(int expert) const { return expert < 0 ? expert_count : expert; }
 
-  TW_DEVICE int first_slot(int block) const { return at_most(int64_t{block} * span, experts.slots()); }
+  TW_DEVICE int first_slot(int block) const { return at_most(int64_t{block} * span, experts.size()); }
 
   TW_DEVICE void clear(int* counters) const {
     for (int bucket = threadIdx.x; bucket <= buckets(); bucket += kSortThreads) counters[bucket] = 0;
@@ -48,7 +47,7 @@ struct Sorting : Sort {
       }
     } else {
 #pragma unroll 4
-      for (int slot = threadIdx.x; slot < experts.slots(); slot += kSortThreads)
+      for (int slot = threadIdx.x; slot < experts.size(); slot += kSortThreads)
         atomicAdd(counters + bucket_of(expert_of(slot)) + (slot >= first_slot(blockIdx.x)), 1);
     }
     __syncthreads();
@@ -110,9 +109,9 @@ __global__ void __launch_bounds__(kSortThreads) place_slots(Sorting call) {
 
   const int end = call.first_slot(blockIdx.x + 1);
   for (int first = call.first_slot(blockIdx.x); first < end; first += kSortThreads) {
-    const int slot = first + threadIdx.x, token = slot / call.experts.per_token;
+    const int slot = first + threadIdx.x, token = slot / call.experts.cols;
     const int expert = slot < end ? call.expert_of(slot) : 0, bucket = call.bucket_of(expert);
-    const double weight = slot < end ? weight_at<double>(call.weights, token, slot % call.experts.per_token) : 0;
+    const double weight = slot < end ? weight_at<double>(call.weights, token, slot % call.experts.cols) : 0;
     const int rank = over_earlier_threads(bucket, [bucket](int other) { return other == bucket; });
     const int row = next_rows[bucket] + rank;
     __syncthreads();
@@ -134,10 +133,10 @@ __global__ void __launch_bounds__(kSortThreads) forget_sources(FindSources call)
 
 __global__ void __launch_bounds__(kSortThreads) mark_sources(FindSources call) {
   const int slot = blockIdx.x * kSortThreads + threadIdx.x;
-  const int token = slot / call.positions.per_token, choice = slot % call.positions.per_token;
+  const int token = slot / call.positions.cols, choice = slot % call.positions.cols;
   pdl_wait();
   pdl_launch_dependents();
-  const int row = slot < call.positions.slots() ? call.positions.below(call.rows, token, choice) : -1;
+  const int row = slot < call.positions.size() ? call.positions.below(call.rows, token, choice) : -1;
   if (row < 0) return;
   if (atomicCAS(call.sources.tokens + row, Sources::kNone, token) == Sources::kNone) {
     set_weight(call.sources.weights, row, 0, weight_at<double>(call.weights, token, choice));
@@ -149,7 +148,7 @@ __global__ void __launch_bounds__(kSortThreads) mark_sources(FindSources call) {
 }  // namespace
 
 void run_on_gpu(const Sort& problem, Gpu& gpu) {
-  const SortPlan plan = sort_plan(problem.experts.slots(), problem.expert_count);
+  const SortPlan plan = sort_plan(problem.experts.size(), problem.expert_count);
   Sorting call{problem, plan.span, nullptr};
   if (plan.workspace_bytes > 0) {
     call.counts = static_cast<int*>(gpu.scratch(plan.workspace_bytes));
@@ -159,9 +158,8 @@ void run_on_gpu(const Sort& problem, Gpu& gpu) {
 }
 
 void run_on_gpu(const FindSources& problem, Gpu& gpu) {
-  if (problem.rows == 0) return;
   launch<forget_sources>(gpu, pdl_launch(ceil_div(problem.rows, kSortThreads), kSortThreads), problem);
-  if (const int slots = problem.positions.slots(); slots > 0)
+  if (const int slots = problem.positions.size(); slots > 0)
     launch<mark_sources>(gpu, pdl_launch(ceil_div(slots, kSortThreads), kSortThreads), problem);
 }
 

@@ -13,7 +13,7 @@ constexpr int kTile = Scales::kPanelLines;  // so that no tile is all padding
 static_assert(kTile == kRowsPerPartialSum);
 
 // One thread's working space for a tile.
-template <Element kInput>
+template <DType kInput>
 class TileBuffer {
  public:
   TileBuffer(const Quantize& problem, float* partial_sums) : problem_(problem), partial_sums_(partial_sums) {}
@@ -37,8 +37,8 @@ class TileBuffer {
  private:
   static constexpr int kBytes = element_bytes(kInput), kPitch = kTile + 16;
 
-  void read(const Plane& plane, int row, int64_t first_col, int cols, float* values) const {
-    const Window run{plane.at(tile_.layer, tile_.row + row, first_col), 0, plane.col_stride, 1, cols};
+  void read(const TensorView& view, int row, int64_t first_col, int cols, float* values) const {
+    const Window run{view.at(tile_.layer, tile_.row + row, first_col), 0, view.col_stride, 1, cols};
     for_each_element<kBytes>(run, 0, [=](int64_t col, uint32_t bits) { values[col] = widen<kInput>(bits); });
   }
 
@@ -48,31 +48,31 @@ class TileBuffer {
     if (problem_.mode < Mode::kGated) return read(problem_.x, row, tile_.col, cols, values);
 
     // Columns past the inputs' width are the gradient of `up`, and read the inputs from their start again.
-    const int64_t width = problem_.input_cols();
+    const int64_t width = problem_.x.cols;
     const int first_half = at_most(larger<int64_t>(width - tile_.col, 0), cols);
-    const auto read_halves = [&](const Plane& plane, float* to) {
-      read(plane, row, tile_.col, first_half, to);
-      read(plane, row, tile_.col + first_half - width, cols - first_half, to + first_half);
+    const auto read_halves = [&](const TensorView& view, float* to) {
+      read(view, row, tile_.col, first_half, to);
+      read(view, row, tile_.col + first_half - width, cols - first_half, to + first_half);
     };
     float gate[kTile], up[kTile];
     read_halves(problem_.x, gate);
     read_halves(problem_.up, up);
     if (problem_.mode == Mode::kGatedBackward) read_halves(problem_.grad, values);
-    with_gate(problem_.activation, [&]<Activation kActivation>() {
+    with_gated_unit(problem_.activation, INFINITY, [&](auto unit) {
       if (problem_.mode == Mode::kGated) {
-        for (int col = 0; col < cols; ++col) values[col] = gated<kActivation>(gate[col], up[col]);
+        for (int col = 0; col < cols; ++col) values[col] = unit.forward(gate[col], up[col]);
         return;
       }
-      const auto gradients = [&](int col) { return gated_gradients<kActivation>(values[col], gate[col], up[col]); };
-      for (int col = 0; col < first_half; ++col) values[col] = gradients(col).of_gate;
-      for (int col = first_half; col < cols; ++col) values[col] = gradients(col).of_up;
+      const auto gradients = [&](int col) { return unit.backward(gate[col], up[col], values[col]); };
+      for (int col = 0; col < first_half; ++col) values[col] = gradients(col).gate;
+      for (int col = first_half; col < cols; ++col) values[col] = gradients(col).up;
     });
   }
 
   uint32_t magnitude(int row, int col) const { return to_bits(values_[row][col]) & kMagnitudeBits; }
 
   void quantize_rows(const Tile& padded) {
-    const Fp8 format = problem_.format;
+    const DType format = problem_.format;
     for (int row = 0; row < padded.rows; ++row) {
       for (int first = 0; first < padded.cols; first += kBlockSize) {
         uint32_t scale = 0;
@@ -91,7 +91,7 @@ class TileBuffer {
   }
 
   void quantize_columns(const Tile& padded) {
-    const Fp8 format = problem_.format;
+    const DType format = problem_.format;
     const int cols = tile_.cols;
     for (int first = 0; first < padded.rows; first += kBlockSize) {
       const int end = smaller(first + kBlockSize, tile_.rows);
@@ -124,10 +124,10 @@ class TileBuffer {
   char codes_[kTile * kPitch];
 };
 
-template <Element kOutput>
+template <DType kOutput>
 TW_VECTORISED void dequantize_tile(const Dequantize& problem, const Tile& tile) {
   constexpr int kBytes = element_bytes(kOutput);
-  const float* decoded = decoding_table(problem.format);
+  const float* decoded = cpu::decoding_table(problem.data.dtype);
   const int cols = tile.cols;
   float codes[kTile], scales[kTile];
   for (int row = 0; row < tile.rows; ++row) {
@@ -153,26 +153,24 @@ TW_VECTORISED void dequantize_tile(const Dequantize& problem, const Tile& tile) 
 void run_on_cpu(const Quantize& given) {
   Quantize problem = given;
   std::vector<float> partial_sums;
-  if (!problem.extents.empty()) {
+  if (!problem.x.empty()) {
     simplify(problem);
     partial_sums.resize(partial_sum_rows(problem) * problem.extents.cols);
-    with_float_element(problem.input, [&]<Element kInput>() {
+    with_float_dtype(problem.x.dtype, [&]<DType kInput>() {
       for_each_tile<kTile>(problem.padded_extents(), [&] {
         auto buffer = std::make_unique<TileBuffer<kInput>>(problem, partial_sums.data());
         return [buffer = std::move(buffer)](const Tile& tile) { buffer->process(tile); };
       });
     });
   }
-  if (problem.mode == Mode::kSums)
-    add_partial_sums(partial_sums, problem.extents.cols, problem.input, problem.column_sums);
+  add_partial_sums(partial_sums, problem.column_sums);
 }
 
 void run_on_cpu(const Dequantize& given) {
-  if (given.extents.empty()) return;
   Dequantize problem = given;
   simplify(problem);
-  with_float_element(problem.output, [&]<Element kOutput>() {
-    for_each_tile<kTile>(problem.extents,
+  with_float_dtype(problem.out.dtype, [&]<DType kOutput>() {
+    for_each_tile<kTile>(problem.data,
                          [&] { return [&](const Tile& tile) { dequantize_tile<kOutput>(problem, tile); }; });
   });
 }

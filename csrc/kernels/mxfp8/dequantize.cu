@@ -10,16 +10,16 @@ namespace {
 constexpr int kPatchRows = kDequantizing.patch_rows, kRows = kDequantizing.rows, kCols = kDequantizing.cols;
 constexpr int kThreads = kDequantizing.threads(), kLanes = kCols / kPatchCols;
 static_assert(kPatchRows != kPatchCols);
-using Codes = Patch<kPatchRows, kPatchCols, 1>;
+using Codes = RegTile<DType::kByte, kPatchRows, kPatchCols>;
 
 // Whether the output goes through shared memory. From registers, float32 would leave in halves of sectors.
-TW_HOST_DEVICE constexpr bool is_staged(Element output, bool aligned) { return !aligned || element_bytes(output) == 4; }
+TW_HOST_DEVICE constexpr bool is_staged(DType output, bool aligned) { return !aligned || element_bytes(output) == 4; }
 
 // `scales` has one for each of the patch's rows, or columns.
-template <Element kOutput, bool kSaturates, int kLines>
-TW_DEVICE auto decode_patch(const Codes& codes, Fp8 format, const uint32_t (&scales)[kLines]) {
+template <DType kOutput, bool kSaturates, int kLines>
+TW_DEVICE auto decode_patch(const Codes& codes, DType format, const uint32_t (&scales)[kLines]) {
   constexpr int kBytes = element_bytes(kOutput);
-  Patch<kPatchRows, kPatchCols, kBytes> result{};
+  RegTile<kOutput, kPatchRows, kPatchCols> result{};
 #pragma unroll
   for (int row = 0; row < kPatchRows; ++row) {
     float values[kPatchCols];
@@ -35,10 +35,10 @@ TW_DEVICE auto decode_patch(const Codes& codes, Fp8 format, const uint32_t (&sca
   return result;
 }
 
-template <Element kOutput, bool kAligned, bool kAlongCols>
+template <DType kOutput, bool kAligned, bool kAlongCols>
 __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(const __grid_constant__ Dequantize problem, uint32_t prefetching_blocks) {
-  const Tile tile = locate_tile<kRows, kCols, true>(problem.extents, blockIdx.x);
+  const Tile tile = locate_tile<kRows, kCols, true>(problem.data, blockIdx.x);
   const int first_row = threadIdx.x / kLanes * kPatchRows, first_col = threadIdx.x % kLanes * kPatchCols;
   const Window data = tile.in(problem.data).from(first_row, first_col);
   if (kAligned && blockIdx.x < prefetching_blocks) Codes::prefetch(data, first_col);
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
   // Saturating takes more instructions than memory hides, and few scales need it. A scale of 0 wraps around.
 #pragma unroll
   for (const uint32_t scale : scales) highest = max(highest, scale - 1);
-  const Fp8 format = ocp_only(problem.format);
+  const DType format = ocp_only(problem.data.dtype);
   const auto result = highest < largest_harmless_scale(format, kOutput)
                           ? decode_patch<kOutput, false>(codes, format, scales)
                           : decode_patch<kOutput, true>(codes, format, scales);
@@ -84,17 +84,16 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void run_on_gpu(const Dequantize& given, Gpu& gpu) {
-  if (given.extents.empty()) return;
   Dequantize problem = given;
   simplify(problem);
-  const Plan plan = plan_for(problem);
+  const Plan plan = plan_for(problem, gpu.info);
   const bool aligned = plan.config != Config::kAnyLayout;
   LaunchShape shape = pdl_launch(plan.tiles, kThreads);
   // Hopper's memory is 1% faster with seven blocks writing from an SM than with eight, so the eighth is
   // given no room.
-  if (gpu.info.hopper_kernels && !is_staged(problem.output, aligned)) shape.shared_bytes = gpu.info.shared_bytes / 8;
+  if (gpu.info.hopper_kernels && !is_staged(problem.out.dtype, aligned)) shape.shared_bytes = gpu.info.shared_bytes / 8;
   const uint32_t prefetching = prefetching_blocks(gpu, kRows * kCols, /*resident_blocks=*/6);
-  with_float_element(problem.output, [&]<Element kOutput>() {
+  with_float_dtype(problem.out.dtype, [&]<DType kOutput>() {
     with_constant<false, true>(aligned, [&]<bool kAligned>() {
       with_constant<false, true>(problem.along_cols, [&]<bool kAlongCols>() {
         launch<dequantize_kernel<kOutput, kAligned, kAlongCols>>(gpu, shape, problem, prefetching);

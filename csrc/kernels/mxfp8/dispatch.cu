@@ -7,7 +7,7 @@ void run_on_gpu(const Quantize& given, Gpu& gpu) {
   Job job{};
   Quantize& problem = job.problem = given;
   int64_t parts = 0;
-  if (!problem.extents.empty()) {
+  if (!problem.x.empty()) {
     simplify(problem);
     const Plan plan = plan_for(problem, gpu.info);
     job.covered = plan.covered;
@@ -16,15 +16,13 @@ void run_on_gpu(const Quantize& given, Gpu& gpu) {
     }
     parts = partial_sum_rows(problem);
     if (parts > 0) job.partial_sums = static_cast<float*>(gpu.scratch(sizeof(float) * parts * problem.extents.cols));
-    const int tile_bytes = plan.geometry.rows * plan.geometry.cols * input_bytes(problem.mode, problem.input);
+    const int tile_bytes = plan.geometry.rows * plan.geometry.cols * input_bytes(problem.mode, problem.x.dtype);
     job.prefetching_blocks =
-        prefetching_blocks(gpu, tile_bytes, resident_blocks(problem.mode, problem.input, plan.config));
+        prefetching_blocks(gpu, tile_bytes, resident_blocks(problem.mode, problem.x.dtype, plan.config));
     with_constant<Mode::kPlain, Mode::kSums, Mode::kGated, Mode::kGatedBackward>(
         problem.mode, [&]<Mode kMode>() { launch_quantize<kMode>(job, plan, gpu); });
   }
-  if (problem.mode == Mode::kSums) {
-    add_partial_sums(job.partial_sums, parts, problem.extents.cols, problem.input, problem.column_sums, gpu);
-  }
+  add_partial_sums(job.partial_sums, parts, problem.column_sums, gpu);
 }
 
 }  // namespace tilewright::mxfp8

@@ -8,9 +8,9 @@ namespace tilewright::mxfp8 {
 
 struct Job {
   Quantize problem;
-  Extents covered;  // by the tiles
-  Plane plain;      // the outputs' data by how it is stored; there is at most one of each
-  Plane transposed;
+  Extents covered;   // by the tiles
+  TensorView plain;  // the outputs' data by how it is stored; there is at most one of each
+  TensorView transposed;
   float* partial_sums;  // [layers * tiles down, cols]
   uint32_t prefetching_blocks;
 };

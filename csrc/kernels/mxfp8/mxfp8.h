@@ -1,7 +1,8 @@
 // The MXFP8 family's problems, on plain pointers.
 #pragma once
 
-#include "core/activation.h"
+#include "core/gating.h"
+#include "core/tiling.h"
 #include "kernels/common/casts.h"
 #include "kernels/mxfp8/scales.h"
 #include "runtime/gpu.h"
@@ -16,38 +17,28 @@ enum class Mode {
   kGatedBackward,  // the gradients of gate and of up, side by side
 };
 
-struct Extents {
-  int64_t layers;
-  int64_t rows;
-  int64_t cols;
-
-  bool empty() const { return layers == 0 || rows == 0 || cols == 0; }
-};
-
 // One way to quantise. It is absent if it has no data.
 struct Output {
-  Plane data;  // [rows, cols], or [cols, rows] if transposed; its rows are contiguous
+  TensorView data;  // [rows, cols], or [cols, rows] if transposed; its rows are contiguous
   bool transposed;
   Scales scales;
 };
 
 struct Quantize {
   Mode mode;
-  Element input;
-  Fp8 format;
+  DType format;
   ScaleChooser choose_scale;
   Activation activation;
 
-  Extents extents;  // of the values that are quantised
-  Plane x;          // or the gate
-  Plane up;
-  Plane grad;
+  Extents extents;  // of the values that are quantised; simplify sets them
+  TensorView x;     // or the gate
+  TensorView up;
+  TensorView grad;
   Output along_rows;
   Output along_cols;
-  char* column_sums;  // [cols] of the input's element type, over all layers
+  TensorView column_sums;  // over all layers
 
-  // Of each input.
-  TW_HOST_DEVICE int64_t input_cols() const { return mode == Mode::kGatedBackward ? extents.cols / 2 : extents.cols; }
+  bool empty() const { return x.empty() && !column_sums.data; }
 
   // What the scales cover. Their padding is that of zeros, which is what a tile reads beyond the matrix.
   Extents padded_extents() const {
@@ -64,38 +55,13 @@ inline int64_t partial_sum_rows(const Quantize& problem) {
 }
 
 struct Dequantize {
-  Extents extents;
-  Fp8 format;
-  Plane data;
+  TensorView data;
   Scales scales;
   bool along_cols;
-  Element output;
-  Plane out;  // contiguous
+  TensorView out;  // contiguous
+
+  bool empty() const { return data.empty(); }
 };
-
-// Calls body.template operator()<kActivation>(), for those that gate.
-template <class Body>
-TW_HOST_DEVICE void with_gate(Activation activation, Body&& body) {
-  if (activation == Activation::kSilu) return body.template operator()<Activation::kSilu>();
-  if (activation == Activation::kGelu) return body.template operator()<Activation::kGelu>();
-  body.template operator()<Activation::kGeluTanh>();
-}
-
-template <Activation kActivation>
-TW_HOST_DEVICE float gated(float gate, float up) {
-  return math::multiply(activate<kActivation>(gate).value, up);
-}
-
-struct GatedGradients {
-  float of_gate;
-  float of_up;
-};
-
-template <Activation kActivation>
-TW_HOST_DEVICE GatedGradients gated_gradients(float grad, float gate, float up) {
-  const auto [value, slope] = activate<kActivation>(gate);
-  return {math::multiply(math::multiply(grad, slope), up), math::multiply(grad, value)};
-}
 
 void run_on_cpu(const Quantize& problem);
 void run_on_cpu(const Dequantize& problem);

@@ -6,7 +6,7 @@
 
 namespace tilewright::mxfp8 {
 
-template <Mode kMode, Element kInput, Config kConfig>
+template <Mode kMode, DType kInput, Config kConfig>
 class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
  public:
   static constexpr Geometry kGeometry = geometry_of(kMode, kInput, kConfig);
@@ -32,7 +32,7 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
       quantizer_.prefetch_shared_sectors();
       // Behind a branch, or the assembler would keep the widened values for the casts, and spill.
       if (kMode == Mode::kSums && job_.partial_sums) share_sums(x);
-      quantizer_.template quantize<kInput>(x);
+      quantizer_.quantize(x);
       if constexpr (kMode == Mode::kSums) store_sums();
     }
   }
@@ -45,24 +45,24 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
 
   using Place = PatchPlace<kGeometry>;
   using Place::band, Place::first_col, Place::first_row, Place::kLanesAcross, Place::lane_down;
-  using Input = Patch<kPatchRows, kPatchCols, kBytes>;
-  using Floats = Patch<kPatchRows, kPatchCols, 4>;
+  using Input = RegTile<kInput, kPatchRows, kPatchCols>;
+  using Floats = RegTile<DType::kFloat32, kPatchRows, kPatchCols>;
 
   TW_DEVICE static auto& band_sums() {
     alignas(16) __shared__ float sums[kRows / kBlockSize][kCols];
     return sums;
   }
 
-  TW_DEVICE Window own_patch(Plane plane) const {
-    if (kAligned) plane.col_stride = kBytes;
-    return quantizer_.tile().in(plane).from(first_row(), first_col());
+  TW_DEVICE Window own_patch(TensorView view) const {
+    if (kAligned) view.col_stride = kBytes;
+    return quantizer_.tile().in(view).from(first_row(), first_col());
   }
 
-  TW_DEVICE void prefetch(const Plane& plane) const { Input::prefetch(own_patch(plane), first_col()); }
+  TW_DEVICE void prefetch(const TensorView& view) const { Input::prefetch(own_patch(view), first_col()); }
 
-  TW_DEVICE Input load(const Plane& plane) const {
+  TW_DEVICE Input load(const TensorView& view) const {
     Input patch;
-    patch.template load<kAligned ? 16 : kAnyAlignment>(own_patch(plane));
+    patch.template load<kAligned ? 16 : kAnyAlignment>(own_patch(view));
     return patch;
   }
 
@@ -72,13 +72,13 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     const int rows = tile.rows - first_row(), cols = tile.cols - first_col();
 #pragma unroll
     for (int col = 0; col < kPatchCols; ++col) {
-      const int64_t source_col = tile.col + first_col() + col - (col < first_half ? 0 : problem_.input_cols());
+      const int64_t source_col = tile.col + first_col() + col - (col < first_half ? 0 : problem_.x.cols);
 #pragma unroll
       for (int row = 0; row < kPatchRows; ++row) {
         if (row >= rows || col >= cols) break;
-        const auto read = [&](Input& patch, const Plane& plane) {
+        const auto read = [&](Input& patch, const TensorView& view) {
           const uint32_t bits =
-              bits_at<kBytes>(plane.at(tile.layer, tile.row + first_row(), source_col) + row * plane.row_stride);
+              bits_at<kBytes>(view.at(tile.layer, tile.row + first_row(), source_col) + row * view.row_stride);
           patch.words[row][col / Input::kPerWord] |= bits << col % Input::kPerWord * 8 * kBytes;
         };
         read(grad, problem_.grad);
@@ -88,33 +88,29 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     }
   }
 
-  // Calls body.template operator()<kActivation>(row, col) for each element of a patch.
+  // Calls body(gated unit, row, col) for each element of a patch.
   template <class Body>
   TW_DEVICE void for_each_activation(Body&& body) const {
-    with_gate(problem_.activation, [&]<Activation kActivation>() {
+    with_gated_unit(problem_.activation, INFINITY, [&](auto unit) {
 #pragma unroll
-      for (int index = 0; index < kPatchRows * kPatchCols; ++index) {
-        body.template operator()<kActivation>(index / kPatchCols, index % kPatchCols);
-      }
+      for (int index = 0; index < kPatchRows * kPatchCols; ++index) body(unit, index / kPatchCols, index % kPatchCols);
     });
   }
-
-  TW_DEVICE static float at(const Input& patch, int row, int col) { return patch.template value<kInput>(row, col); }
 
   TW_DEVICE void quantize_gated() const {
     const Input gate = load(problem_.x), up = load(problem_.up);
     quantizer_.prefetch_shared_sectors();
     Floats result;
-    for_each_activation([&]<Activation kActivation>(int row, int col) {
-      result.words[row][col] = to_bits(gated<kActivation>(at(gate, row, col), at(up, row, col)));
+    for_each_activation([&](auto unit, int row, int col) {
+      result.words[row][col] = to_bits(unit.forward(gate.value(row, col), up.value(row, col)));
     });
-    quantizer_.template quantize<Element::kFloat32>(result);
+    quantizer_.quantize(result);
   }
 
   // An aligned tile lies in the gate's half and yields its twin in the other too. Any other may straddle the two.
   TW_DEVICE void quantize_gradients() const {
     const int first_half =
-        at_most(larger<int64_t>(problem_.input_cols() - quantizer_.tile().col - first_col(), 0), kPatchCols);
+        at_most(larger<int64_t>(problem_.x.cols - quantizer_.tile().col - first_col(), 0), kPatchCols);
     Input grad{}, gate{}, up{};
     if constexpr (kAligned) {
       grad = load(problem_.grad), gate = load(problem_.x), up = load(problem_.up);
@@ -122,19 +118,19 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
       gather(first_half, grad, gate, up);
     }
     quantizer_.prefetch_shared_sectors();
-    const auto twin_quantizer = quantizer_.shifted(problem_.input_cols());
+    const auto twin_quantizer = quantizer_.shifted(problem_.x.cols);
     if constexpr (kAligned) twin_quantizer.prefetch_shared_sectors();
     Floats own, twin;
-    for_each_activation([&]<Activation kActivation>(int row, int col) {
-      const auto [of_gate, of_up] =
-          gated_gradients<kActivation>(at(grad, row, col), at(gate, row, col), at(up, row, col));
+    for_each_activation([&](auto unit, int row, int col) {
+      const auto [activated, of_gate, of_up] =
+          unit.backward(gate.value(row, col), up.value(row, col), grad.value(row, col));
       own.words[row][col] = to_bits(kAligned || col < first_half ? of_gate : of_up);
       twin.words[row][col] = to_bits(of_up);
     });
-    quantizer_.template quantize<Element::kFloat32>(own);
+    quantizer_.quantize(own);
     if constexpr (kAligned) {
       __syncthreads();
-      twin_quantizer.template quantize<Element::kFloat32>(twin);
+      twin_quantizer.quantize(twin);
     }
   }
 
@@ -143,13 +139,13 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
 #pragma unroll
     for (int col = 0; col < kPatchCols; ++col) {
       const auto four = [&](int row) {
-        return (at(x, row, col) + at(x, row + 1, col)) + (at(x, row + 2, col) + at(x, row + 3, col));
+        return (x.value(row, col) + x.value(row + 1, col)) + (x.value(row + 2, col) + x.value(row + 3, col));
       };
       float sum = four(0);
       if constexpr (kPatchRows == 8) sum += four(4);
 #pragma unroll
       for (int distance = kLanesAcross; distance < kWarpLanes; distance *= 2) {
-        sum += from_bits(from_other_lane(to_bits(sum), distance));
+        sum += from_other_lane(sum, distance);
       }
       if (lane_down() == 0) band_sums()[band()][first_col() + col] = sum;
     }
@@ -179,7 +175,7 @@ __global__ void TW_LAUNCH_BOUNDS(Worker::kThreads, Worker::kResident) quantize_k
 template <Mode kMode>
 void launch_quantize(const Job& job, const Plan& plan, Gpu& gpu) {
   const LaunchShape shape = pdl_launch(plan.tiles, plan.geometry.threads());
-  with_float_element(job.problem.input, [&]<Element kInput>() {
+  with_float_dtype(job.problem.x.dtype, [&]<DType kInput>() {
     with_constant<Config::kSmall, Config::kLarge, Config::kAnyLayout>(plan.config, [&]<Config kConfig>() {
       launch<quantize_kernel<TileWorker<kMode, kInput, kConfig>>>(gpu, shape, job);
     });

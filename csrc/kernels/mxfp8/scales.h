@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/fp8.h"
-#include "core/plane.h"
+#include "core/tensor_view.h"
 
 namespace tilewright::mxfp8 {
 
@@ -10,7 +10,7 @@ inline constexpr int kBlockSize = 32;
 inline constexpr uint32_t kNanScale = 255;
 
 // Tells the compiler that a format is not FNUZ.
-TW_HOST_DEVICE Fp8 ocp_only(Fp8 format) { return format == Fp8::kE4M3 ? Fp8::kE4M3 : Fp8::kE5M2; }
+TW_HOST_DEVICE DType ocp_only(DType format) { return format == DType::kE4M3 ? DType::kE4M3 : DType::kE5M2; }
 
 enum class Rounding { kCeil, kFloor };
 
@@ -20,7 +20,7 @@ class ScaleChooser {
   ScaleChooser() = default;
 
   // Adding `carry_` raises the exponent exactly where the mantissa is above that of the format's largest value.
-  ScaleChooser(Fp8 format, Rounding rounding)
+  ScaleChooser(DType format, Rounding rounding)
       : carry_(rounding == Rounding::kCeil ? kMantissaBits - (to_bits(largest_value(format)) & kMantissaBits) : 0),
         largest_exponent_((to_bits(largest_value(format)) >> 23) - 127) {}
 
@@ -47,39 +47,39 @@ TW_HOST_DEVICE float value_of(uint32_t scale) {
 }
 
 // The bits of `code * scale`, which saturates unless the code itself is infinite.
-template <Element kOutput>
+template <DType kOutput>
 TW_HOST_DEVICE uint32_t scaled_element(float code, float scale) {
-  constexpr uint32_t kLargest = kOutput == Element::kFloat16    ? 0x477fe000
-                                : kOutput == Element::kBFloat16 ? 0x7f7f0000
-                                                                : 0x7f7fffff;
+  constexpr uint32_t kLargest = kOutput == DType::kFloat16    ? 0x477fe000
+                                : kOutput == DType::kBFloat16 ? 0x7f7f0000
+                                                              : 0x7f7fffff;
   const uint32_t product = to_bits(code * scale), magnitude = product & kMagnitudeBits;
   const uint32_t limit = larger(kLargest, (to_bits(code) | -(magnitude > kInfinityBits)) & kMagnitudeBits);
   return narrow<kOutput>(from_bits((product ^ magnitude) | smaller(magnitude, limit)));
 }
 
 // Up to this scale no code overflows.
-TW_HOST_DEVICE uint32_t largest_harmless_scale(Fp8 format, Element output) {
-  return 127 + (output == Element::kFloat16 ? 15 : 127) - (format == Fp8::kE4M3 ? 8 : 15);
+TW_HOST_DEVICE uint32_t largest_harmless_scale(DType format, DType output) {
+  return 127 + (output == DType::kFloat16 ? 15 : 127) - (format == DType::kE4M3 ? 8 : 15);
 }
 
-// A line is a row or a column, whichever the blocks run along. Plain scales are a plane of lines by blocks. Swizzled
-// ones come in panels of 128 lines by 4 blocks: their plane's rows are the bands of 128 lines, and its columns bytes.
+// A line is a row or a column, whichever the blocks run along. Plain scales are a matrix of lines by blocks. Swizzled
+// ones come in panels of 128 lines by 4 blocks: their view's rows are the bands of 128 lines, and its columns bytes.
 struct Scales {
   static constexpr int kPanelLines = 128, kPanelBlocks = 4, kPanelBytes = kPanelLines * kPanelBlocks;
 
-  Plane plane;
+  TensorView view;
   bool swizzled;
 
   static int64_t band_bytes(int64_t blocks) { return ceil_div(blocks, kPanelBlocks) * kPanelBytes; }
 
   // From one line's scale to the next, within 32 lines.
-  TW_HOST_DEVICE int64_t line_stride() const { return swizzled ? 16 * plane.col_stride : plane.row_stride; }
+  TW_HOST_DEVICE int64_t line_stride() const { return swizzled ? 16 * view.col_stride : view.row_stride; }
 
   TW_HOST_DEVICE uint8_t* at(int64_t layer, uint64_t line, uint64_t block) const {
-    if (!swizzled) return reinterpret_cast<uint8_t*>(plane.at(layer, line, block));
+    if (!swizzled) return reinterpret_cast<uint8_t*>(view.at(layer, line, block));
     const uint32_t in_panel = line % 32 * 16 + line % kPanelLines / 32 * kPanelBlocks + block % kPanelBlocks;
     return reinterpret_cast<uint8_t*>(
-        plane.at(layer, line / kPanelLines, block / kPanelBlocks * kPanelBytes + in_panel));
+        view.at(layer, line / kPanelLines, block / kPanelBlocks * kPanelBytes + in_panel));
   }
 };
 

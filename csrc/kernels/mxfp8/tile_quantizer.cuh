@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/mxfp8/launchers.cuh"
-#include "tile/fp8_patch.cuh"
+#include "tile/fp8_encoding.cuh"
 #include "tile/staged_tile.cuh"
 
 namespace tilewright::mxfp8 {
@@ -57,7 +57,7 @@ class TileQuantizer : PatchPlace<kGeometry> {
   }
 
   // The whole block calls it, with a barrier between one call and the next.
-  template <Element kElement, class Values>
+  template <class Values>
   TW_DEVICE void quantize(Values& values) const {
     const Output &along_rows = job_.problem.along_rows, &along_cols = job_.problem.along_cols;
 
@@ -74,20 +74,20 @@ class TileQuantizer : PatchPlace<kGeometry> {
       float inverses[kPatchRows];
       values.forget_widened();
       uint8_t* record = &shared().row_scales[first_col() / kBlockSize][first_row()];
-      agree_on_scales<kElement, 1, kLanesPerRun>(values.row_magnitudes(), record, inverses);
-      store(encode_patch<kElement>(values, ocp_only(job_.problem.format), [&](int row, int) { return inverses[row]; }),
+      agree_on_scales<1, kLanesPerRun>(values.row_magnitudes(), record, inverses);
+      store(encode_tile(values, ocp_only(job_.problem.format), [&](int row, int) { return inverses[row]; }),
             along_rows);
     }
     if (along_cols.data.data) {
       float inverses[kPatchCols];
       values.forget_widened();
       uint8_t* record = &shared().col_scales[band()][first_col()];
-      agree_on_scales<kElement, kLanesAcross, kWarpLanes>(values.column_magnitudes(), record, inverses);
-      store(encode_patch<kElement>(values, ocp_only(job_.problem.format), [&](int, int col) { return inverses[col]; }),
+      agree_on_scales<kLanesAcross, kWarpLanes>(values.column_magnitudes(), record, inverses);
+      store(encode_tile(values, ocp_only(job_.problem.format), [&](int, int col) { return inverses[col]; }),
             along_cols);
     }
 
-    const Plane& transposed = job_.transposed;
+    const TensorView& transposed = job_.transposed;
     if (transposed.data) shared().transposed.put(to_transpose.transposed(), first_col(), first_row());
     __syncthreads();
     if (transposed.data) {
@@ -108,7 +108,7 @@ class TileQuantizer : PatchPlace<kGeometry> {
   static constexpr int kRows = kGeometry.rows, kCols = kGeometry.cols, kThreads = kGeometry.threads();
   static constexpr int kLanesPerRun = kBlockSize / kPatchCols;
 
-  using Codes = Patch<kPatchRows, kPatchCols, 1>;
+  using Codes = RegTile<DType::kByte, kPatchRows, kPatchCols>;
 
   struct Shared {
     union {
@@ -144,32 +144,33 @@ class TileQuantizer : PatchPlace<kGeometry> {
 
   template <int kLines>
   TW_DEVICE static void prefetch_scales(const Output& output, const Tile& tile) {
-    const Plane& plane = output.scales.plane;
+    const TensorView& view = output.scales.view;
     const int blocks = ceil_div(tile.cols, kBlockSize);
-    if (!output.data.data || output.scales.swizzled || plane.col_stride != 1 || plane.row_stride == blocks) return;
+    if (!output.data.data || output.scales.swizzled || view.col_stride != 1 || view.row_stride == blocks) return;
     prefetch_last_sectors<kLines>(
-        {plane.at(tile.layer, tile.row, tile.col / kBlockSize), plane.row_stride, 1, tile.rows, blocks});
+        {view.at(tile.layer, tile.row, tile.col / kBlockSize), view.row_stride, 1, tile.rows, blocks});
   }
 
   // From each lane's share of its blocks' magnitudes to the inverses of their scales. The lanes that share a block are
   // kFirst, 2 * kFirst, ... apart, below kEnd.
-  template <Element kElement, int kFirst, int kEnd, int kLines, int kSize>
-  TW_DEVICE void agree_on_scales(Patch<1, kLines, kSize> magnitudes, uint8_t* record, float (&inverses)[kLines]) const {
+  template <int kFirst, int kEnd, DType kDType, int kLines>
+  TW_DEVICE void agree_on_scales(RegTile<kDType, 1, kLines> magnitudes, uint8_t* record,
+                                 float (&inverses)[kLines]) const {
 #pragma unroll
     for (int distance = kFirst; distance < kEnd; distance *= 2) magnitudes.raise_to_other_lane(distance);
     uint32_t scales[kLines / 4] = {};
 #pragma unroll
     for (int line = 0; line < kLines; ++line) {
-      const uint32_t scale = job_.problem.choose_scale(to_bits(magnitudes.template value<kElement>(0, line)));
+      const uint32_t scale = job_.problem.choose_scale(to_bits(magnitudes.value(0, line)));
       inverses[line] = inverse_of(scale);
       scales[line / 4] |= scale << line % 4 * 8;
     }
     if (threadIdx.x % kEnd < kFirst) store_words<kLines>(reinterpret_cast<char*>(record), scales);
   }
 
-  TW_DEVICE static Window contiguous(Plane plane, const Tile& tile) {
-    plane.col_stride = 1;
-    return tile.in(plane);
+  TW_DEVICE static Window contiguous(TensorView view, const Tile& tile) {
+    view.col_stride = 1;
+    return tile.in(view);
   }
 
   // Returns with the shared tile free.
@@ -196,7 +197,7 @@ class TileQuantizer : PatchPlace<kGeometry> {
       unsigned line = index / kBlocks, block = index % kBlocks;
       if (scales.swizzled) {
         line = line % kBands * kBlockSize + line / kBands;
-      } else if (scales.plane.col_stride != 1) {
+      } else if (scales.view.col_stride != 1) {
         line = index % kLines, block = index / kLines;
       }
       if (static_cast<int>(line) < tile.rows && static_cast<int>(block * kBlockSize) < tile.cols) {

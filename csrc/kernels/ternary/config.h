@@ -4,6 +4,7 @@
 #include <array>
 
 #include "kernels/ternary/ternary.h"
+#include "runtime/report.h"
 
 namespace tilewright::ternary {
 
@@ -58,7 +59,7 @@ struct MatVecPlan {
 // takes some microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
 inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, int row_tile) {
   const Packed& packed = problem.packed;
-  const int tokens = at_most(problem.tokens, kPassTokens);
+  const int tokens = at_most(problem.tokens(), kPassTokens);
   MatVecPlan plan{};
   plan.row_tile = row_tile;
   plan.blocks = at_most(packed.rows, device.sm_count);
@@ -77,7 +78,8 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) 
   MatVecPlan best = mat_vec_plan(problem, device, kRowTiles[0]);
   for (const int row_tile : kRowTiles) {
     const MatVecPlan plan = mat_vec_plan(problem, device, row_tile);
-    if (problem.pinned_row_tile ? row_tile <= problem.pinned_row_tile : plan.nanoseconds() < best.nanoseconds())
+    if (const int pinned = device.overrides.row_tile;
+        pinned >= 0 ? row_tile <= pinned : plan.nanoseconds() < best.nanoseconds())
       best = plan;
   }
   return best;
@@ -94,7 +96,7 @@ inline constexpr int kFmaRows = kFmaWarps * kFmaWarpRows;
 inline constexpr int64_t kGpuSlabBytes = 48 << 20;
 inline constexpr int64_t kCpuSlabBytes = 16 << 20;
 
-inline bool takes_slabs_on_cpu(const Linear& problem) { return problem.tokens > 32 || problem.packed.cols == 0; }
+inline bool takes_slabs_on_cpu(const Linear& problem) { return problem.tokens() > 32 || problem.packed.cols == 0; }
 
 // How many of `count` lines of `line_bytes` a slab holds. Slabs are equal, and whole tiles where there is room.
 inline int64_t slab_lines(int64_t count, int64_t line_bytes, int64_t slab_bytes) {
@@ -113,7 +115,7 @@ inline int64_t padded_row_bytes(const Packed& packed) { return round_up(packed.r
 inline int64_t padded_copy_bytes(const Linear& problem) {
   const Packed& packed = problem.packed;
   const int64_t bytes = packed.rows * padded_row_bytes(packed);
-  return packed.alignment() < (problem.tokens > kPassTokens ? 8 : 4) && bytes <= kGpuSlabBytes ? bytes : 0;
+  return packed.alignment() < (problem.tokens() > kPassTokens ? 8 : 4) && bytes <= kGpuSlabBytes ? bytes : 0;
 }
 
 // ---- The GEMM. A warpgroup takes 64 rows, in k-tiles of four groups: the fewest whose bytes are a multiple of 8.
@@ -170,8 +172,8 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int w
   plan.tile_tokens = tile_tokens;
   plan.k_tiles = ceil_div(problem.packed.cols, kTileK);
   plan.row_tiles = ceil_div(problem.packed.rows, warpgroups * kWarpgroupRows);
-  const int64_t token_tiles = ceil_div(problem.tokens, tile_tokens);
-  plan.loaded_tokens = ceil_div(problem.tokens, token_tiles);
+  const int64_t token_tiles = ceil_div(problem.tokens(), tile_tokens);
+  plan.loaded_tokens = ceil_div(problem.tokens(), token_tiles);
   plan.tiles = plan.row_tiles * token_tiles;
   plan.blocks = at_most(plan.tiles, device.sm_count);
   if (stream_k && plan.tiles % plan.blocks) {
@@ -203,22 +205,22 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
 // ---- The choice, for a problem whose output is not empty.
 
 inline bool has_mma(const Linear& problem, const DeviceInfo& device) {
-  return !device.amd && problem.element != Element::kFloat32;
+  return !device.amd && problem.x.dtype != DType::kFloat32;
 }
 
 // Of the weights that the kernels on tensor cores read.
 inline int mma_alignment(const Linear& problem) { return padded_copy_bytes(problem) ? 16 : problem.packed.alignment(); }
 
 inline bool has_gemm(const Linear& problem, const DeviceInfo& device) {
-  return has_mma(problem, device) && device.hopper_kernels && problem.packed.group == 128 &&
-         mma_alignment(problem) >= 8;
+  return has_mma(problem, device) && device.hopper_kernels && device.overrides.shared_mainloop != 1 &&
+         problem.packed.group == 128 && mma_alignment(problem) >= 8;
 }
 
 // Whether to unpack a slab at a time, for the gemm family's kernels.
 inline bool takes_slabs_on_gpu(const Linear& problem, const DeviceInfo& device) {
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as so many passes.
   const int most_passes = has_mma(problem, device) ? 16 : 4;
-  return problem.packed.cols == 0 || (!has_gemm(problem, device) && problem.tokens > most_passes * kPassTokens);
+  return problem.packed.cols == 0 || (!has_gemm(problem, device) && problem.tokens() > most_passes * kPassTokens);
 }
 
 struct Plan {
@@ -231,12 +233,26 @@ struct Plan {
 inline Plan plan_for(const Linear& problem, const DeviceInfo& device) {
   if (!has_mma(problem, device)) return {Kernel::kFma, {}, {}};
   const MatVecPlan mat_vec = mat_vec_plan(problem, device);
-  const int64_t passes = ceil_div(problem.tokens, kPassTokens);
+  const int64_t passes = ceil_div(problem.tokens(), kPassTokens);
   if (passes > 1 && has_gemm(problem, device)) {
     const GemmPlan gemm = gemm_plan(problem, device);
     if (gemm.nanoseconds / passes < mat_vec.nanoseconds()) return {Kernel::kWgmmaSm90, {}, gemm};
   }
   return {device.hopper_kernels && mma_alignment(problem) == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80, mat_vec, {}};
+}
+
+inline void describe(const Linear& problem, const DeviceInfo& device, Report& report) {
+  const auto [kernel, mat_vec, gemm] = plan_for(problem, device);
+  const int64_t passes = ceil_div(problem.tokens(), kPassTokens), copy_bytes = padded_copy_bytes(problem);
+  if (kernel == Kernel::kFma) {
+    report.kernel("fma").grid(kFmaRows, kPassTokens, ceil_div(problem.packed.rows, kFmaRows) * passes);
+  } else if (kernel == Kernel::kWgmmaSm90) {
+    report.kernel("wgmma_sm90");
+    report.grid(gemm.warpgroups * kWarpgroupRows, gemm.tile_tokens, gemm.blocks, copy_bytes + gemm.stream_k_bytes());
+  } else {
+    report.kernel(kernel == Kernel::kMmaSm90 ? "mma_sm90" : "mma_sm80");
+    report.grid(mat_vec.row_tile, kPassTokens, mat_vec.blocks * passes, copy_bytes);
+  }
 }
 
 }  // namespace tilewright::ternary

@@ -5,19 +5,19 @@
 namespace tilewright::ternary {
 namespace {
 
-template <Element kElement>
-TW_VECTORISED void quantize_row(const Quantize& problem, int64_t row) {
+template <DType kDType>
+void quantize_row(const Quantize& problem, int64_t row) {
   const Packed& out = problem.out;
   const int group = out.group;
   for (int64_t first = 0; first < out.cols; first += group) {
     float weights[128];
     uint32_t largest = 0;
     const Window window{problem.weight.at(0, row, first), 0, problem.weight.col_stride, 1, group};
-    for_each_element<element_bytes(kElement)>(window, 0, [&](int64_t col, uint32_t bits) {
-      weights[col] = widen<kElement>(bits);
+    for_each_element<element_bytes(kDType)>(window, 0, [&](int64_t col, uint32_t bits) {
+      weights[col] = widen<kDType>(bits);
       largest = larger(largest, to_bits(weights[col]) & kMagnitudeBits);
     });
-    store_element<Element::kFloat16>(out.row(row) + out.scale_offset(first), from_bits(largest));
+    store_element<DType::kFloat16>(out.row(row) + out.scale_offset(first), from_bits(largest));
     const float reciprocal = reciprocal_scale(largest);
     char* const bytes = out.row(row) + out.codes_offset(first);
     for (int byte = 0; byte < group / 4; ++byte) {
@@ -28,17 +28,17 @@ TW_VECTORISED void quantize_row(const Quantize& problem, int64_t row) {
   }
 }
 
-template <Element kElement>
-TW_VECTORISED void dequantize_row(const Dequantize& problem, int64_t row) {
+template <DType kDType>
+void dequantize_row(const Dequantize& problem, int64_t row) {
   using Words = VectorOf<uint32_t, kHalfwordCodes>::Type;
-  using Elements = typename VectorOf<typename Unsigned<element_bytes(kElement)>::Type, kHalfwordCodes>::Type;
+  using Elements = typename VectorOf<Bits<element_bytes(kDType)>, kHalfwordCodes>::Type;
   const Packed packed = problem.packed;
   char* const source = packed.row(problem.ids[row]);
-  char* out = problem.out + row * problem.cols * element_bytes(kElement);
-  for (int64_t col = problem.first_col, end = col + problem.cols; col < end;) {
-    const float scale = load_element<Element::kFloat16>(source + packed.scale_offset(col));
+  char* out = problem.out.at(row, 0);
+  for (int64_t col = problem.first_col, end = col + problem.out.cols; col < end;) {
+    const float scale = load_element<DType::kFloat16>(source + packed.scale_offset(col));
     Words table, weights;
-    for (int lane = 0; lane < kHalfwordCodes; ++lane) table[lane] = narrow<kElement>((lane % 4 - 1) * scale);
+    for (int lane = 0; lane < kHalfwordCodes; ++lane) table[lane] = narrow<kDType>((lane % 4 - 1) * scale);
     char* codes = source + packed.codes_offset(col);
     for (const int64_t stop = smaller((col | (packed.group - 1)) + 1, end); col < stop; col += kHalfwordCodes) {
       look_up(weights, table, (Words{} + bits_at<2>(codes)) >> Words{0, 2, 4, 6, 8, 10, 12, 14});
@@ -53,15 +53,15 @@ TW_VECTORISED void dequantize_row(const Dequantize& problem, int64_t row) {
 }  // namespace
 
 void run_on_cpu(const Quantize& problem) {
-  with_float_element(problem.element, [&]<Element kElement>() {
-    for_each_row(problem.out.rows, problem.out.cols, [&](int64_t row) { quantize_row<kElement>(problem, row); });
+  with_float_dtype(problem.weight.dtype, [&]<DType kDType>() {
+    cpu::for_each_row(problem.out.rows, problem.out.cols, [&](int64_t row) { quantize_row<kDType>(problem, row); });
   });
 }
 
 // Takes valid ids.
 void run_on_cpu(const Dequantize& problem) {
-  with_float_element(problem.element, [&]<Element kElement>() {
-    for_each_row(problem.rows, problem.cols, [&](int64_t row) { dequantize_row<kElement>(problem, row); });
+  with_float_dtype(problem.out.dtype, [&]<DType kDType>() {
+    cpu::for_each_row(problem.out.rows, problem.out.cols, [&](int64_t row) { dequantize_row<kDType>(problem, row); });
   });
 }
 

@@ -1,20 +1,20 @@
 // The mat-vec that every GPU has: all of AMD's, and NVIDIA's in float32. A logical warp of 32 lanes walks along a few
 // rows, a halfword of codes to a lane, and each value of x that it loads serves them all.
 #include "kernels/ternary/launchers.cuh"
-#include "tile/eight_values.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::ternary {
 namespace {
 
 constexpr int kLanes = 32, kThreads = kFmaWarps * kLanes;
 
-template <Element kElement, int kTokens>
+template <DType kDType, int kTokens>
 __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
-  constexpr int kBytes = element_bytes(kElement);
+  constexpr int kBytes = element_bytes(kDType);
   const Packed& packed = problem.packed;
   const int lane = threadIdx.x % kLanes, cols = packed.cols;
   const int first_row = (blockIdx.x * kFmaWarps + threadIdx.x / kLanes) * kFmaWarpRows;
-  const int first_token = blockIdx.y * kPassTokens, tokens = at_most(problem.tokens - first_token, kTokens);
+  const int first_token = blockIdx.y * kPassTokens, tokens = at_most(problem.tokens() - first_token, kTokens);
   // Rows and tokens past the end repeat the last, and are not stored.
   char* rows[kFmaWarpRows];
 #pragma unroll
@@ -30,10 +30,10 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
   for (int col = lane * kHalfwordCodes; col < cols; col += kLanes * kHalfwordCodes) {
     const uint32_t scale_offset = packed.scale_offset(col), codes_offset = packed.codes_offset(col);
     float scales[kFmaWarpRows];
-    EightValues levels[kFmaWarpRows];
+    Vector<float, 8> levels[kFmaWarpRows];
 #pragma unroll
     for (int row = 0; row < kFmaWarpRows; ++row) {
-      scales[row] = load_element<Element::kFloat16>(rows[row] + scale_offset);
+      scales[row] = load_element<DType::kFloat16>(rows[row] + scale_offset);
       const uint32_t codes = bits_at<2>(rows[row] + codes_offset);
 #pragma unroll
       for (int index = 0; index < kHalfwordCodes; ++index) levels[row][index] = level_of(codes, index);
@@ -41,7 +41,8 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       char* const first = problem.x.at(0, first_token + smaller(token, tokens - 1), 0) + col * kBytes;
-      const EightValues x = EightElements<kElement>::template load<true>(first, kBytes, kHalfwordCodes).widened();
+      const Vector<float, 8> x =
+          RegTile<kDType, 1, 8>::template load_run<true>(first, kBytes, kHalfwordCodes).widened();
 #pragma unroll
       for (int row = 0; row < kFmaWarpRows; ++row) {
         float sum = 0;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
   }
   const int token = lane / kFmaWarpRows, row = first_row + lane % kFmaWarpRows;
   if (token < tokens && row < packed.rows) {
-    store_element<kElement>(problem.out_at(first_token + token, row, kBytes), own + problem.bias_of<kElement>(row));
+    store_element<kDType>(problem.out_at(first_token + token, row, kBytes), own + problem.bias_of<kDType>(row));
   }
 }
 
@@ -71,15 +72,15 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 
 void launch_fma(const Linear& problem, Gpu& gpu) {
   LaunchShape shape = pdl_launch(ceil_div(problem.packed.rows, kFmaRows), kThreads);
-  shape.blocks.y = ceil_div(problem.tokens, kPassTokens);
-  const auto launch_for = [&]<Element kElement>() {
-    with_constant<1, kPassTokens>(problem.tokens == 1 ? 1 : kPassTokens,
-                                  [&]<int kTokens>() { launch<fma_kernel<kElement, kTokens>>(gpu, shape, problem); });
+  shape.blocks.y = ceil_div(problem.tokens(), kPassTokens);
+  const auto launch_for = [&]<DType kDType>() {
+    with_constant<1, kPassTokens>(problem.tokens() == 1 ? 1 : kPassTokens,
+                                  [&]<int kTokens>() { launch<fma_kernel<kDType, kTokens>>(gpu, shape, problem); });
   };
 #if TILEWRIGHT_HIP
-  with_float_element(problem.element, launch_for);
+  with_float_dtype(problem.x.dtype, launch_for);
 #else
-  with_constant<Element::kFloat32>(problem.element, launch_for);
+  with_constant<DType::kFloat32>(problem.x.dtype, launch_for);
 #endif
 }
 

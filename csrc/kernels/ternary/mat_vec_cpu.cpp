@@ -12,7 +12,7 @@ constexpr int kTokensAtOnce = 4;
 const float* scale_table() {
   static const std::vector<float> table = [] {
     std::vector<float> values(1 << 16);
-    for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen<Element::kFloat16>(bits);
+    for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = widen<DType::kFloat16>(bits);
     return values;
   }();
   return table.data();
@@ -23,15 +23,15 @@ struct alignas(64) GroupOfX {
   float values[kGroup];  // in the order in which the lanes yield their codes
 };
 
-template <Element kElement, int kGroup, int kLanes>
+template <DType kDType, int kGroup, int kLanes>
 std::vector<GroupOfX<kGroup>> interleaved_tokens(const Linear& problem) {
   const int64_t groups = problem.packed.groups();
-  std::vector<GroupOfX<kGroup>> x(problem.tokens * groups);
+  std::vector<GroupOfX<kGroup>> x(problem.tokens() * groups);
   for (int64_t at = 0; at < std::ssize(x); ++at) {
     char* const first = problem.x.at(0, at / groups, at % groups * kGroup);
     for (int index = 0; index < kGroup; ++index) {
       const int col = index % kLanes * (kGroup / kLanes) + index / kLanes;
-      x[at].values[index] = load_element<kElement>(first + col * element_bytes(kElement));
+      x[at].values[index] = load_element<kDType>(first + col * element_bytes(kDType));
     }
   }
   return x;
@@ -46,7 +46,7 @@ void multiply_row(char* row, const GroupOfX<kGroup>* x, int64_t groups, float* o
   Floats table, totals[kTokens] = {};
   for (int lane = 0; lane < kLanes; ++lane) table[lane] = lane % 4 - 1;
   for (int64_t group = 0; group < groups; ++group, row += group_bytes(kGroup)) {
-    typename VectorOf<typename Unsigned<kLaneCodes / 4>::Type, kLanes>::Type stored;
+    typename VectorOf<Bits<kLaneCodes / 4>, kLanes>::Type stored;
     std::memcpy(&stored, row + 2, sizeof stored);
     const auto codes = __builtin_convertvector(stored, typename VectorOf<uint32_t, kLanes>::Type);
     Floats sums[kTokens][kChains] = {}, levels, values;
@@ -80,16 +80,16 @@ void multiply_tokens(char* row, const GroupOfX<kGroup>* x, int64_t groups, int t
 template <int kGroup, int kLanes, class Multiply>
 void run(const Linear& problem, Multiply multiply) {
   const Packed& packed = problem.packed;
-  with_float_element(problem.element, [&]<Element kElement>() {
-    const auto x = interleaved_tokens<kElement, kGroup, kLanes>(problem);
-    for_each_row(packed.rows, packed.cols * problem.tokens, [&](int64_t row) {
-      for (int64_t first = 0; first < problem.tokens; first += kTokensAtOnce) {
-        const int tokens = at_most(problem.tokens - first, kTokensAtOnce);
+  with_float_dtype(problem.x.dtype, [&]<DType kDType>() {
+    const auto x = interleaved_tokens<kDType, kGroup, kLanes>(problem);
+    cpu::for_each_row(packed.rows, packed.cols * problem.tokens(), [&](int64_t row) {
+      for (int64_t first = 0; first < problem.tokens(); first += kTokensAtOnce) {
+        const int tokens = at_most(problem.tokens() - first, kTokensAtOnce);
         float sums[kTokensAtOnce];
         multiply(packed.row(row), &x[first * packed.groups()], packed.groups(), tokens, sums);
         for (int token = 0; token < tokens; ++token) {
-          store_element<kElement>(problem.out_at(first + token, row, element_bytes(kElement)),
-                                  sums[token] + problem.bias_of<kElement>(row));
+          store_element<kDType>(problem.out_at(first + token, row, element_bytes(kDType)),
+                                sums[token] + problem.bias_of<kDType>(row));
         }
       }
     });

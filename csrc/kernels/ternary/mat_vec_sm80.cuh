@@ -30,13 +30,13 @@ struct MatVecJob {
         block_rows(problem.packed.rows / plan.blocks),
         longer_blocks(problem.packed.rows % plan.blocks),
         row_bytes(problem.packed.row_bytes()),
-        tokens(at_most(problem.tokens, kPassTokens)) {}
+        tokens(at_most(problem.tokens(), kPassTokens)) {}
 
   TW_DEVICE int first_row_of(int block) const { return block * block_rows + smaller(block, longer_blocks); }
   TW_DEVICE int first_row() const { return first_row_of(blockIdx.x); }
   TW_DEVICE int end_row() const { return first_row_of(blockIdx.x + 1); }
   TW_DEVICE int first_token() const { return blockIdx.y * kPassTokens; }
-  TW_DEVICE int tokens_here() const { return at_most(problem.tokens - first_token(), kPassTokens); }
+  TW_DEVICE int tokens_here() const { return at_most(problem.tokens() - first_token(), kPassTokens); }
 
   Linear problem;
   MatVecPlan plan;
@@ -60,7 +60,7 @@ struct MatVecBarriers {
   ArrivalBarrier partials_empty;
 };
 
-template <Element kElement, int kGroup, int kRowTile>
+template <DType kDType, int kGroup, int kRowTile>
 class MatVecBlock {
  public:
   TW_DEVICE MatVecBlock(const MatVecJob& job, char* shared, MatVecBarriers& barriers)
@@ -128,7 +128,7 @@ class MatVecBlock {
     pdl_wait();
     for (int tile = 0; tile < plan_.tiles; ++tile, row += plan_.tile_rows) {
       const bool present = thread < plan_.tile_rows && row < job_.end_row();
-      const float bias = present ? problem.bias_of<kElement>(row) : 0;
+      const float bias = present ? problem.bias_of<kDType>(row) : 0;
       char* out = as_base_address(problem.out_at(job_.first_token(), row, 2));
       barriers_.partials_full.wait(tile % 2);
 #pragma unroll 2
@@ -136,14 +136,14 @@ class MatVecBlock {
         float total = 0;
 #pragma unroll
         for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
-        store_element<kElement>(out, math::multiply_add(total, 1 / LevelPairs<kElement>::kUnit, bias));
+        store_element<kDType>(out, math::multiply_add(total, 1 / LevelPairs<kDType>::kUnit, bias));
       }
       barriers_.partials_empty.arrive();
     }
   }
 
  private:
-  using WarpMma = GroupMma<kElement, kGroup, kRowTile>;
+  using WarpMma = GroupMma<kDType, kGroup, kRowTile>;
 
   TW_DEVICE float* shown(int warp, int token) const {
     return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * partials_pitch(kRowTile) +
@@ -178,7 +178,7 @@ class MatVecBlock {
 #define TW_SET_REGISTERS(how)
 #endif
 
-template <Element kElement, int kGroup, int kRowTile, class Loader>
+template <DType kDType, int kGroup, int kRowTile, class Loader>
 __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_constant__ Loader loader) {
   alignas(256) extern __shared__ char shared[];
   __shared__ MatVecBarriers barriers;
@@ -192,7 +192,7 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
   }
   __syncthreads();
 
-  const MatVecBlock<kElement, kGroup, kRowTile> block(loader.job, shared, barriers);
+  const MatVecBlock<kDType, kGroup, kRowTile> block(loader.job, shared, barriers);
   if (warp < kMatVecWarps) {
     TW_SET_REGISTERS("inc.sync.aligned.u32 80");
     block.multiply(warp);
@@ -213,11 +213,11 @@ template <int kGroup, class Loader>
 void launch_mat_vec(const Loader& loader, Gpu& gpu) {
   const MatVecJob& job = loader.job;
   LaunchShape shape = pdl_launch(job.plan.blocks, kMatVecThreads);
-  shape.blocks.y = ceil_div(job.problem.tokens, kPassTokens);
+  shape.blocks.y = ceil_div(job.problem.tokens(), kPassTokens);
   shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
-  with_constant<Element::kBFloat16, Element::kFloat16>(job.problem.element, [&]<Element kElement>() {
+  with_half_dtype(job.problem.x.dtype, [&]<DType kDType>() {
     const auto launch_for = [&]<int kRowTile>() {
-      launch<mat_vec_kernel<kElement, kGroup, kRowTile, Loader>>(gpu, shape, loader);
+      launch<mat_vec_kernel<kDType, kGroup, kRowTile, Loader>>(gpu, shape, loader);
     };
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       with_constant<kRowTiles[kIndex]...>(job.plan.row_tile, launch_for);

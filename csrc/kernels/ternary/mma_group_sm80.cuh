@@ -14,9 +14,9 @@
 namespace tilewright::ternary {
 
 // Masked codes are subnormal numbers. The largest power of two brings them up to c * kUnit, and no further.
-template <Element kElement>
+template <DType kDType>
 struct LevelPairs {
-  static constexpr bool kHalf = kElement == Element::kFloat16;
+  static constexpr bool kHalf = kDType == DType::kFloat16;
   static constexpr float kUnit = kHalf ? 0x1p-9f : 0x1p-6f;
 
   // (c - 1) * kUnit, exactly, for the codes at `index` of both halfwords.
@@ -35,7 +35,7 @@ struct LevelPairs {
 };
 
 // A group of 128 weights is multiplied in two parts, so that each can be loaded while the other is being multiplied.
-template <Element kElement, int kGroup, int kRows>
+template <DType kDType, int kGroup, int kRows>
 class GroupMma {
  public:
   static constexpr int kParts = kGroup / 64;
@@ -111,7 +111,7 @@ class GroupMma {
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
           levels[at] =
-              eight + at % 2 < kEights ? LevelPairs<kElement>::at(part.codes[eight + at % 2], index + at / 2) : 0;
+              eight + at % 2 < kEights ? LevelPairs<kDType>::at(part.codes[eight + at % 2], index + at / 2) : 0;
         }
         warp_mma<T>(reinterpret_cast<float (&)[4]>(group_accumulator[eight]), levels, part.x[index], part.x[index + 1]);
       }
@@ -123,14 +123,14 @@ class GroupMma {
 #pragma unroll
     for (int index = 0; index < 2 * round_up(kEights, 2); ++index) {
       float &sum = accumulator[index / 2][index % 2], &group_sum = group_accumulator[index / 2][index % 2];
-      if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<Element::kFloat16>(scales[index / 2]), sum);
+      if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<DType::kFloat16>(scales[index / 2]), sum);
       group_sum = 0;
     }
   }
 
  private:
   static constexpr int kPitch = line_bytes(kGroup);
-  using T = std::conditional_t<kElement == Element::kFloat16, Float16, BFloat16>;
+  using T = TypeOf<kDType>;
 
   int codes_offset_;
   int scale_offset_;

@@ -1,6 +1,6 @@
 // Packs, unpacks and pads weights. Each thread takes the eight of one halfword, or pads eight halfwords.
 #include "kernels/ternary/launchers.cuh"
-#include "tile/eight_values.cuh"
+#include "tile/reg_tile.cuh"
 
 namespace tilewright::ternary {
 namespace {
@@ -23,19 +23,20 @@ LaunchShape shape_for(int64_t rows, int64_t cols) {
   return pdl_launch(ceil_div(rows * (cols / kHalfwordCodes), kThreads), kThreads);
 }
 
-template <Element kElement>
+template <DType kDType>
 __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize problem, bool aligned) {
   const Packed& out = problem.out;
   const auto [row, col] = place_of_thread(out.cols);
   pdl_launch_dependents();
   pdl_wait();
 
-  using Elements = EightElements<kElement>;
+  using Elements = RegTile<kDType, 1, 8>;
   char* const first = problem.weight.at(0, row, col);
   const int count = row < out.rows ? kHalfwordCodes : 0;
-  const EightValues weights = (aligned ? Elements::template load<true>(first, 0, count)
-                                       : Elements::template load<false>(first, problem.weight.col_stride, count))
-                                  .widened();
+  const Vector<float, 8> weights =
+      (aligned ? Elements::template load_run<true>(first, 0, count)
+               : Elements::template load_run<false>(first, problem.weight.col_stride, count))
+          .widened();
   uint32_t largest = 0;
   for (const float weight : weights.values) largest = larger(largest, to_bits(weight) & kMagnitudeBits);
   largest = max_over_lanes(largest, out.group / kHalfwordCodes);
@@ -47,28 +48,28 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize probl
   for (int index = 0; index < kHalfwordCodes; ++index) codes |= code_of(weights[index], reciprocal) << 2 * index;
   bits_at<2>(out.row(row) + out.codes_offset(col)) = codes;
   if ((col & (out.group - 1)) == 0)
-    store_element<Element::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
+    store_element<DType::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
 }
 
-template <Element kElement>
+template <DType kDType>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize problem) {
   const Packed& packed = problem.packed;
-  const auto [row, col] = place_of_thread(problem.cols);
+  const auto [row, col] = place_of_thread(problem.out.cols);
   pdl_launch_dependents();
   pdl_wait();
-  if (row >= problem.rows) return;
+  if (row >= problem.out.rows) return;
 
   float scale = from_bits(kMagnitudeBits);
   uint32_t codes = 0;
   if (const int64_t id = problem.ids[row]; id >= 0 && id < packed.rows) {
-    scale = load_element<Element::kFloat16>(packed.row(id) + packed.scale_offset(problem.first_col + col));
+    scale = load_element<DType::kFloat16>(packed.row(id) + packed.scale_offset(problem.first_col + col));
     codes = bits_at<2>(packed.row(id) + packed.codes_offset(problem.first_col + col));
   }
-  EightValues weights;
+  Vector<float, 8> weights;
 #pragma unroll
   for (int index = 0; index < kHalfwordCodes; ++index) weights[index] = level_of(codes, index) * scale;
-  char* const out = problem.out + (row * problem.cols + col) * element_bytes(kElement);
-  EightElements<kElement>::nearest(weights).template store<true>(out, kHalfwordCodes);
+  char* const out = problem.out.byte_in_row(row, col * element_bytes(kDType));
+  RegTile<kDType, 1, 8>::nearest(weights).template store_run<true>(out, kHalfwordCodes);
 }
 
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, cons
   pdl_launch_dependents();
   pdl_wait();
   if (row >= packed.rows) return;
-  Patch<1, 8, 2> patch;
+  RegTile<dtype_of_size(2), 1, 8> patch;
   patch.load<kAnyAlignment>({packed.row(row) + 2 * halfword, 0, 2, 1, int(packed.row_bytes() / 2 - halfword)});
   store_words<16>(out.row(row) + 2 * halfword, patch.words[0]);
 }
@@ -93,17 +94,15 @@ Packed padded_copy(const Packed& packed, Gpu& gpu) {
 
 void run_on_gpu(const Quantize& problem, Gpu& gpu) {
   const Packed& out = problem.out;
-  if (out.rows == 0 || out.cols == 0) return;
-  const bool aligned = row_alignment(problem.weight, 1, out.rows, out.cols, element_bytes(problem.element)) >= 16;
-  with_float_element(problem.element, [&]<Element kElement>() {
-    launch<quantize_kernel<kElement>>(gpu, shape_for(out.rows, out.cols), problem, aligned);
+  const bool aligned = problem.weight.alignment() >= 16;
+  with_float_dtype(problem.weight.dtype, [&]<DType kDType>() {
+    launch<quantize_kernel<kDType>>(gpu, shape_for(out.rows, out.cols), problem, aligned);
   });
 }
 
 void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
-  if (problem.rows == 0 || problem.cols == 0) return;
-  with_float_element(problem.element, [&]<Element kElement>() {
-    launch<dequantize_kernel<kElement>>(gpu, shape_for(problem.rows, problem.cols), problem);
+  with_float_dtype(problem.out.dtype, [&]<DType kDType>() {
+    launch<dequantize_kernel<kDType>>(gpu, shape_for(problem.out.rows, problem.out.cols), problem);
   });
 }
 

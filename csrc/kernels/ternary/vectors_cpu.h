@@ -1,17 +1,9 @@
-// What the CPU kernels share: threads that take rows, and codes as indices into a vector register.
+// What the CPU kernels share: codes as indices into a vector register.
 #pragma once
 
 #include "kernels/common/cpu.h"
 
 namespace tilewright::ternary {
-
-template <class Body>
-void for_each_row(int64_t rows, int64_t work_per_row, Body&& body) {
-  if (work_per_row == 0) return;
-  cpu::parallel_for(rows, ceil_div(kElementsPerTask, work_per_row), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) body(row);
-  });
-}
 
 template <class T, int kLanes>
 struct VectorOf {

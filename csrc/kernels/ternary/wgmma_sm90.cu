@@ -41,14 +41,14 @@ struct Job {
 };
 
 // A group's four values, as a table for byte permutations.
-template <Element kElement>
+template <DType kDType>
 struct Levels {
   uint32_t low;
   uint32_t high;
 
   TW_DEVICE static Levels of_scale(uint32_t bits) {
-    const float scale = widen<Element::kFloat16>(bits);
-    return {narrow_pair<kElement>(-scale, 0 * scale), narrow_pair<kElement>(scale, 2 * scale)};
+    const float scale = widen<DType::kFloat16>(bits);
+    return {narrow_pair<kDType>(-scale, 0 * scale), narrow_pair<kDType>(scale, 2 * scale)};
   }
 
   // The weights of the two lowest codes of each halfword.
@@ -59,7 +59,7 @@ struct Levels {
   }
 };
 
-template <Element kElement, int kTokens>
+template <DType kDType, int kTokens>
 class GemmBlock {
  public:
   TW_DEVICE GemmBlock(const Job& job, Storage<kTokens>& storage, int warp)
@@ -113,7 +113,7 @@ class GemmBlock {
   }
 
  private:
-  using T = std::conditional_t<kElement == Element::kFloat16, Float16, BFloat16>;
+  using T = TypeOf<kDType>;
 
   TW_DEVICE static int lane() { return threadIdx.x % 32; }
 
@@ -175,13 +175,13 @@ class GemmBlock {
 
   TW_DEVICE void multiply_k_tile(float (&accumulator)[kTokens / 2], uint32_t parity, bool follows_k_tile) {
     const auto* const rows = &storage_.weights[warp_][parity][lane() / 4 * 2];
-    Levels<kElement> levels[2];
+    Levels<kDType> levels[2];
 #pragma unroll
     for (int tma_tile = 0; tma_tile < kTmaTiles; ++tma_tile) {
       const int scale_byte = tma_tile / 2 * group_bytes(kGroup);
 #pragma unroll
       for (int half = 0; half < 2 && tma_tile % 2 == 0; ++half) {
-        levels[half] = Levels<kElement>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
+        levels[half] = Levels<kDType>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
       }
       const SharedOperand<false> x(shared_address(storage_.tma_tiles[tma_tile % kStages]));
 #pragma unroll
@@ -214,15 +214,15 @@ class GemmBlock {
   TW_DEVICE void store(const float (&accumulator)[kTokens / 2], int row, int tile_token) const {
     const Linear& problem = job_.problem;
     const int rows = static_cast<int>(problem.packed.rows) - row, token = tile_token + lane() % 4 * 2;
-    const int tokens = at_most(problem.tokens - tile_token, job_.plan.loaded_tokens) - lane() % 4 * 2;
+    const int tokens = at_most(problem.tokens() - tile_token, job_.plan.loaded_tokens) - lane() % 4 * 2;
     if (rows <= 0) return;
-    const float biases[] = {problem.bias_of<kElement>(row), problem.bias_of<kElement>(row + (rows > 1))};
+    const float biases[] = {problem.bias_of<kDType>(row), problem.bias_of<kDType>(row + (rows > 1))};
     char* const first = as_base_address(problem.out_at(token, row, 2));
 #pragma unroll
     for (int index = 0; index < kTokens / 4; ++index) {
       const int below = index / 2 * 8 + index % 2;
       const float* const sum = accumulator + index / 2 * 4 + index % 2;
-      const uint32_t pair = narrow_pair<kElement>(sum[0] + biases[0], sum[2] + biases[1]);
+      const uint32_t pair = narrow_pair<kDType>(sum[0] + biases[0], sum[2] + biases[1]);
       char* const out = first + below * problem.packed.rows * 2;
       if (below < tokens && problem.packed.rows % 2 == 0) bits_at<4>(out) = pair;
       if (below < tokens && problem.packed.rows % 2) bits_at<2>(out) = pair;
@@ -238,7 +238,7 @@ class GemmBlock {
   int warp_;
 };
 
-template <Element kElement, int kTokens>
+template <DType kDType, int kTokens>
 __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThreads, 1)
     gemm_kernel(const __grid_constant__ Job job) {
   auto& storage = aligned_shared<Storage<kTokens>>();
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThr
   __syncthreads();
   pdl_wait();
 
-  GemmBlock<kElement, kTokens> block(job, storage, warp);
+  GemmBlock<kDType, kTokens> block(job, storage, warp);
   if (warp >= consumer_warps) {
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (warp == consumer_warps && cute::elect_one_sync()) block.produce();
@@ -264,18 +264,16 @@ __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThr
 
 void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   check_tile_count(plan.tiles);
-  const int64_t cols = problem.packed.cols;
-  const Matrix x{problem.x.data, DType::kFloat16, problem.tokens, cols, problem.x.row_stride / 2, 1};
-  Job job{TensorMap::of_stack({x, 0}, 1, plan.loaded_tokens), problem, plan, nullptr, nullptr};
+  Job job{TensorMap::of_stack(problem.x, plan.loaded_tokens), problem, plan, nullptr, nullptr};
   if (plan.stream_k_tiles) {
     job.partials = static_cast<float4*>(gpu.scratch(plan.stream_k_bytes()));
     job.partials_ready = zeroed_counters(gpu, plan.blocks);
   }
   LaunchShape shape = pdl_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
-  with_constant<Element::kBFloat16, Element::kFloat16>(problem.element, [&]<Element kElement>() {
+  with_half_dtype(problem.x.dtype, [&]<DType kDType>() {
     with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {
       shape.shared_bytes = kAlignedSharedBytes<Storage<kTokens>>;
-      launch<gemm_kernel<kElement, kTokens>>(gpu, shape, job);
+      launch<gemm_kernel<kDType, kTokens>>(gpu, shape, job);
     });
   });
 }

@@ -1,11 +1,7 @@
 // Attention: schemas, argument checks, allocation and dispatch.
-#include "kernels/attention/attention.h"
-
-#include <torch/csrc/stable/library.h>
+#include "kernels/attention/config.h"
 
 #include <cmath>
-#include <tuple>
-
 #include "ops/call.h"
 
 namespace tilewright::ops {
@@ -31,17 +27,21 @@ struct Bounds {
 };
 
 // What both passes share, checked.
-class AttentionCall : public Checks {
+class AttentionCall : public Call {
  public:
   AttentionCall(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds, const Scoring& scoring)
-      : Checks{bounds.packed ? "attention_varlen" : "attention"}, q_{"q", q}, k_(k), v_(v), bounds_(bounds) {
+      : Call(bounds.packed ? "attention_varlen" : "attention", {"q", q}), q_{"q", q}, k_(k), v_(v), bounds_(bounds) {
     check_tensors();
     check_scoring(scoring);
     bounds.packed ? check_cu_seqlens() : check_key_ranges();
   }
 
   // Without a query or a key there is nothing for a kernel to do.
-  bool trivial() const { return q_.tensor.numel() == 0 || k_.numel() == 0; }
+  bool skips(const char* step) const {
+    const bool trivial = q_.tensor.numel() == 0 || k_.numel() == 0;
+    if (trivial) executor.skip(step);
+    return trivial;
+  }
 
   ScalarType lse_type() const {
     return q_.tensor.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
@@ -62,7 +62,7 @@ class AttentionCall : public Checks {
     shape(argument, lse_shape(), "of lse");
     dtype(argument, lse_type());
     device(argument, q_);
-    return const_cast<void*>(kept_.emplace_back(as_contiguous(argument.tensor)).const_data_ptr());
+    return data_of(kept_.emplace_back(as_contiguous(argument.tensor)));
   }
 
   // Layouts that the kernels cannot read are copied.
@@ -71,20 +71,19 @@ class AttentionCall : public Checks {
     const auto stride = [&](int64_t dim) {
       return dim >= 0 && tensor.size(dim) > 1 ? tensor.stride(dim) * bytes : tensor.size(last) * bytes;
     };
-    const Heads view{static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), stride(last - 3), stride(last - 2),
-                     stride(last - 1)};
+    const Heads view{data_of(tensor), stride(last - 3), stride(last - 2), stride(last - 1)};
     const uint64_t bits =
         reinterpret_cast<uintptr_t>(view.data) | view.batch_stride | view.row_stride | view.head_stride;
     if (tensor.stride(last) == 1 && (tensor.is_cpu() || (bits % 16 == 0 && view.row_stride > 0))) return view;
     return heads(Tensor(kept_.emplace_back(dense_copy(tensor))));
   }
 
-  attention::Inputs inputs(Executor& executor) {
+  attention::Inputs inputs() {
     const auto place = [&](const char* name, const OptionalTensor& tensor) -> const int32_t* {
       if (!tensor) return nullptr;
       const bool lone = bounds_.packed && tensor->numel() == 1;
       const Tensor& entries = kept_.emplace_back(lone ? torch::stable::pad(*tensor, {1, 0}) : as_contiguous(*tensor));
-      const void* data = entries.const_data_ptr();
+      const void* data = data_of(entries);
       if (executor.on_gpu() && entries.is_cpu()) {
         data = executor.upload_argument(name, data, entries.numel() * sizeof(int32_t));
       }
@@ -134,7 +133,7 @@ class AttentionCall : public Checks {
     }
 
     attention::Layout& layout = inputs_.layout;
-    layout.dtype = *floating_dtype(q);
+    layout.dtype = dtype_of(q);
     layout.batch = layout.sequences = bounds_.packed ? 1 : q.size(0);
     layout.max_queries = layout.query_rows = q.size(dims - 3);
     layout.max_keys = layout.key_rows = k_.size(dims - 3);
@@ -164,7 +163,7 @@ class AttentionCall : public Checks {
     if (!argument.tensor.is_cpu()) device(argument, q_);
     const OptionalTensor readable = values_to_check(argument.tensor);
     if (!readable) return nullptr;
-    const auto* entries = static_cast<const int32_t*>(kept_.emplace_back(as_contiguous(*readable)).const_data_ptr());
+    const auto* entries = data_of<int32_t>(kept_.emplace_back(as_contiguous(*readable)));
     for (int index = 0; index < count; ++index) {
       if (entries[index] < 0 || entries[index] > rows) {
         fail(Label{argument.name, index}, " must be within 0..", rows, ", got ", entries[index]);
@@ -226,10 +225,9 @@ class AttentionCall : public Checks {
 std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v, const Bounds& bounds,
                                    const Scoring& scoring) {
   AttentionCall call(q, k, v, bounds, scoring);
-  Executor executor(call.op, q);
-  Tensor out = dense_like(q), lse = Allocator::like(q).of(call.lse_type()).shaped(call.lse_shape());
-  if (call.trivial()) return {torch::stable::zero_(out), torch::stable::fill_(lse, -INFINITY)};
-  executor.run(attention::Forward{call.inputs(executor), call.heads(out), lse.mutable_data_ptr()});
+  Tensor out = dense_like(q), lse = call.allocator.of(call.lse_type()).shaped(call.lse_shape());
+  if (call.skips("forward")) return {torch::stable::zero_(out), torch::stable::fill_(lse, -INFINITY)};
+  call.run(attention::Forward{call.inputs(), call.heads(out), data_of(lse)});
   return {out, lse};
 }
 
@@ -258,62 +256,56 @@ struct WithoutLse<kWithLse> {
   static Tensor call(Arguments... arguments) { return std::get<0>(kWithLse(arguments...)); }
 };
 
-std::tuple<Tensor, Tensor, Tensor> attention_backward(
-    const Tensor& grad_out, const OptionalTensor& grad_lse, const Tensor& q, const Tensor& k, const Tensor& v,
-    const Tensor& out, const Tensor& lse, const OptionalTensor& first_bounds, const OptionalTensor& second_bounds,
-    int64_t max_seqlen_q, int64_t max_seqlen_k, std::optional<double> scale, bool causal, const Sizes& window,
-    double softcap, bool deterministic, std::optional<bool> descending, int64_t section_heads) {
+std::tuple<Tensor, Tensor, Tensor> attention_backward(const Tensor& grad_out, const OptionalTensor& grad_lse,
+                                                      const Tensor& q, const Tensor& k, const Tensor& v,
+                                                      const Tensor& out, const Tensor& lse,
+                                                      const OptionalTensor& first_bounds,
+                                                      const OptionalTensor& second_bounds, int64_t max_seqlen_q,
+                                                      int64_t max_seqlen_k, std::optional<double> scale, bool causal,
+                                                      const Sizes& window, double softcap, bool deterministic) {
   AttentionCall call(q, k, v, {first_bounds, second_bounds, q.dim() == 3, max_seqlen_q, max_seqlen_k},
                      {scale, causal, window, softcap});
   call.like_q({"out", out});
   call.like_q({"grad_out", grad_out});
-  if (section_heads < 0) call.fail("section_heads must not be negative, got ", section_heads);
   void* const totals = call.statistics({"lse", lse});
   const void* const grad_totals = grad_lse ? call.statistics({"grad_lse", *grad_lse}) : nullptr;
 
-  Executor executor(call.op, q);
   Tensor grad_q = dense_like(q), grad_k = dense_like(k), grad_v = dense_like(v);
-  if (call.trivial()) return {torch::stable::zero_(grad_q), torch::stable::zero_(grad_k), torch::stable::zero_(grad_v)};
-  executor.run(attention::Backward{{call.inputs(executor), call.heads(out), totals},
-                                   call.heads(grad_out),
-                                   grad_totals,
-                                   call.heads(grad_q),
-                                   call.heads(grad_k),
-                                   call.heads(grad_v),
-                                   {deterministic, descending, at_most(section_heads, kMaxTokens)}});
+  if (call.skips("backward"))
+    return {torch::stable::zero_(grad_q), torch::stable::zero_(grad_k), torch::stable::zero_(grad_v)};
+  call.run(attention::Backward{{call.inputs(), call.heads(out), totals},
+                               call.heads(grad_out),
+                               grad_totals,
+                               call.heads(grad_q),
+                               call.heads(grad_k),
+                               call.heads(grad_v),
+                               deterministic},
+           "backward");
   return {grad_q, grad_k, grad_v};
 }
 
+const std::string kOptions =
+    "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, bool "
+    "deterministic=True";
+const std::string kPadded =
+    "(Tensor q, Tensor k, Tensor v, " + kOptions + ", Tensor? key_start=None, Tensor? key_end=None)";
+const std::string kPacked =
+    "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
+    "max_seqlen_k, " +
+    kOptions + ")";
+
+const Operators operators{
+    {"attention" + kPadded + " -> Tensor", TORCH_BOX(&WithoutLse<attention_with_lse>::call)},
+    {"attention_with_lse" + kPadded + " -> (Tensor, Tensor)", TORCH_BOX(&attention_with_lse)},
+    {"attention_varlen" + kPacked + " -> Tensor", TORCH_BOX(&WithoutLse<attention_varlen_with_lse>::call)},
+    {"attention_varlen_with_lse" + kPacked + " -> (Tensor, Tensor)", TORCH_BOX(&attention_varlen_with_lse)},
+    // The bounds are cu_seqlens if q is 3-D, and else key ranges.
+    {"_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+     "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +
+         kOptions + ") -> (Tensor, Tensor, Tensor)",
+     TORCH_BOX(&attention_backward)},
+};
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  const std::string options =
-      "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, bool "
-      "deterministic=True";
-  const std::string padded =
-      "(Tensor q, Tensor k, Tensor v, " + options + ", Tensor? key_start=None, Tensor? key_end=None)";
-  const std::string packed =
-      "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
-      "max_seqlen_k, " +
-      options + ")";
-  library.def(("attention" + padded + " -> Tensor").c_str());
-  library.def(("attention_with_lse" + padded + " -> (Tensor, Tensor)").c_str());
-  library.def(("attention_varlen" + packed + " -> Tensor").c_str());
-  library.def(("attention_varlen_with_lse" + packed + " -> (Tensor, Tensor)").c_str());
-  // The bounds are cu_seqlens if q is 3-D, and else key ranges. The last two arguments override the scheduler.
-  library.def(
-      ("_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-       "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +
-       options + ", bool? descending=None, int section_heads=0) -> (Tensor, Tensor, Tensor)")
-          .c_str());
-}
-
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("attention", TORCH_BOX(&WithoutLse<attention_with_lse>::call));
-  library.impl("attention_with_lse", TORCH_BOX(&attention_with_lse));
-  library.impl("attention_varlen", TORCH_BOX(&WithoutLse<attention_varlen_with_lse>::call));
-  library.impl("attention_varlen_with_lse", TORCH_BOX(&attention_varlen_with_lse));
-  library.impl("_attention_backward", TORCH_BOX(&attention_backward));
-}
 
 }  // namespace tilewright::ops

@@ -1,8 +1,7 @@
 // Quantising with a scale per block, and dequantising: schemas, argument checks and allocation.
-#include <torch/csrc/stable/library.h>
-
 #include <bit>
 
+#include "kernels/fp8/config.h"
 #include "ops/fp8/call.h"
 
 namespace tilewright::ops {
@@ -27,26 +26,26 @@ Sizes scale_shape(Sizes sizes, Block block) {
 
 class BlockwiseCall : public Fp8Call {
  public:
-  BlockwiseCall(const char* op, const Tensor& x, std::optional<ScalarType> dtype, const Sizes& block, bool power_of_two)
+  BlockwiseCall(const char* op, const Tensor& x, OptionalType dtype, const Sizes& block, bool power_of_two)
       : Fp8Call(op, {"x", x}), dtype_(fp8_dtype(dtype)) {
     if (x.dim() < 2) fail("x must have two dimensions or more, got shape ", shape_text(x.sizes()));
     problem.options.mode = fp8::Mode::kBlocks;
-    problem.options.input = element({"x", x});
+    narrow_floating({"x", x});
+    problem.options.input = dtype_of(x);
     problem.options.format = format("dtype", dtype_);
     problem.options.block = parse_block(*this, block);
     problem.options.rule = rule(dtype_, 0, power_of_two);
-    problem.operands = operands_of(input({"x", x}, Flatten::kToStack));
-    problem.pinned_candidate = pinned_candidate;
+    problem.operands.x = input({"x", x}, Flatten::kToStack);
   }
 
   // Data of this shape and its scale_inv, which the problem is to write through `out` and `scales`.
-  std::tuple<Tensor, Tensor> allocate(const Sizes& sizes, Plane& out, fp8::BlockScales& scales) const {
+  std::tuple<Tensor, Tensor> allocate(const Sizes& sizes, TensorView& out, fp8::BlockScales& scales) const {
     const Block block = problem.options.block;
-    Tensor data = allocator(dtype_).shaped(sizes);
-    Tensor scale_inv = allocator(ScalarType::Float).shaped(scale_shape(sizes, block), block == Block::kRun);
+    Tensor data = allocator.of(dtype_).shaped(sizes);
+    Tensor scale_inv = allocator.of(ScalarType::Float).shaped(scale_shape(sizes, block), block == Block::kRun);
     if (data.numel() == 0 && scale_inv.numel() > 0) torch::stable::fill_(scale_inv, 1);  // whole rows of nothing
-    out = as_flat(data, Flatten::kToStack).plane;
-    scales = {as_flat(scale_inv, Flatten::kToStack).plane, sizes.end()[-2], nullptr};
+    out = as_flat(data, Flatten::kToStack);
+    scales = {as_flat(scale_inv, Flatten::kToStack), nullptr};
     return {data, scale_inv};
   }
 
@@ -56,7 +55,7 @@ class BlockwiseCall : public Fp8Call {
   ScalarType dtype_;
 };
 
-std::tuple<Tensor, Tensor> fp8_quantize_blockwise(const Tensor& x, std::optional<ScalarType> dtype, const Sizes& block,
+std::tuple<Tensor, Tensor> fp8_quantize_blockwise(const Tensor& x, OptionalType dtype, const Sizes& block,
                                                   bool power_of_two) {
   BlockwiseCall call("fp8_quantize_blockwise", x, dtype, block, power_of_two);
   const auto plain = call.allocate(sizes_of(x), call.problem.operands.out, call.problem.options.scales);
@@ -64,7 +63,7 @@ std::tuple<Tensor, Tensor> fp8_quantize_blockwise(const Tensor& x, std::optional
   return plain;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> fp8_quantize_blockwise_both(const Tensor& x, std::optional<ScalarType> dtype,
+std::tuple<Tensor, Tensor, Tensor, Tensor> fp8_quantize_blockwise_both(const Tensor& x, OptionalType dtype,
                                                                        const Sizes& block, bool power_of_two) {
   BlockwiseCall call("fp8_quantize_blockwise_both", x, dtype, block, power_of_two);
   Sizes sizes = sizes_of(x);
@@ -87,12 +86,12 @@ Block block_of_scales(const Checks& check, const Tensor& data, const Tensor& sca
   check.fail("scale_inv must have one element", shapes, ", got shape ", shape_text(scale_inv.sizes()));
 }
 
-Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, std::optional<ScalarType> optional_dtype) {
+Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, OptionalType optional_dtype) {
   constexpr int kWhole = fp8::Dequantize::kWhole, kBlockShift = std::countr_zero(unsigned{kBlockSize});
   Fp8Call call("fp8_dequantize", {"data", data});
   const ScalarType dtype = optional_dtype.value_or(ScalarType::BFloat16);
-  const Fp8 format = call.format("data", data.scalar_type());
-  const Element output = call.element("dtype", dtype);
+  call.format("data", data.scalar_type());
+  call.narrow_floating("dtype", dtype);
   call.dtype({"scale_inv", scale_inv}, ScalarType::Float);
   int row_shift = kWhole, col_shift = kWhole;
   Flatten form = Flatten::kToMatrix;
@@ -102,34 +101,26 @@ Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, std::optional
     col_shift = block == Block::kLine ? kWhole : kBlockShift;
     form = Flatten::kToStack;
   }
-  Flat codes = call.input({"data", data}, form);
-  if (form == Flatten::kToMatrix && codes.plane.row_stride == codes.cols * codes.plane.col_stride) {
-    codes.cols *= std::exchange(codes.rows, 1);
-  }
-  const Plane scales = call.input({"scale_inv", scale_inv}, form).plane;
-  Tensor out = call.allocator(dtype).shaped(data.sizes());
-  call.run(fp8::Dequantize{codes.layers, codes.rows, codes.cols, format, codes.plane, scales, row_shift, col_shift,
-                           output, as_flat(out).plane.data});
+  TensorView codes = call.input({"data", data}, form);
+  if (form == Flatten::kToMatrix && !codes.empty() && codes.rows_join())
+    codes = codes.with_cols(codes.rows * codes.cols);
+  const TensorView scales = call.input({"scale_inv", scale_inv}, form);
+  Tensor out = call.allocator.of(dtype).shaped(data.sizes());
+  call.run(fp8::Dequantize{codes, scales, row_shift, col_shift, as_flat(out)});
   return out;
 }
 
-}  // namespace
-
 // A dtype of None means float8_e4m3fn, or bfloat16 when dequantising.
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  library.def(
-      "fp8_quantize_blockwise(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
-      "(Tensor, Tensor)");
-  library.def(
-      "fp8_quantize_blockwise_both(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
-      "(Tensor, Tensor, Tensor, Tensor)");
-  library.def("fp8_dequantize(Tensor data, Tensor scale_inv, ScalarType? dtype=None) -> Tensor");
-}
+const Operators operators{
+    {"fp8_quantize_blockwise(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
+     "(Tensor, Tensor)",
+     TORCH_BOX(&fp8_quantize_blockwise)},
+    {"fp8_quantize_blockwise_both(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
+     "(Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&fp8_quantize_blockwise_both)},
+    {"fp8_dequantize(Tensor data, Tensor scale_inv, ScalarType? dtype=None) -> Tensor", TORCH_BOX(&fp8_dequantize)},
+};
 
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("fp8_quantize_blockwise", TORCH_BOX(&fp8_quantize_blockwise));
-  library.impl("fp8_quantize_blockwise_both", TORCH_BOX(&fp8_quantize_blockwise_both));
-  library.impl("fp8_dequantize", TORCH_BOX(&fp8_dequantize));
-}
+}  // namespace
 
 }  // namespace tilewright::ops

@@ -1,34 +1,23 @@
 // segment_matmul and grouped_matmul: schemas, argument checks, allocation and dispatch.
-#include "gemm/problem.h"
-
-#include <torch/csrc/stable/library.h>
-
-#include <tuple>
+#include "gemm/planner.h"
 
 #include "ops/offsets.h"
 
 namespace tilewright::ops {
 namespace {
 
-Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& other, const std::optional<Tensor>& bias,
+Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& other, const OptionalTensor& bias,
                       std::optional<bool> allow_tf32) {
-  const Checks check{"segment_matmul"};
   const Argument rows{"inputs", inputs};
-  check.rank(rows, 2, "[M, K]");
-  check.floating(rows);
-  check.rank({"other", other}, 3, "[G, K, N]");
-  check.same_dtype_and_device({"other", other}, rows);
-  const int64_t groups = check_ptr(check, ptr, rows, other);
-  check.shape({"other", other}, {groups, inputs.size(1), other.size(2)}, "[G, K, N]");
-  if (bias) {
-    check.shape({"bias", *bias}, {groups, other.size(2)}, "[G, N]");
-    check.same_dtype_and_device({"bias", *bias}, rows);
-  }
+  Call call("segment_matmul", rows, "[M, K]");
+  call.rank({"other", other}, 3, "[G, K, N]");
+  const int64_t groups = check_ptr(call, ptr, rows, other);
+  call.operand("other", other, {groups, inputs.size(1), other.size(2)}, "[G, K, N]");
+  call.operand("bias", bias, {groups, other.size(2)}, "[G, N]");
 
-  Executor executor(check.op, inputs);
-  Tensor out = Allocator::like(inputs).empty(inputs.size(0), other.size(2));
-  executor.run(gemm::SegmentGemm{place_offsets(ptr, executor), as_matrix(inputs), as_stack(other), as_matrix(bias),
-                                 as_matrix(out), allow_tf32.value_or(false)});
+  Tensor out = call.allocator.empty(inputs.size(0), other.size(2));
+  call.run(gemm::SegmentGemm{place_offsets(ptr, call.executor), as_view(inputs), as_view(other), as_view(bias),
+                             as_view(out), allow_tf32.value_or(false)});
   return out;
 }
 
@@ -42,60 +31,50 @@ Tensor readable_gradient(const Tensor& grad, int64_t weight_elements) {
 
 // The gradients of inputs (given `other`), of other (given `inputs`) and of the bias. One that is not asked
 // for is None. With `transposed`, other's comes as [G, N, K], the layout of a parameter stored that way.
-std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>> segment_matmul_backward(
-    const Tensor& grad, const Tensor& ptr, const std::optional<Tensor>& inputs, const std::optional<Tensor>& other,
-    bool bias, bool transposed, bool allow_tf32) {
-  const Checks check{"segment_matmul's backward"};
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> segment_matmul_backward(
+    const Tensor& grad, const Tensor& ptr, const OptionalTensor& inputs, const OptionalTensor& other, bool bias,
+    bool transposed, bool allow_tf32) {
   const Argument rows{"grad", grad};
-  check.rank(rows, 2, "[M, N]");
-  check.floating(rows);
-  const int64_t groups = check_ptr(check, ptr, rows);
-  if (inputs) {
-    check.rank({"inputs", *inputs}, 2, "[M, K]");
-    check.shape({"inputs", *inputs}, {grad.size(0), inputs->size(1)}, "[M, K]");
-    check.same_dtype_and_device({"inputs", *inputs}, rows);
-  }
-  if (other) {
-    check.rank({"other", *other}, 3, "[G, K, N]");
-    check.shape({"other", *other}, {groups, inputs ? inputs->size(1) : other->size(1), grad.size(1)}, "[G, K, N]");
-    check.same_dtype_and_device({"other", *other}, rows);
-  }
-
-  Executor executor(check.op, grad);
-  const Allocator allocator = Allocator::like(grad);
-  const gemm::Offsets offsets = place_offsets(ptr, executor);
+  Call call("segment_matmul's backward", rows, "[M, N]");
+  const int64_t groups = check_ptr(call, ptr, rows);
+  if (inputs) call.rank({"inputs", *inputs}, 2, "[M, K]");
+  if (other) call.rank({"other", *other}, 3, "[G, K, N]");
   const int64_t k = inputs ? inputs->size(1) : other ? other->size(1) : 0;
+  call.operand("inputs", inputs, {grad.size(0), k}, "[M, K]");
+  call.operand("other", other, {groups, k, grad.size(1)}, "[G, K, N]");
+
+  const Allocator& allocator = call.allocator;
+  const Offsets offsets = place_offsets(ptr, call.executor);
   const Tensor readable = readable_gradient(grad, groups * k * grad.size(1));
-  const Matrix values = as_matrix(readable);
-  const Matrix left = transposed ? values : as_matrix(inputs);
-  const Matrix right = transposed ? as_matrix(inputs) : values;
-  std::optional<Tensor> grad_inputs, grad_other, grad_bias;
-  gemm::SegmentBackward both{.input_gradient = {}, .weight_gradient = {}, .grad_is_left = transposed};
+  const TensorView values = as_view(readable);
+  const TensorView left = transposed ? values : as_view(inputs);
+  const TensorView right = transposed ? as_view(inputs) : values;
+  OptionalTensor grad_inputs, grad_other, grad_bias;
+  gemm::SegmentBackward both{{}, {}, {}, transposed};
   if (other) {
     grad_inputs = allocator.empty(values.rows, k);
-    both.input_gradient = {offsets,   values, as_stack(*other).transposed(), Matrix{}, as_matrix(grad_inputs),
+    both.input_gradient = {offsets,   values, as_view(*other).transposed(), TensorView{}, as_view(grad_inputs),
                            allow_tf32};
   }
   if (inputs) {
     grad_other = allocator.empty(groups, left.cols, right.cols);
-    both.weight_gradient = {offsets, left, right, as_stack(*grad_other), allow_tf32};
+    both.weight_gradient = {offsets, left, right, as_view(*grad_other), allow_tf32};
   }
-  if (other && inputs) {
-    executor.run(both);
-  } else if (other) {
-    executor.run(both.input_gradient);
-  } else if (inputs) {
-    executor.run(both.weight_gradient);
+  if (other && inputs && gemm::fused_plan(both, call.executor.info)) {
+    call.run(both, "both gradients");
+  } else {
+    if (other) call.run(both.input_gradient, "input gradient");
+    if (inputs) call.run(both.weight_gradient, "weight gradient");
   }
   if (bias) {
     grad_bias = allocator.empty(groups, values.cols);
-    executor.run(gemm::SegmentSum{offsets, values, {as_matrix(grad_bias).slice_rows(0, 1), values.cols}});
+    call.run(gemm::SegmentSum{offsets, values, as_view(grad_bias)}, "bias gradient");
   }
   return {grad_inputs, grad_other, grad_bias};
 }
 
-std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std::vector<Tensor>& others,
-                                   const std::optional<std::vector<Tensor>>& biases, std::optional<bool> allow_tf32) {
+Tensors grouped_matmul(const Tensors& inputs, const Tensors& others, const std::optional<Tensors>& biases,
+                       std::optional<bool> allow_tf32) {
   const Checks check{"grouped_matmul"};
   const int64_t count = std::ssize(inputs);
   check.same_length("others", std::ssize(others), "inputs", count);
@@ -104,6 +83,7 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
   if (count == 0) return {};
 
   const Argument model{"inputs", inputs[0], 0};
+  Call call(check.op, model);
   check.floating(model);
   gemm::GroupedGemm problem{std::vector<gemm::Gemm>(count), allow_tf32.value_or(false)};
   for (int64_t index = 0; index < count; ++index) {
@@ -113,47 +93,38 @@ std::vector<Tensor> grouped_matmul(const std::vector<Tensor>& inputs, const std:
     check.same_dtype_and_device(a, model);
     check.same_dtype_and_device(b, model);
     gemm::Gemm& gemm = problem.gemms[index];
-    gemm.a = as_matrix(a.tensor);
-    gemm.b = as_matrix(b.tensor);
+    gemm.a = as_view(a.tensor);
+    gemm.b = as_view(b.tensor);
     check.shape(b, {gemm.a.cols, gemm.b.cols}, "[K, N]");
     if (biases) {
       const Argument bias{"biases", (*biases)[index], index};
       check.shape(bias, {gemm.b.cols}, "[N]");
       check.same_dtype_and_device(bias, model);
-      gemm.bias = as_matrix(bias.tensor);
+      gemm.bias = as_view(bias.tensor);
     }
   }
 
-  Executor executor(check.op, inputs[0]);
-  const Allocator allocator = Allocator::like(inputs[0]);
-  std::vector<Tensor> outputs;
+  Tensors outputs;
   outputs.reserve(count);
   for (gemm::Gemm& gemm : problem.gemms) {
-    gemm.out = as_matrix(outputs.emplace_back(allocator.empty(gemm.a.rows, gemm.b.cols)));
+    gemm.out = as_view(outputs.emplace_back(call.allocator.empty(gemm.a.rows, gemm.b.cols)));
   }
-  executor.run(problem);
+  call.run(problem);
   return outputs;
 }
 
+const Operators operators{
+    {"segment_matmul(Tensor inputs, Tensor ptr, Tensor other, Tensor? bias=None, bool? allow_tf32=None) -> "
+     "Tensor",
+     TORCH_BOX(&segment_matmul)},
+    {"_segment_matmul_backward(Tensor grad, Tensor ptr, Tensor? inputs, Tensor? other, bool bias, "
+     "bool transposed, bool allow_tf32) -> (Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&segment_matmul_backward)},
+    {"grouped_matmul(Tensor[] inputs, Tensor[] others, Tensor[]? biases=None, bool? allow_tf32=None) -> "
+     "Tensor[]",
+     TORCH_BOX(&grouped_matmul)},
+};
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  library.def(
-      "segment_matmul(Tensor inputs, Tensor ptr, Tensor other, Tensor? bias=None, bool? allow_tf32=None) -> "
-      "Tensor");
-  library.def(
-      "_segment_matmul_backward(Tensor grad, Tensor ptr, Tensor? inputs, Tensor? other, bool bias, "
-      "bool transposed, bool allow_tf32) -> (Tensor?, Tensor?, Tensor?)");
-  library.def(
-      "grouped_matmul(Tensor[] inputs, Tensor[] others, Tensor[]? biases=None, bool? allow_tf32=None) -> "
-      "Tensor[]");
-}
-
-// One kernel for every device, so that a wrong device or an empty list reaches the checks above.
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("segment_matmul", TORCH_BOX(&segment_matmul));
-  library.impl("_segment_matmul_backward", TORCH_BOX(&segment_matmul_backward));
-  library.impl("grouped_matmul", TORCH_BOX(&grouped_matmul));
-}
 
 }  // namespace tilewright::ops

@@ -1,7 +1,5 @@
 // The Hadamard transform, the RMS norm and SwiGLU: schemas, argument checks and allocation.
-#include "kernels/hadamard/hadamard.h"
-
-#include <torch/csrc/stable/library.h>
+#include "kernels/hadamard/config.h"
 
 #include <bit>
 
@@ -16,11 +14,10 @@ using hadamard::Source;
 // Builds one operator from its stages.
 class TransformCall : Call {
  public:
-  TransformCall(const char* op, const Argument& x) : Call(op, x), x_(x) {
+  TransformCall(const char* op, const Argument& x) : Call(op, x) {
     has_rows(x);
-    problem_.element = problem_.weight_element = element(x);
-    const Flat flat = input(x);
-    std::tie(problem_.rows, problem_.cols, problem_.x) = std::tie(flat.rows, flat.cols, flat.plane);
+    narrow_floating(x);
+    problem_.x = input(x);
     problem_.block = 1;
   }
 
@@ -31,12 +28,13 @@ class TransformCall : Call {
   }
 
   TransformCall& with_norm(const Tensor& weight, double eps) {
-    if (problem_.cols > hadamard::kMaxNormWidth) {
-      fail(x_, " must be at most ", hadamard::kMaxNormWidth, " wide, got shape ", shape_text(x_.tensor.sizes()));
+    if (problem_.x.cols > hadamard::kMaxNormWidth) {
+      fail(model_, " must be at most ", hadamard::kMaxNormWidth, " wide, got shape ",
+           shape_text(model_.tensor.sizes()));
     }
     if (!(eps >= 0 && eps < INFINITY)) fail("eps must be finite and not negative, got ", eps);
     problem_.weight = per_column({"weight", weight});
-    problem_.weight_element = element({"weight", weight});
+    narrow_floating({"weight", weight});
     problem_.eps = eps;
     if (problem_.source == Source::kPlain) problem_.source = Source::kNorm;
     return *this;
@@ -46,14 +44,15 @@ class TransformCall : Call {
     if (block < hadamard::kMinBlock || block > hadamard::kMaxBlock || !std::has_single_bit(uint64_t(block))) {
       fail("block must be a power of two from ", hadamard::kMinBlock, " to ", hadamard::kMaxBlock, ", got ", block);
     }
-    if (problem_.cols % block) fail("block must divide the width of ", x_, ", ", problem_.cols, ", got ", block);
+    if (problem_.x.cols % block)
+      fail("block must divide the width of ", model_, ", ", problem_.x.cols, ", got ", block);
     problem_.block = block;
     problem_.inverse = inverse;
     if (signs) {
-      const Plane plane = per_column({"signs", *signs});
+      const TensorView row = per_column({"signs", *signs});
       const auto [plus, minus] = bits_of_ones(*signs);
       check_signs(*signs);
-      problem_.signs = {plane.data, plane.col_stride, static_cast<int>(signs->element_size()), plus, minus};
+      problem_.signs = {row.data, row.col_stride, static_cast<int>(signs->element_size()), plus, minus};
     }
     return *this;
   }
@@ -78,28 +77,26 @@ class TransformCall : Call {
   }
 
   std::tuple<Tensor, Tensor> run_norm_backward(const Tensor& grad, bool of_weight) {
-    Tensor grad_weight = allocator(ScalarType::Float).empty(of_weight ? problem_.cols : 0);
+    Tensor grad_weight = allocator.of(ScalarType::Float).empty(of_weight ? problem_.x.cols : 0);
     hadamard::NormBackward backward{backward_of(grad), problem_.weight, problem_.eps,
-                                    of_weight ? grad_weight.mutable_data_ptr<float>() : nullptr};
+                                    of_weight ? as_view(grad_weight) : TensorView{}};
     Tensor grad_x = new_output(backward.grad_x);
     Call::run(backward);
     return {grad_x, grad_weight};
   }
 
  private:
-  Plane like_x(const Argument& argument) {
-    same_dtype_and_device(argument, x_);
-    shape(argument, x_.tensor.sizes(), (std::string(x_.name) + ".shape").c_str());
-    return input(argument).plane;
+  TensorView like_x(const Argument& argument) {
+    same_dtype_and_device(argument, model_);
+    shape(argument, model_.tensor.sizes(), (std::string(model_.name) + ".shape").c_str());
+    return input(argument);
   }
 
-  hadamard::Backward backward_of(const Tensor& grad) {
-    return {problem_.element, problem_.rows, problem_.cols, like_x({"grad", grad}), problem_.x, nullptr};
-  }
+  hadamard::Backward backward_of(const Tensor& grad) { return {like_x({"grad", grad}), problem_.x, nullptr}; }
 
-  Plane per_column(const Argument& argument) {
-    shape(argument, {problem_.cols}, "[width]");
-    return input(argument).plane;
+  TensorView per_column(const Argument& argument) {
+    shape(argument, {problem_.x.cols}, "[width]");
+    return input(argument);
   }
 
   // Of +1 and of -1.
@@ -149,12 +146,11 @@ class TransformCall : Call {
   }
 
   Tensor new_output(char*& data) const {
-    Tensor tensor = Allocator::like(x_.tensor).shaped(x_.tensor.sizes());
-    data = static_cast<char*>(tensor.mutable_data_ptr());
+    Tensor tensor = dense_like(model_.tensor);
+    data = data_of(tensor);
     return tensor;
   }
 
-  Argument x_;
   hadamard::Transform problem_{};
 };
 
@@ -204,33 +200,24 @@ std::tuple<Tensor, Tensor> swiglu_backward(const Tensor& grad, const Tensor& gat
       .run_swiglu_backward(grad);
 }
 
+const Operators operators{
+    {"hadamard(Tensor x, int block=1024, Tensor? signs=None, bool inverse=False) -> Tensor",
+     TORCH_BOX(&plain_hadamard)},
+    {"rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor", TORCH_BOX(&rms_norm)},
+    {"rms_norm_hadamard(Tensor x, Tensor weight, float eps=1e-06, int block=1024, Tensor? signs=None) -> Tensor",
+     TORCH_BOX(&rms_norm_hadamard)},
+    {"add_rms_norm_hadamard(Tensor x, Tensor residual, Tensor weight, float eps=1e-06, int block=1024, "
+     "Tensor? signs=None) -> (Tensor, Tensor)",
+     TORCH_BOX(&add_rms_norm_hadamard)},
+    {"swiglu(Tensor gate, Tensor up) -> Tensor", TORCH_BOX(&swiglu)},
+    {"swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor",
+     TORCH_BOX(&swiglu_hadamard)},
+    // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
+    {"_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)",
+     TORCH_BOX(&rms_norm_backward)},
+    {"_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)", TORCH_BOX(&swiglu_backward)},
+};
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  library.def("hadamard(Tensor x, int block=1024, Tensor? signs=None, bool inverse=False) -> Tensor");
-  library.def("rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor");
-  library.def(
-      "rms_norm_hadamard(Tensor x, Tensor weight, float eps=1e-06, int block=1024, Tensor? signs=None) -> Tensor");
-  library.def(
-      "add_rms_norm_hadamard(Tensor x, Tensor residual, Tensor weight, float eps=1e-06, int block=1024, "
-      "Tensor? signs=None) -> (Tensor, Tensor)");
-  library.def("swiglu(Tensor gate, Tensor up) -> Tensor");
-  library.def("swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor");
-  // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
-  library.def(
-      "_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)");
-  library.def("_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("hadamard", TORCH_BOX(&plain_hadamard));
-  library.impl("rms_norm", TORCH_BOX(&rms_norm));
-  library.impl("rms_norm_hadamard", TORCH_BOX(&rms_norm_hadamard));
-  library.impl("add_rms_norm_hadamard", TORCH_BOX(&add_rms_norm_hadamard));
-  library.impl("swiglu", TORCH_BOX(&swiglu));
-  library.impl("swiglu_hadamard", TORCH_BOX(&swiglu_hadamard));
-  library.impl("_rms_norm_backward", TORCH_BOX(&rms_norm_backward));
-  library.impl("_swiglu_backward", TORCH_BOX(&swiglu_backward));
-}
 
 }  // namespace tilewright::ops

@@ -1,11 +1,6 @@
 // moe_experts: schemas, argument checks, and the order of its steps. A tensor between two steps lives no longer than
 // it must.
-#include <torch/csrc/stable/library.h>
-
 #include <cmath>
-#include <tuple>
-
-#include "kernels/moe/config.h"
 #include "ops/activations.h"
 #include "ops/moe/routing.h"
 
@@ -41,58 +36,44 @@ class ExpertsCall : public RoutingCall, protected Operands {
     experts_ = gate_up.size(0);
     inner_ = gate_up.size(1) / 2;
     width_ = tokens.tensor.size(1);
-    check_operand("gate_up", gate_up, {experts_, 2 * inner_, width_}, "[E, 2I, H]");
-    check_operand("down", down, {experts_, width_, inner_}, "[E, H, I]");
-    check_operand("gate_up_bias", gate_up_bias, {experts_, 2 * inner_}, "[E, 2I]");
-    check_operand("down_bias", down_bias, {experts_, width_}, "[E, H]");
+    operand("gate_up", gate_up, {experts_, 2 * inner_, width_}, "[E, 2I, H]");
+    operand("down", down, {experts_, width_, inner_}, "[E, H, I]");
+    operand("gate_up_bias", gate_up_bias, {experts_, 2 * inner_}, "[E, 2I]");
+    operand("down_bias", down_bias, {experts_, width_}, "[E, H]");
     if (limit && !(*limit > 0)) fail("limit must be positive or None, got ", *limit);
     gating_ = {parse_gate_activation(*this, activation), limit.value_or(INFINITY)};
   }
 
  protected:
-  void check_operand(const char* name, const OptionalTensor& tensor, std::initializer_list<int64_t> sizes,
-                     const char* dims) const {
-    if (!tensor) return;
-    shape({name, *tensor}, sizes, dims);
-    same_dtype_and_device({name, *tensor}, model_);
-  }
-
   void route(bool with_weights) {
     tokens_ = with_plain_rows(model_.tensor);
-    plan_ = moe::plan_for(moe::Layer{rows_, experts_, as_matrix(tokens_), as_stack(gate_up), as_stack(down)},
-                          executor.info);
+    plan_ =
+        moe::plan_for(moe::Layer{rows_, experts_, as_view(tokens_), as_view(gate_up), as_view(down)}, executor.info);
     routing_ = sort(top_k_index, experts_, with_weights ? OptionalTensor(top_k_weights) : std::nullopt);
     ptr_ = routing_.offsets();
   }
 
   Tensor sorted(const Tensor& values) { return gather(values, routing_.sources.plain(), rows_); }
 
-  moe::RoutedRows routed(const Tensor& values, const OptionalTensor& sorted_copy) const {
-    if (sorted_copy) return {as_matrix(sorted_copy)};
-    return {as_matrix(values), integers_of(routing_.sources.tokens)};
+  gemm::GatheredRows routed(const Tensor& values, const OptionalTensor& sorted_copy) const {
+    if (sorted_copy) return {as_view(sorted_copy)};
+    return {as_view(values), data_of<int32_t>(routing_.sources.tokens)};
   }
 
-  Tensor gemm(const Tensor& inputs, const MatrixStack& weights, const OptionalTensor& bias = std::nullopt) {
-    const Tensor out = allocator.empty(rows_, weights.first.cols);
-    executor.run(gemm::SegmentGemm{ptr_, as_matrix(inputs), weights, as_matrix(bias), as_matrix(out), allow_tf32});
+  Tensor multiply(const char* step, const Tensor& inputs, const TensorView& weights,
+                  const OptionalTensor& bias = std::nullopt) {
+    const Tensor out = allocator.empty(rows_, weights.cols);
+    run(gemm::SegmentGemm{ptr_, as_view(inputs), weights, as_view(bias), as_view(out), allow_tf32}, step);
     return out;
-  }
-
-  // The plan names these steps only where they are compiled.
-  template <class Problem>
-  void run_fused([[maybe_unused]] const Problem& problem) {
-#if TILEWRIGHT_GPU_KERNELS && TILEWRIGHT_HOPPER
-    moe::launch_sm90(problem, executor);
-#endif
   }
 
   int64_t rows_, inner_, width_;
   int experts_;
-  moe::Gating gating_;
+  Gating gating_;
   Tensor tokens_;
   moe::LayerPlan plan_;
   Routing routing_;
-  gemm::Offsets ptr_;
+  Offsets ptr_;
 };
 
 class Forward : public ExpertsCall {
@@ -100,29 +81,30 @@ class Forward : public ExpertsCall {
   Forward(const Tensor& hidden, const Operands& operands) : ExpertsCall("moe_experts", {"hidden", hidden}, operands) {}
 
   // Returns the output and, if it is to be kept, the first GEMM.
-  std::pair<Tensor, OptionalTensor> run(bool keep_first) {
+  std::pair<Tensor, OptionalTensor> compute(bool keep_first) {
     route(false);
     OptionalTensor first;
     OptionalTensor rows = activate(first, keep_first);
     if (!keep_first) first.reset();
-    rows = gemm(*rows, as_stack(down).transposed(), down_bias);
+    rows = multiply("second product", *rows, as_view(down).transposed(), down_bias);
     return {combine(*rows, routing_.positions, top_k_weights), first};
   }
 
  private:
   Tensor activate(OptionalTensor& first, bool keep_first) {
     if (plan_.first_gemm == Feed::kPlain) {
-      first = gemm(sorted(tokens_), as_stack(gate_up).transposed(), gate_up_bias);
+      first = multiply("first product", sorted(tokens_), as_view(gate_up).transposed(), gate_up_bias);
     } else if (keep_first) {
       first = allocator.empty(rows_, 2 * inner_);
     }
     const Tensor activated = allocator.empty(rows_, inner_);
-    const moe::Gate gate{gating_, as_matrix(first), as_matrix(activated)};
+    const moe::Gate gate{gating_, as_view(first), as_view(activated)};
     if (plan_.first_gemm == Feed::kPlain) {
-      executor.run(gate);
+      run(gate, nullptr);
     } else {
       const auto copy = plan_.first_gemm == Feed::kCopy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
-      run_fused(moe::GatedGemm{ptr_, routed(tokens_, copy), as_stack(gate_up), as_matrix(gate_up_bias), gate});
+      run(moe::GatedGemm{{}, ptr_, routed(tokens_, copy), as_view(gate_up), as_view(gate_up_bias), gate},
+          "first product");
     }
     return activated;
   }
@@ -141,16 +123,17 @@ class Backward : public ExpertsCall {
   Backward(const Tensor& grad, const Operands& operands)
       : ExpertsCall("moe_experts' backward", {"grad", grad}, operands) {}
 
-  Gradients run(const Tensor& first, const OptionalTensor& hidden, const Wanted& wanted) {
-    check_operand("first", first, {rows_, 2 * inner_}, "[T * k, 2I]");
-    check_operand("hidden", hidden, {top_k_index.size(0), width_}, "[T, H]");
+  Gradients compute(const Tensor& first, const OptionalTensor& hidden, const Wanted& wanted) {
+    operand("first", first, {rows_, 2 * inner_}, "[T * k, 2I]");
+    operand("hidden", hidden, {top_k_index.size(0), width_}, "[T, H]");
     route(true);
     Gradients gradients;
     auto& [of_hidden, of_weights, of_gate_up, of_down, of_gate_up_bias, of_down_bias] = gradients;
     if (wanted.down_bias) of_down_bias = sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
     const Tensor grad_first = through_down_and_gate(with_plain_rows(as_contiguous(first)), wanted, of_down, of_weights);
     if (wanted.gate_up_bias) of_gate_up_bias = sums_by_expert(grad_first);
-    if (wanted.hidden) of_hidden = combine(gemm(grad_first, as_stack(gate_up)), routing_.positions);
+    if (wanted.hidden)
+      of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
     if (hidden) of_gate_up = wgrad(grad_first, with_plain_rows(*hidden), std::nullopt, plan_.gate_up_gradient, false);
     return gradients;
   }
@@ -163,43 +146,43 @@ class Backward : public ExpertsCall {
         plan_.gate_gradient != Feed::kGather || (wanted.down && plan_.down_gradient != Feed::kGather);
     const auto copy = needs_copy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
     const bool plain = plan_.gate_gradient == Feed::kPlain;
-    const Tensor weighted = plain ? gemm(*copy, as_stack(down)) : allocator.empty(rows_, inner_);
+    const Tensor weighted = plain ? multiply("gate gradient", *copy, as_view(down)) : allocator.empty(rows_, inner_);
     const Tensor grad_first = dense_like(first), dots = accumulators().empty(rows_, ceil_div(inner_, moe::kDotCols));
-    const moe::GateBackward gate{gating_,
-                                 as_matrix(first),
-                                 as_matrix(routing_.sources.weights),
-                                 as_matrix(grad_first),
-                                 as_matrix(weighted),
-                                 as_matrix(dots)};
-    plain ? executor.run(gate) : run_fused(moe::GatedGradient{ptr_, routed(tokens_, copy), as_stack(down), gate});
+    const moe::GateBackward gate{
+        gating_,           as_view(first), as_view(routing_.sources.weights), as_view(grad_first),
+        as_view(weighted), as_view(dots)};
+    plain ? run(gate, nullptr)
+          : run(moe::GatedGradient{{}, ptr_, routed(tokens_, copy), as_view(down), gate}, "gate gradient");
 
     if (wanted.top_k_weights) {
       const auto bias = down_bias ? OptionalTensor(with_plain_rows(*down_bias)) : std::nullopt;
       of_weights = dense_like(top_k_weights);
-      executor.run(moe::SlotDots{as_matrix(tokens_), as_matrix(bias), as_indices(top_k_index), as_matrix(dots),
-                                 as_indices(routing_.positions), as_matrix(of_weights)});
+      run(moe::SlotDots{as_view(tokens_), as_view(bias), as_indices(top_k_index), as_view(dots),
+                        as_indices(routing_.positions), as_view(of_weights)},
+          nullptr);
     }
     if (wanted.down) of_down = wgrad(weighted, tokens_, copy, plan_.down_gradient, true);
     return grad_first;
   }
 
-  // As moe::RoutedWgrad.
+  // As gemm::GatheredWgrad. That of `down` is the transposed one.
   Tensor wgrad(const Tensor& rows, const Tensor& tokens, OptionalTensor copy, Feed feed, bool transposed) {
     if (!copy && feed != Feed::kGather) copy = sorted(tokens);
+    const char* const step = transposed ? "down gradient" : "gate_up gradient";
     const int64_t cols = rows.size(1);
     const Tensor out = transposed ? allocator.empty(experts_, width_, cols) : allocator.empty(experts_, cols, width_);
     if (copy) {
-      const Matrix left = as_matrix(transposed ? *copy : rows), right = as_matrix(transposed ? rows : *copy);
-      executor.run(gemm::SegmentWgrad{ptr_, left, right, as_stack(out), allow_tf32});
+      const TensorView left = as_view(transposed ? *copy : rows), right = as_view(transposed ? rows : *copy);
+      run(gemm::SegmentWgrad{ptr_, left, right, as_view(out), allow_tf32}, step);
     } else {
-      run_fused(moe::RoutedWgrad{ptr_, as_matrix(rows), routed(tokens, std::nullopt), as_stack(out), transposed});
+      run(gemm::GatheredWgrad{{}, ptr_, as_view(rows), routed(tokens, std::nullopt), as_view(out), transposed}, step);
     }
     return out;
   }
 
   Tensor sums_by_expert(const Tensor& rows) {
     const Tensor out = allocator.empty(experts_, rows.size(1));
-    executor.run(gemm::SegmentSum{ptr_, as_matrix(rows), {as_matrix(out).slice_rows(0, 1), rows.size(1)}});
+    run(gemm::SegmentSum{ptr_, as_view(rows), as_view(out)}, nullptr);
     return out;
   }
 };
@@ -210,7 +193,7 @@ auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& 
                  const std::string& activation, std::optional<double> limit, std::optional<bool> allow_tf32) {
   const auto [out, first] = Forward(hidden, {top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias,
                                              activation, limit, allow_tf32.value_or(false)})
-                                .run(kKeepFirst);
+                                .compute(kKeepFirst);
   if constexpr (kKeepFirst) {
     return std::tuple(out, *first);
   } else {
@@ -226,29 +209,24 @@ Gradients moe_experts_backward(const Tensor& grad, const Tensor& first, const Op
                                bool wants_down, bool wants_gate_up_bias, bool wants_down_bias) {
   const OptionalTensor no_bias;
   return Backward(grad, {top_k_index, top_k_weights, gate_up, down, no_bias, down_bias, activation, limit, allow_tf32})
-      .run(first, hidden, {wants_hidden, wants_weights, wants_down, wants_gate_up_bias, wants_down_bias});
+      .compute(first, hidden, {wants_hidden, wants_weights, wants_down, wants_gate_up_bias, wants_down_bias});
 }
+
+const std::string kArguments =
+    "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
+    "Tensor? gate_up_bias=None, Tensor? down_bias=None, str activation='silu', float? limit=None, "
+    "bool? allow_tf32=None)";
+
+const Operators operators{
+    {"moe_experts" + kArguments + " -> Tensor", TORCH_BOX(&moe_experts<false>)},
+    {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor)", TORCH_BOX(&moe_experts<true>)},
+    {"_moe_experts_backward(Tensor grad, Tensor first, Tensor? hidden, Tensor top_k_index, Tensor top_k_weights, "
+     "Tensor gate_up, Tensor down, Tensor? down_bias, str activation, float? limit, bool allow_tf32, "
+     "bool wants_hidden, bool wants_top_k_weights, bool wants_down, bool wants_gate_up_bias, bool wants_down_bias) -> "
+     "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&moe_experts_backward)},
+};
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  const std::string arguments =
-      "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
-      "Tensor? gate_up_bias=None, Tensor? down_bias=None, str activation='silu', float? limit=None, "
-      "bool? allow_tf32=None)";
-  library.def(("moe_experts" + arguments + " -> Tensor").c_str());
-  library.def(("_moe_experts_with_first" + arguments + " -> (Tensor, Tensor)").c_str());
-  library.def(
-      "_moe_experts_backward(Tensor grad, Tensor first, Tensor? hidden, Tensor top_k_index, Tensor top_k_weights, "
-      "Tensor gate_up, Tensor down, Tensor? down_bias, str activation, float? limit, bool allow_tf32, "
-      "bool wants_hidden, bool wants_top_k_weights, bool wants_down, bool wants_gate_up_bias, bool wants_down_bias) -> "
-      "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("moe_experts", TORCH_BOX(&moe_experts<false>));
-  library.impl("_moe_experts_with_first", TORCH_BOX(&moe_experts<true>));
-  library.impl("_moe_experts_backward", TORCH_BOX(&moe_experts_backward));
-}
 
 }  // namespace tilewright::ops

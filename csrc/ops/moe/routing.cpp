@@ -1,8 +1,4 @@
 // moe_dispatch and moe_combine: schemas, argument checks, allocation and dispatch.
-#include <torch/csrc/stable/library.h>
-
-#include <tuple>
-
 #include "ops/moe/routing.h"
 
 namespace tilewright::ops {
@@ -15,12 +11,12 @@ std::tuple<Tensor, Tensor, Tensor> moe_dispatch(const Tensor& hidden, const Tens
     call.fail("num_experts must be within 0..", moe::kMaxExperts, ", got ", num_experts);
   }
   const Routing routing = call.sort(top_k_index, num_experts);
-  return {call.gather(with_plain_rows(hidden), routing.sources.plain(), top_k_index.numel()), routing.ptr,
+  return {call.gather(with_plain_rows(hidden), routing.sources.plain(), top_k_index.numel(), "rows"), routing.ptr,
           routing.positions};
 }
 
 void check_row_count(const Checks& check, int64_t rows) {
-  if (rows < 0 || rows > moe::kMaxRows) check.fail("rows must have at most ", moe::kMaxRows, " rows, got ", rows);
+  if (rows < 0 || rows > kMaxIndices) check.fail("rows must have at most ", kMaxIndices, " rows, got ", rows);
 }
 
 Tensor moe_combine(const Tensor& rows, const Tensor& positions, const OptionalTensor& weights) {
@@ -28,13 +24,13 @@ Tensor moe_combine(const Tensor& rows, const Tensor& positions, const OptionalTe
   check_row_count(call, rows.size(0));
   call.check_slots({"positions", positions}, -1, "weights", weights);
   call.check_entries({"positions", positions}, rows.size(0), "rows");
-  return call.combine(with_plain_rows(rows), positions, weights);
+  return call.combine(with_plain_rows(rows), positions, weights, "forward");
 }
 
-void check_distinct(const Checks& check, const moe::Indices& positions, int64_t rows) {
+void check_distinct(const Checks& check, const IndexView& positions, int64_t rows) {
   std::vector<bool> named(rows);
-  for (int slot = 0; slot < positions.slots(); ++slot) {
-    const int row = positions.below(rows, slot / positions.per_token, slot % positions.per_token);
+  for (int slot = 0; slot < positions.size(); ++slot) {
+    const int row = positions.below(rows, slot / positions.cols, slot % positions.cols);
     if (row < 0) continue;
     if (named[row]) check.fail("positions must name each row at most once, got ", row, " more than once");
     named[row] = true;
@@ -54,37 +50,31 @@ std::tuple<OptionalTensor, OptionalTensor> moe_combine_backward(const Tensor& gr
     call.same_dtype_and_device({"rows", *rows}, {"grad", grad});
   }
   const Tensor plain_grad = with_plain_rows(grad);
-  const moe::Indices slots = as_indices(positions);
+  const IndexView slots = as_indices(positions);
   OptionalTensor grad_rows, grad_weights;
   if (wants_rows) {
     if (const auto readable = values_to_check(positions)) check_distinct(call, as_indices(*readable), row_count);
     const RowSources sources = call.empty_sources(row_count, weights.has_value());
-    call.executor.run(moe::FindSources{slots, as_matrix(weights), row_count, sources.weighted()});
+    call.run(moe::FindSources{slots, as_view(weights), row_count, sources.weighted()});
     grad_rows = call.gather(plain_grad, sources.weighted(), row_count);
   }
   if (rows) {
     const Tensor table = with_plain_rows(*rows);
     grad_weights = Allocator::like(weights.value_or(grad)).shaped(positions.sizes());
-    call.executor.run(
-        moe::SlotDots{as_matrix(plain_grad), as_matrix(table), slots, {}, slots, as_matrix(grad_weights)});
+    call.run(moe::SlotDots{as_view(plain_grad), as_view(table), slots, {}, slots, as_view(grad_weights)});
   }
   return {grad_rows, grad_weights};
 }
 
+const Operators operators{
+    {"moe_dispatch(Tensor hidden, Tensor top_k_index, SymInt num_experts) -> (Tensor, Tensor, Tensor)",
+     TORCH_BOX(&moe_dispatch)},
+    {"moe_combine(Tensor rows, Tensor positions, Tensor? weights=None) -> Tensor", TORCH_BOX(&moe_combine)},
+    {"_moe_combine_backward(Tensor grad, Tensor positions, Tensor? weights, Tensor? rows, SymInt row_count, "
+     "bool wants_rows) -> (Tensor?, Tensor?)",
+     TORCH_BOX(&moe_combine_backward)},
+};
+
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  library.def("moe_dispatch(Tensor hidden, Tensor top_k_index, SymInt num_experts) -> (Tensor, Tensor, Tensor)");
-  library.def("moe_combine(Tensor rows, Tensor positions, Tensor? weights=None) -> Tensor");
-  library.def(
-      "_moe_combine_backward(Tensor grad, Tensor positions, Tensor? weights, Tensor? rows, SymInt row_count, "
-      "bool wants_rows) -> (Tensor?, Tensor?)");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("moe_dispatch", TORCH_BOX(&moe_dispatch));
-  library.impl("moe_combine", TORCH_BOX(&moe_combine));
-  library.impl("_moe_combine_backward", TORCH_BOX(&moe_combine_backward));
-}
 
 }  // namespace tilewright::ops

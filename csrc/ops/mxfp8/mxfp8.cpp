@@ -1,7 +1,5 @@
 // The MXFP8 casts: schemas, argument checks and allocation.
-#include "kernels/mxfp8/mxfp8.h"
-
-#include <torch/csrc/stable/library.h>
+#include "kernels/mxfp8/config.h"
 
 #include "ops/fp8/call.h"
 
@@ -11,7 +9,6 @@ namespace {
 using mxfp8::kBlockSize;
 using mxfp8::Mode;
 using mxfp8::Scales;
-using OptionalType = std::optional<ScalarType>;
 using Two = std::tuple<Tensor, Tensor>;
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
@@ -44,9 +41,11 @@ class Blocking {
   // A swizzled matrix is one row of its tensor.
   Flatten scale_form(Flatten data_form) const { return swizzle_ ? Flatten::kToMatrix : data_form; }
 
-  Scales view(const Plane& plane) const {
-    if (!swizzle_) return {along_cols_ ? plane.transposed() : plane, false};
-    return {{plane.data, Scales::band_bytes(blocks()) * plane.col_stride, plane.col_stride, plane.row_stride}, true};
+  Scales view(const TensorView& scales) const {
+    if (!swizzle_) return {along_cols_ ? scales.transposed() : scales, false};
+    TensorView bands = scales.stacked(scales.rows, scales.row_stride);
+    bands.row_stride = Scales::band_bytes(blocks()) * scales.col_stride;
+    return {bands, true};
   }
 
  private:
@@ -57,17 +56,17 @@ class Blocking {
   bool swizzle_;
 };
 
-Fp8 ocp_format(const Checks& check, const char* name, ScalarType type) {
-  if (type == ScalarType::Float8_e4m3fn) return Fp8::kE4M3;
-  if (type == ScalarType::Float8_e5m2) return Fp8::kE5M2;
+DType ocp_format(const Checks& check, const char* name, ScalarType type) {
+  if (type == ScalarType::Float8_e4m3fn) return DType::kE4M3;
+  if (type == ScalarType::Float8_e5m2) return DType::kE5M2;
   check.fail(name, " must be float8_e4m3fn or float8_e5m2, got ", dtype_text(type));
 }
 
 class QuantizeCall : public Fp8Call {
  public:
   QuantizeCall(const char* op, const Argument& x, OptionalType dtype, const std::string& rounding, bool swizzle)
-      : Fp8Call(op, x), x_(x), dtype_(fp8_dtype(dtype)), swizzle_(swizzle), sizes_(sizes_of(x.tensor)) {
-    problem_.input = element(x);
+      : Fp8Call(op, x), dtype_(fp8_dtype(dtype)), swizzle_(swizzle), sizes_(sizes_of(x.tensor)) {
+    narrow_floating(x);
     problem_.format = ocp_format(*this, "dtype", dtype_);
     if (rounding != "ceil" && rounding != "floor") fail("rounding must be ceil or floor, got '", rounding, "'");
     problem_.choose_scale = {problem_.format, rounding == "ceil" ? mxfp8::Rounding::kCeil : mxfp8::Rounding::kFloor};
@@ -90,23 +89,23 @@ class QuantizeCall : public Fp8Call {
 
   QuantizeCall& gated_backward(const Argument& grad, const std::string& activation) {
     gated(activation);
-    same_dtype_and_device(grad, x_);
+    same_dtype_and_device(grad, model_);
     shape(grad, sizes_, "[..., H]");
     problem_.mode = Mode::kGatedBackward;
-    problem_.grad = input(grad, form_).plane;
+    problem_.grad = input(grad, form_);
     sizes_.back() *= 2;
     return *this;
   }
 
   Two one_way(int64_t dim = -1) {
-    check_blocks(*this, x_, dim, swizzle_);
+    check_blocks(*this, model_, dim, swizzle_);
     const Two results = allocate({sizes_, dim, swizzle_}, dim == -1 ? problem_.along_rows : problem_.along_cols);
     finish();
     return results;
   }
 
   Four both_ways() {
-    check_blocks(*this, x_, -1, true);
+    check_blocks(*this, model_, -1, true);
     Sizes swapped = sizes_;
     std::swap(swapped.end()[-2], swapped.end()[-1]);
     const Two plain = allocate({sizes_, -1, swizzle_}, problem_.along_rows);
@@ -123,24 +122,22 @@ class QuantizeCall : public Fp8Call {
 
  private:
   Two allocate(const Blocking& blocking, mxfp8::Output& output) const {
-    Tensor data = allocator(dtype_).shaped(blocking.data_shape());
-    Tensor scales = allocator(ScalarType::Float8_e8m0fnu).shaped(blocking.scale_shape());
-    output = {as_flat(data, form_).plane, false, blocking.view(as_flat(scales, blocking.scale_form(form_)).plane)};
+    Tensor data = allocator.of(dtype_).shaped(blocking.data_shape());
+    Tensor scales = allocator.of(ScalarType::Float8_e8m0fnu).shaped(blocking.scale_shape());
+    output = {as_flat(data, form_), false, blocking.view(as_flat(scales, blocking.scale_form(form_)))};
     return {data, scales};
   }
 
   void finish() {
-    const Flat x = input(x_, form_);
-    problem_.extents = {x.layers, x.rows, sizes_.back()};
-    problem_.x = x.plane;
-    if (problem_.mode >= Mode::kGated) (problem_.up = x.plane).data = x.plane.at(0, 0, x.cols / 2);
-    if (problem_.mode == Mode::kSums) {
-      problem_.column_sums = as_flat(sums_.emplace(Allocator::like(x_.tensor).empty(x.cols))).plane.data;
+    const TensorView x = problem_.x = input(model_, form_);
+    if (problem_.mode >= Mode::kGated) {
+      problem_.x = x.slice_cols(0, x.cols / 2);
+      problem_.up = x.slice_cols(x.cols / 2, x.cols / 2);
     }
+    if (problem_.mode == Mode::kSums) problem_.column_sums = as_view(sums_.emplace(allocator.empty(x.cols)));
     run(problem_);
   }
 
-  Argument x_;
   ScalarType dtype_;
   bool swizzle_;
   Sizes sizes_;  // of the values that are quantised
@@ -192,8 +189,8 @@ Four quantize_both_gated_backward(const Tensor& grad, const Tensor& x, const std
 Tensor dequantize(const Tensor& data, const Tensor& scales, OptionalType optional_dtype, int64_t dim, bool swizzle) {
   Fp8Call call("mxfp8_dequantize", {"data", data});
   const ScalarType dtype = optional_dtype.value_or(ScalarType::BFloat16);
-  const Fp8 format = ocp_format(call, "data", data.scalar_type());
-  const Element output = call.element("dtype", dtype);
+  ocp_format(call, "data", data.scalar_type());
+  call.narrow_floating("dtype", dtype);
   check_blocks(call, {"data", data}, dim, swizzle);
   const Blocking blocking(sizes_of(data), dim, swizzle);
   call.dtype({"scales", scales}, ScalarType::Float8_e8m0fnu);
@@ -202,50 +199,37 @@ Tensor dequantize(const Tensor& data, const Tensor& scales, OptionalType optiona
               shape_text(data.sizes()), ", dim=", dim, " and swizzle=", swizzle ? "True" : "False", ", got ",
               shape_text(scales.sizes()));
   }
-  const Flat codes = call.input({"data", data}, Flatten::kToStack);
-  const Scales view = blocking.view(call.input({"scales", scales}, blocking.scale_form(Flatten::kToStack)).plane);
-  Tensor out = call.allocator(dtype).shaped(data.sizes());
-  call.run(mxfp8::Dequantize{{codes.layers, codes.rows, codes.cols},
-                             format,
-                             codes.plane,
-                             view,
-                             dim == -2,
-                             output,
-                             as_flat(out, Flatten::kToStack).plane});
+  const TensorView codes = call.input({"data", data}, Flatten::kToStack);
+  const Scales view = blocking.view(call.input({"scales", scales}, blocking.scale_form(Flatten::kToStack)));
+  Tensor out = call.allocator.of(dtype).shaped(data.sizes());
+  call.run(mxfp8::Dequantize{codes, view, dim == -2, as_flat(out, Flatten::kToStack)});
   return out;
 }
 
-}  // namespace
+const std::string kOptions = "ScalarType? dtype=None, str rounding='ceil', bool swizzle=False) -> ";
 
 // A dtype of None means float8_e4m3fn, or bfloat16 when dequantising.
-STABLE_TORCH_LIBRARY_FRAGMENT(tilewright, library) {
-  library.def(
-      "mxfp8_quantize(Tensor x, ScalarType? dtype=None, int dim=-1, str rounding='ceil', bool swizzle=False) -> "
-      "(Tensor, Tensor)");
-  library.def(
-      "mxfp8_dequantize(Tensor data, Tensor scales, ScalarType? dtype=None, int dim=-1, bool swizzle=False) -> Tensor");
-#define TW_OPTIONS "ScalarType? dtype=None, str rounding='ceil', bool swizzle=False) -> "
-  library.def("mxfp8_quantize_both(Tensor x, " TW_OPTIONS "(Tensor, Tensor, Tensor, Tensor)");
-  library.def("mxfp8_quantize_dbias(Tensor grad, " TW_OPTIONS "(Tensor, Tensor, Tensor)");
-  library.def("mxfp8_quantize_both_dbias(Tensor grad, " TW_OPTIONS "(Tensor, Tensor, Tensor, Tensor, Tensor)");
-  library.def("mxfp8_quantize_gated(Tensor x, str activation, " TW_OPTIONS "(Tensor, Tensor)");
-  library.def("mxfp8_quantize_both_gated(Tensor x, str activation, " TW_OPTIONS "(Tensor, Tensor, Tensor, Tensor)");
-  library.def("mxfp8_quantize_gated_backward(Tensor grad, Tensor x, str activation, " TW_OPTIONS "(Tensor, Tensor)");
-  library.def("mxfp8_quantize_both_gated_backward(Tensor grad, Tensor x, str activation, " TW_OPTIONS
-              "(Tensor, Tensor, Tensor, Tensor)");
-#undef TW_OPTIONS
-}
+const Operators operators{
+    {"mxfp8_quantize(Tensor x, ScalarType? dtype=None, int dim=-1, str rounding='ceil', bool swizzle=False) -> "
+     "(Tensor, Tensor)",
+     TORCH_BOX(&quantize)},
+    {"mxfp8_dequantize(Tensor data, Tensor scales, ScalarType? dtype=None, int dim=-1, bool swizzle=False) -> Tensor",
+     TORCH_BOX(&dequantize)},
 
-STABLE_TORCH_LIBRARY_IMPL(tilewright, CompositeExplicitAutograd, library) {
-  library.impl("mxfp8_quantize", TORCH_BOX(&quantize));
-  library.impl("mxfp8_dequantize", TORCH_BOX(&dequantize));
-  library.impl("mxfp8_quantize_both", TORCH_BOX(&quantize_both));
-  library.impl("mxfp8_quantize_dbias", TORCH_BOX(&quantize_dbias));
-  library.impl("mxfp8_quantize_both_dbias", TORCH_BOX(&quantize_both_dbias));
-  library.impl("mxfp8_quantize_gated", TORCH_BOX(&quantize_gated));
-  library.impl("mxfp8_quantize_both_gated", TORCH_BOX(&quantize_both_gated));
-  library.impl("mxfp8_quantize_gated_backward", TORCH_BOX(&quantize_gated_backward));
-  library.impl("mxfp8_quantize_both_gated_backward", TORCH_BOX(&quantize_both_gated_backward));
-}
+    {"mxfp8_quantize_both(Tensor x, " + kOptions + "(Tensor, Tensor, Tensor, Tensor)", TORCH_BOX(&quantize_both)},
+    {"mxfp8_quantize_dbias(Tensor grad, " + kOptions + "(Tensor, Tensor, Tensor)", TORCH_BOX(&quantize_dbias)},
+    {"mxfp8_quantize_both_dbias(Tensor grad, " + kOptions + "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&quantize_both_dbias)},
+    {"mxfp8_quantize_gated(Tensor x, str activation, " + kOptions + "(Tensor, Tensor)", TORCH_BOX(&quantize_gated)},
+    {"mxfp8_quantize_both_gated(Tensor x, str activation, " + kOptions + "(Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&quantize_both_gated)},
+    {"mxfp8_quantize_gated_backward(Tensor grad, Tensor x, str activation, " + kOptions + "(Tensor, Tensor)",
+     TORCH_BOX(&quantize_gated_backward)},
+    {"mxfp8_quantize_both_gated_backward(Tensor grad, Tensor x, str activation, " + kOptions +
+         "(Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&quantize_both_gated_backward)},
+};
+
+}  // namespace
 
 }  // namespace tilewright::ops

@@ -1,4 +1,4 @@
-"""Matrix products over segments of rows."""
+"""GEMMs over segments of rows."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def segment_matmul(
     return call(_segment, inputs, ptr, other, bias, tf32_allowed() if allow_tf32 is None else allow_tf32)
 
 
-def fake_product(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Tensor:
+def fake_gemm(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Tensor:
     # The real kernel checks the rest, when the traced program runs.
     if rows.dim() != 2 or weights.dim() != weight_rank:
         raise RuntimeError(
@@ -55,7 +55,7 @@ def fake_product(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Te
 def _segment_fake(
     inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor | None = None, allow_tf32: bool | None = None
 ) -> Tensor:
-    return fake_product("segment_matmul", inputs, other, 3)
+    return fake_gemm("segment_matmul", inputs, other, 3)
 
 
 @torch.library.register_fake(_segment_backward)

@@ -1,4 +1,4 @@
-"""Matrix products over lists of pairs."""
+"""GEMMs over lists of pairs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gemm import fake_product, is_transposed
+from .gemm import fake_gemm, is_transposed
 from .library import below_autograd, call, follow_autocast, register_function, spare, tf32_allowed
 
 _grouped = torch.ops.tilewright.grouped_matmul.default
@@ -38,7 +38,8 @@ def grouped_matmul(
     inputs, others, biases = list(inputs), list(others), spare(biases)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.grouped_matmul(inputs, others, biases, allow_tf32)
-    return call(_grouped, inputs, others, biases, tf32_allowed() if allow_tf32 is None else allow_tf32)
+    # torch.compile lets nobody append to the list that an operator returns.
+    return list(call(_grouped, inputs, others, biases, tf32_allowed() if allow_tf32 is None else allow_tf32))
 
 
 @torch.library.register_fake(_grouped)
@@ -48,24 +49,24 @@ def _grouped_fake(
     biases: list[Tensor] | None = None,
     allow_tf32: bool | None = None,
 ) -> list[Tensor]:
-    return [fake_product("grouped_matmul", a, b, 2) for a, b in zip(inputs, others, strict=True)]
+    return [fake_gemm("grouped_matmul", a, b, 2) for a, b in zip(inputs, others, strict=True)]
 
 
-def _sparse_products(pairs: list[tuple[Tensor, Tensor] | None], allow_tf32: bool) -> list[Any]:
+def _sparse_gemms(pairs: list[tuple[Tensor, Tensor] | None], allow_tf32: bool) -> list[Any]:
     """One grouped call for the pairs that are there, with None for the others."""
     present = [pair for pair in pairs if pair is not None]
-    products = iter(call(_grouped, *map(list, zip(*present, strict=True)), None, allow_tf32) if present else ())
-    return [None if pair is None else next(products) for pair in pairs]
+    results = iter(call(_grouped, *map(list, zip(*present, strict=True)), None, allow_tf32) if present else ())
+    return [None if pair is None else next(results) for pair in pairs]
 
 
 def _column_sums(matrices: list[Tensor | None]) -> list[Tensor | None]:
     first = next((matrix for matrix in matrices if matrix is not None), None)
     if first is None or first.is_cpu:
         return [None if matrix is None else matrix.sum(0) for matrix in matrices]
-    # Products with a row of ones take one launch for all.
+    # GEMMs with a row of ones take one launch for all.
     one = first.new_ones(())
     pairs = [None if matrix is None else (one.expand(1, matrix.shape[0]), matrix) for matrix in matrices]
-    return [None if total is None else total[0] for total in _sparse_products(pairs, allow_tf32=False)]
+    return [None if total is None else total[0] for total in _sparse_gemms(pairs, allow_tf32=False)]
 
 
 class GroupedMatmul(torch.autograd.Function):
@@ -88,11 +89,11 @@ class GroupedMatmul(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(grads)
         rows, others, wants_biases = saved[:count], saved[count:], ctx.needs_input_grad[2 + 2 * count :]
-        grad_rows = _sparse_products(
+        grad_rows = _sparse_gemms(
             [None if grad is None or b is None else (grad, b.mT) for grad, b in zip(grads, others, strict=True)],
             ctx.allow_tf32,
         )
-        outer_products = _sparse_products(
+        weight_gradients = _sparse_gemms(
             [
                 None if grad is None or a is None else (grad.mT, a) if transposed else (a.mT, grad)
                 for grad, a, transposed in zip(grads, rows, ctx.transposed, strict=True)
@@ -100,8 +101,8 @@ class GroupedMatmul(torch.autograd.Function):
             ctx.allow_tf32,
         )
         grad_others = [
-            product.mT if transposed and product is not None else product
-            for product, transposed in zip(outer_products, ctx.transposed, strict=True)
+            grad.mT if transposed and grad is not None else grad
+            for grad, transposed in zip(weight_gradients, ctx.transposed, strict=True)
         ]
         grad_biases = _column_sums(
             [grad if wanted else None for grad, wanted in zip(grads, wants_biases, strict=False)]

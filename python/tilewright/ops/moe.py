@@ -98,7 +98,7 @@ def _backward_fake(
 
 
 class MoeExperts(torch.autograd.Function):
-    """Keeps no result but the first product: sorting again takes microseconds.
+    """Keeps no result but the first GEMM's: sorting again takes microseconds.
 
     That is a result here too, which makes it the marker of `final_gradients`.
     """

@@ -1,4 +1,4 @@
-"""The grouped product of FP8 operands with blockwise scales."""
+"""The grouped GEMM of FP8 operands with blockwise scales."""
 
 import torch
 from torch import Tensor

@@ -23,7 +23,7 @@ _DTYPES = {
 
 
 def dense_weights(tensor: StoredTensor, rotation: Rotation, device: torch.device, dtype: torch.dtype | None) -> Tensor:
-    """`W @ H(signs * x)` is a product with rows of `signs * H(row)`, so a dense tensor can absorb its rotation."""
+    """`W @ H(signs * x)` is a GEMM with rows of `signs * H(row)`, so a dense tensor can absorb its rotation."""
     if tensor.type.name in _DTYPES and rotation.block is None:
         return _decode(tensor, tensor.rows).view(tensor.shape).to(device, dtype, copy=True)
     signs = None if rotation.signs is None else rotation.signs.to(device)

@@ -1,4 +1,4 @@
-"""HGTConv's keys and values. Its products are those of HeteroLinear and HeteroDictLinear."""
+"""HGTConv's keys and values. Its GEMMs are those of HeteroLinear and HeteroDictLinear."""
 
 from itertools import accumulate
 from typing import Any

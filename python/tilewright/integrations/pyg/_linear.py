@@ -30,7 +30,7 @@ def hetero_forward(layer: Any, x: Tensor, type_vec: Tensor) -> Tensor | None:
 
 
 def _is_plain(linear: Any) -> bool:
-    """Whether calling it is a product and no more. A lazy layer has a hook."""
+    """Whether calling it is a GEMM and no more. A lazy layer has a hook."""
     hooks = (linear._forward_pre_hooks, linear._forward_hooks, linear._backward_pre_hooks, linear._backward_hooks)
     return type(linear) is Linear and not any(len(kind) for kind in hooks)
 

@@ -74,7 +74,7 @@ class _Inboxes:
 
 
 def _block_product(rows: Tensor, ptr: Tensor, weight: Tensor) -> Tensor:
-    """One product, with a group for each block of each relation."""
+    """One GEMM, with a group for each block of each relation."""
     count, (_, blocks, k, width) = rows.shape[0], weight.shape
     by_block = rows.view(count, blocks, k).transpose(0, 1).flatten(0, 1)
     # The empty inboxes join the last relation.

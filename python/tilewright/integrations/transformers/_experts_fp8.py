@@ -39,23 +39,23 @@ def _is_blockwise_fp8(module: Any, name: str) -> bool:
 
 
 def _project(module: Any, name: str, rows: Tensor, ptr: Tensor) -> Tensor:
-    product = _FrozenProduct.apply if torch.is_grad_enabled() else _product
-    return product(rows, ptr, *_weight_and_scale(module, name))
+    gemm = _FrozenGemm.apply if torch.is_grad_enabled() else _gemm
+    return gemm(rows, ptr, *_weight_and_scale(module, name))
 
 
-def _product(rows: Tensor, ptr: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def _gemm(rows: Tensor, ptr: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
     # A checkpoint whose scales are powers of two expects the same of its activations.
     quantized = fp8_quantize_blockwise(rows, weight.dtype, power_of_two=scale.dtype == torch.float8_e8m0fnu)
     return segment_matmul_fp8(*quantized, ptr, weight.mT, scale.float().mT, rows.dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
+class _FrozenGemm(torch.autograd.Function):
     """Gives the rows the gradient that they would have without their rounding, so that earlier layers can train."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ptr: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(ptr, weight, scale)
-        return _product(rows, ptr, weight, scale)
+        return _gemm(rows, ptr, weight, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

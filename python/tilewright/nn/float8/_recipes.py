@@ -1,4 +1,4 @@
-"""How each recipe casts the operands of a linear layer's three products, and multiplies them."""
+"""How each recipe casts the operands of a linear layer's three GEMMs, and multiplies them."""
 
 import os
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Casts(NamedTuple):
 
 
 def _capability(tensor: Tensor) -> int:
-    """As in 90 for Hopper, or 0 where no FP8 product of NVIDIA's is to be used."""
+    """As in 90 for Hopper, or 0 where no FP8 GEMM of NVIDIA's is to be used."""
     if not tensor.is_cuda or torch.version.hip or os.environ.get("TILEWRIGHT_KERNELS") == "portable":
         return 0
     properties = torch.cuda.get_device_properties(tensor.device)
@@ -38,18 +38,18 @@ def _capability(tensor: Tensor) -> int:
 
 
 def _with_bias(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Not in place: selective checkpointing may have kept the product."""
+    """Not in place: selective checkpointing may have kept the GEMM."""
     return (out if bias is None else out + bias).to(dtype)
 
 
-def _scaled_product(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, fast: bool = False) -> Tensor:
+def _scaled_gemm(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None, fast: bool = False) -> Tensor:
     fused = None if bias is None or dtype == torch.float32 else bias.to(dtype)
     out = torch._scaled_mm(a[0], b[0].T, a[1], b[1].t(), fused, out_dtype=dtype, use_fast_accum=fast)
     return _with_bias(out, bias if fused is None else None, dtype)
 
 
 class Recipe(ABC):
-    # What the products need the counts of tokens and of features to be multiples of.
+    # What the GEMMs need the counts of tokens and of features to be multiples of.
     token_multiple = feature_multiple = 16
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Recipe(ABC):
     def multiply(
         self, a: Operand, b: Operand, roles: tuple[int, int], dtype: torch.dtype, bias: Tensor | None
     ) -> Tensor:
-        """`a @ b.T + bias`. This form serves where there is no FP8 product."""
+        """`a @ b.T + bias`. This form serves where there is no FP8 GEMM."""
         wide = torch.bfloat16 if a[0].is_cuda else torch.float32
         return _with_bias(self.dequantize(a, wide) @ self.dequantize(b, wide).T, bias, dtype)
 
@@ -94,7 +94,7 @@ class Current(Recipe):
         if _capability(a[0]) < 89:
             return super().multiply(a, b, roles, dtype, bias)
         # The tensor cores' short accumulator is left alone only in the forward pass: gradients sum over more terms.
-        return _scaled_product(a, b, dtype, bias, fast=GRADIENT not in roles)
+        return _scaled_gemm(a, b, dtype, bias, fast=GRADIENT not in roles)
 
 
 def _cast_blocks(x: Tensor, block: tuple[int, int], transposed: bool) -> Casts:
@@ -104,7 +104,7 @@ def _cast_blocks(x: Tensor, block: tuple[int, int], transposed: bool) -> Casts:
 
 
 class Rowwise(Recipe):
-    """A scale for each row and each column of a product."""
+    """A scale for each row and each column of a GEMM."""
 
     def cast(self, x: Tensor, role: int, transposed: bool) -> Casts:
         return _cast_blocks(x, (1, -1), transposed)
@@ -114,11 +114,11 @@ class Rowwise(Recipe):
     ) -> Tensor:
         if _capability(a[0]) < 89:
             return super().multiply(a, b, roles, dtype, bias)
-        return _scaled_product(a, b, torch.bfloat16, bias, fast=GRADIENT not in roles).to(dtype)
+        return _scaled_gemm(a, b, torch.bfloat16, bias, fast=GRADIENT not in roles).to(dtype)
 
 
 class Blockwise(Recipe):
-    """DeepSeek-V3's: a scale for 128 neighbours along a sum, and for 128 x 128 weights."""
+    """DeepSeek-V3's: a scale for 128 neighbours along K, and for 128 x 128 weights."""
 
     token_multiple = 128
 
@@ -132,12 +132,12 @@ class Blockwise(Recipe):
             ptr = torch.arange(2, device=a[0].device) * a[0].shape[0]
             return _with_bias(segment_matmul_fp8(*a, ptr, b[0].T[None], b[1].T[None], dtype), bias, dtype)
         if _capability(a[0]) == 90 and _CUBLAS_HAS_BLOCKS:
-            return _scaled_product(a, b, torch.bfloat16, bias).to(dtype)
+            return _scaled_gemm(a, b, torch.bfloat16, bias).to(dtype)
         return super().multiply(a, b, roles, dtype, bias)
 
 
 class Mxfp8(Recipe):
-    """A power of two for 32 neighbours along a sum. Only Blackwell multiplies that, with swizzled scales."""
+    """A power of two for 32 neighbours along K. Only Blackwell multiplies that, with swizzled scales."""
 
     token_multiple = feature_multiple = 32
 
@@ -157,7 +157,7 @@ class Mxfp8(Recipe):
     ) -> Tensor:
         if _capability(a[0]) < 100:
             return super().multiply(a, b, roles, dtype, bias)
-        return _scaled_product(a, b, torch.bfloat16, bias).to(dtype)
+        return _scaled_gemm(a, b, torch.bfloat16, bias).to(dtype)
 
 
 STATELESS: dict[str, Recipe] = {"current": Current(), "rowwise": Rowwise(), "blockwise": Blockwise(), "mxfp8": Mxfp8()}

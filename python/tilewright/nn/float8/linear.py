@@ -1,4 +1,4 @@
-"""The layer: its options, its state, and the shapes and dtypes around its products."""
+"""The layer: its options, its state, and the shapes and dtypes around its GEMMs."""
 
 import math
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from torch.types import Device
 
 from ...ops.library import is_exporting, refuse_tangents
 from ._delayed import Delayed, Guessing, Membership, ScaleGroup
+from ._gemms import Float8Gemms, gemm
 from ._microbatches import Flag, SharedCasts, can_share, check_flag
-from ._products import Float8Products, product
 from ._recipes import INPUT, STATELESS, WEIGHT, Casts, Recipe
 
 RECIPES = ("delayed", *STATELESS)
@@ -39,7 +39,7 @@ def _padded(tensor: Tensor, *multiples: int) -> Tensor:
 
 
 class Float8Linear(torch.nn.Linear):
-    """``torch.nn.Linear`` with FP8 operands in all three products. Parameters and results keep their dtypes.
+    """``torch.nn.Linear`` with FP8 operands in all three GEMMs. Parameters and results keep their dtypes.
 
     Args:
         recipe: ``"delayed"``, ``"current"``, ``"rowwise"``, ``"blockwise"`` or ``"mxfp8"``. The other options are for
@@ -161,11 +161,11 @@ class Float8Linear(torch.nn.Linear):
         else:  # no more than a call without the flag would save, since checkpointing may repeat it so
             casts = shared.casts if transposed else Casts(*shared.casts[:2])
         if training:
-            out = Float8Products.apply(x, weight, bias, recipe, dtype, casts)[0]
+            out = Float8Gemms.apply(x, weight, bias, recipe, dtype, casts)[0]
             if shared is not None:
                 out.register_hook(partial(shared.note_backward, self.weight))
         else:
-            out = product(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
+            out = gemm(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
         if out.shape != (tokens, self.out_features):
             out = out[:tokens, : self.out_features].contiguous()
         # As torch.matmul does. Changing a view in place would lose the hook that FSDP has put on it.
@@ -176,7 +176,7 @@ class Float8Linear(torch.nn.Linear):
         step = recipe.feature_multiple
         x = pad(input.reshape(math.prod(input.shape[:-1]), self.in_features), (0, -self.in_features % step))
         weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
-        out = product(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
+        out = gemm(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
         return out.detach()[:, : self.out_features].contiguous().view(*input.shape[:-1], self.out_features)
 
     def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:

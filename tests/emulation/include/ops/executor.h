@@ -1,8 +1,6 @@
 // Stands in for csrc/ops/executor.h: CPU tensors go to the GPU kernels, and the operators to a namespace of their own.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-
 #include <cstring>
 #include <vector>
 
@@ -12,32 +10,27 @@
 // Defined beside the threads, so that both libraries can share the operators' object files.
 extern "C" const char emulated_namespace[];
 
-#define EMULATED_LIBRARY(kind, key, library)                                                                 \
-  static void register_##kind(torch::stable::detail::StableLibrary&);                                        \
-  static const torch::stable::detail::StableTorchLibraryInit registration_##kind(                            \
-      torch::stable::detail::StableLibrary::Kind::kind, &register_##kind, emulated_namespace, key, __FILE__, \
-      __LINE__);                                                                                             \
-  void register_##kind(torch::stable::detail::StableLibrary& library)
-#undef STABLE_TORCH_LIBRARY
-#undef STABLE_TORCH_LIBRARY_FRAGMENT
-#undef STABLE_TORCH_LIBRARY_IMPL
-#define STABLE_TORCH_LIBRARY(name, library) EMULATED_LIBRARY(FRAGMENT, nullptr, library)
-#define STABLE_TORCH_LIBRARY_FRAGMENT STABLE_TORCH_LIBRARY
-#define STABLE_TORCH_LIBRARY_IMPL(name, key, library) EMULATED_LIBRARY(IMPL, #key, library)
-
 namespace tilewright::ops {
+
+inline constexpr const char* kNamespace = emulated_namespace;
 
 class Executor final : public Gpu {
  public:
   // So few SMs that modest sizes get the large tiles.
-  Executor(const char*, const Tensor&) { info = {.sm_count = 2, .shared_bytes = 64 << 10, .amd = true}; }
+  Executor(const char*, std::optional<int>) { info = {.sm_count = 2, .shared_bytes = 64 << 10, .amd = true}; }
 
   bool on_gpu() const { return true; }
 
-  template <class Problem>
-  void run(const Problem& problem) {
-    run_on_gpu(problem, *this);
+  template <class Problem, bool = true>
+  void run(const Problem& problem, const char* = nullptr) {
+    if constexpr (requires { problem.empty(); }) {
+      if (problem.empty()) return;
+    }
+    if constexpr (!std::is_base_of_v<HopperOnly, Problem>) run_on_gpu(problem, *this);
   }
+
+  void skip(const char*) const {}
+  void explain(const char*, auto&&) const {}
 
   // Full of NaN.
   void* scratch(size_t bytes) override { return scratch_.emplace_back(bytes, -1).data(); }

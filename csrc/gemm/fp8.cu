@@ -1,0 +1,92 @@
+// The FP8 GEMM on the portable mainloop. Each k-tile's partial result is scaled as it is added to the accumulator.
+#include "gemm/loader/fp8.cuh"
+
+#include "gemm/mainloop/portable.cuh"
+
+namespace tilewright::gemm {
+namespace {
+
+// With kKMajor the weights' lines are their columns.
+template <DType kFormat, bool kKMajor>
+struct ScaledMma {
+  static constexpr int kTile = kScaleBlock, kTileK = 64, kThreads = kTiledThreads, kBlocksPerSm = 1;
+  static constexpr int kWarpsDown = 4, kStrips = kTile / kWarpsDown / kFragment;
+  static constexpr int kWarpCols = kTile * kWarpsDown / (kThreads / kWarpLanes);
+  using Lanes = FragmentLayout;
+  using A = Fp8Operand<kFormat, kTile, kTileK, true>;
+  using B = Fp8Operand<kFormat, kTile, kTileK, kKMajor>;
+  struct Shared {
+    typename A::Stage a;
+    typename B::Stage b;
+
+    TW_DEVICE static Shared& of_block() { return block_shared<Shared>(); }
+  };
+  using Loader = RegisterLoader<A, B, kTileK, Shared>;
+  static constexpr int kSharedBytes = kBlockSharedBytes<Shared>;
+
+  const Fp8Tile& tile;
+  int64_t k = 0;
+  Strip<kWarpCols> accumulator[kStrips] = {};
+
+  TW_DEVICE static int warp_row() { return threadIdx.x / kWarpLanes % kWarpsDown * kStrips * kFragment; }
+  TW_DEVICE static int warp_col() { return threadIdx.x / kWarpLanes / kWarpsDown * kWarpCols; }
+  TW_DEVICE static int row_of(int strip, int own_row) { return warp_row() + strip * kFragment + Lanes::row(own_row); }
+
+  TW_DEVICE void add(const Shared& shared) {
+    const int rows = static_cast<int>(tile.out.rows);
+    if (warp_row() >= rows) return;
+    const float of_weights = element<float>(tile.weight_scales, 0, k / kScaleBlock);
+    PerRow factors[kStrips];
+#pragma unroll
+    for (int index = 0; index < kStrips * Lanes::kRows; ++index) {
+      const int strip = index / Lanes::kRows, own_row = index % Lanes::kRows;
+      const int row = smaller(row_of(strip, own_row), rows - 1);
+      factors[strip][own_row] = element<float>(tile.row_scales, row, k / kScaleBlock) * of_weights;
+    }
+    k += kTileK;
+    Strip<kWarpCols> partial[kStrips] = {};
+    warp_gemm<BFloat16, kTileK>(partial, shared.a.left(warp_row()), shared.b.template right<!kKMajor>(warp_col()));
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+#pragma unroll
+      for (int index = 0; index < static_cast<int>(std::size(accumulator[0])); ++index)
+        accumulator[strip][index] =
+            std::fma(partial[strip][index], factors[strip][Lanes::own_row(index)], accumulator[strip][index]);
+    }
+  }
+
+  TW_DEVICE void store() const {
+    if (tile.out.dtype == DType::kFloat32) return store_as<DType::kFloat32>();
+    tile.out.dtype == DType::kFloat16 ? store_as<DType::kFloat16>() : store_as<DType::kBFloat16>();
+  }
+
+  template <DType kOut>
+  TW_DEVICE void store_as() const {
+    constexpr int kBytes = element_bytes(kOut);
+    const int col = not_hoisted(warp_col() + Lanes::first_col());
+#pragma unroll
+    for (int index = 0; index < kStrips * Lanes::kRows; ++index) {
+      const int strip = index / Lanes::kRows, own_row = index % Lanes::kRows, row = not_hoisted(row_of(strip, own_row));
+      const int cols_left = row < tile.out.rows ? static_cast<int>(tile.out.cols) - col : 0;
+      char* const line = in_global_memory(tile.out.byte_in_row(row, col * kBytes));
+      for_each_run(accumulator[strip], own_row, INT32_MAX, [&](int run_col, const float* run) {
+#pragma unroll
+        for (int at = 0; at < Lanes::kRun; ++at) {
+          if (run_col + at < cols_left) store_element<kOut>(line + (run_col + at) * kBytes, run[at]);
+        }
+      });
+    }
+  }
+};
+
+}  // namespace
+
+void launch_tiled(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
+  with_constant<DType::kE4M3, DType::kE4M3Fnuz>(problem.inputs.dtype, [&]<DType kFormat>() {
+    with_constant<false, true>(!problem.weights.has_contiguous_rows(), [&]<bool kKMajor>() {
+      launch_portable<ScaledMma<kFormat, kKMajor>>(SegmentTiles<Fp8SegmentGemm>{problem, plan.partition}, plan, gpu);
+    });
+  });
+}
+
+}  // namespace tilewright::gemm
