@@ -96,10 +96,32 @@ def make_case(name: str, tokens: int, device: torch.device, in_detail: bool) -> 
     return case
 
 
+def training_case(tokens: int, width: int, device: torch.device) -> GraphCase:
+    """The norm alone, and both its gradients."""
+
+    def step(
+        norm: Callable[[Tensor, Tensor], Tensor], x: Tensor, grad: Tensor, weight: Tensor, _: Tensor
+    ) -> list[Tensor]:
+        leaves = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
+        out = norm(*leaves)
+        return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+    return GraphCase(
+        inputs=partial(make_inputs, tokens, width, device),
+        ours=partial(step, tw.rms_norm),
+        peers={"PyTorch": partial(step, lambda x, weight: torch.rms_norm(x, [width], weight, 1e-6))},
+        bytes_moved=2 * 5 * tokens * width,
+        shape="bf16, forward and both gradients",
+        roundings=2,
+    )
+
+
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], GraphCase]]]:
     on_gpu = device.type == "cuda"
     for name, operation in OPERATIONS.items():
         for tokens in [1, 8, 8192] if on_gpu else [128]:
             yield f"hadamard/{name}/{tokens}x{operation.width}", partial(make_case, name, tokens, device, on_gpu)
+    for width in [4096, 2880] if on_gpu else []:
+        yield f"hadamard/plain_rms_norm/16384x{width}/train", partial(training_case, 16384, width, device)
     for tokens in SWEEP if on_gpu else []:
         yield f"hadamard/sweep-rms_norm/{tokens}x5120", partial(make_case, "rms_norm", tokens, device, False)

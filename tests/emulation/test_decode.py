@@ -34,7 +34,7 @@ def test_transforms_in_every_kernel(emulated, rows, width, block, dtype):
         assert_same_bits(alone, [result[:1] for result in results])
 
 
-@pytest.mark.parametrize("shape", [(19, 520), (3, 77), (50, 24)], ids=str)
+@pytest.mark.parametrize("shape", [(19, 520), (3, 77), (50, 24), (9, 1101), (2, 8200), (2, 16401)], ids=str)
 def test_gradients(emulated, shape):
     x, grad, weight, _ = operands(shape, torch.float32, "cpu")
 
@@ -42,6 +42,21 @@ def test_gradients(emulated, shape):
         return [*ops._rms_norm_backward(grad, x, weight, 0.1, True), *ops._swiglu_backward(grad, x, x.flip(0))]
 
     torch.testing.assert_close(gradients(emulated), gradients(torch.ops.tilewright))
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [3, 77, 1101, 2050])
+def test_a_row_that_starts_anywhere_keeps_its_bits(emulated, dtype, width):
+    """Alone, it is read element by element."""
+    x, grad, weight, _ = operands([9, width], dtype, "cpu")
+
+    def both_passes(rows):
+        grad_x, _ = emulated._rms_norm_backward(grad[rows], x[rows], weight.float(), 0.1, False)
+        return [emulated.rms_norm(x[rows], weight, 0.1), grad_x]
+
+    together = both_passes(slice(None))
+    torch.testing.assert_close(together[0], torch.ops.tilewright.rms_norm(x, weight, 0.1))
+    assert_same_bits(together, [torch.stack(rows) for rows in zip(*map(both_passes, range(9)), strict=True)])
 
 
 @every_dtype

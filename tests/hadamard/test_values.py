@@ -153,7 +153,25 @@ def test_gradients(device, dtype):
 
 
 @every_dtype
-@pytest.mark.parametrize("shape", [(1,), (0, 8), (4, 0), (3, 1001), (5000, 8), (999, 72), (70, 2056)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1,),
+        (0, 8),
+        (4, 0),
+        (3, 1001),
+        (5000, 8),
+        (999, 72),
+        (333, 77),
+        (70, 2056),
+        (1500, 601),
+        (5, 8200),
+        (3, 9001),
+        (3, 32768),
+        (3, 20001),
+    ],
+    ids=str,
+)
 def test_gradients_of_any_shape_and_layout(device, dtype, shape):
     *leaves, _ = operands(shape, dtype, device)
     grads = list(torch.randn(2, *shape, device=device).to(dtype))

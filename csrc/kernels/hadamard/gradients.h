@@ -9,10 +9,15 @@ struct Backward {
   TensorView grad;
   TensorView x;
   char* grad_x;
+
+  // Whether these and a third operand can be read 16 bytes at a time.
+  bool is_aligned(const TensorView& third) const {
+    return x.cols % 8 == 0 && smaller(smaller(grad.alignment(), x.alignment()), third.alignment()) >= 16;
+  }
 };
 
 struct NormBackward : Backward {
-  TensorView weight;  // one row of fp32
+  TensorView weight;  // one row of fp32, contiguous from a multiple of 16 bytes
   float eps;
   TensorView grad_weight;  // one row of fp32, or absent
 

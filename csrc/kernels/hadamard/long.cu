@@ -3,6 +3,7 @@
 #include "arch/arguments.cuh"
 #include "kernels/hadamard/signs.cuh"
 #include "kernels/hadamard/stages.cuh"
+#include "tile/unaligned_runs.cuh"
 
 namespace tilewright::hadamard {
 namespace {
@@ -42,14 +43,15 @@ class Piece {
   TW_DEVICE void prefetch(char* row, int64_t stride) const {
 #pragma unroll
     for (int col = 0; col < kRunCols; col += kChunkCols) {
-      if (kAligned && row && col < cols_left_) prefetch_to_l2(row + (col_ + col) * stride);
+      if (row && col < cols_left_) prefetch_to_l2(row + (col_ + col) * stride);
     }
   }
 
   TW_DEVICE void prefetch_row(int64_t row) const {
     if (row >= problem_.x.rows || lane_col() * kBytes % (2 * kSectorBytes)) return;
-    prefetch(problem_.x.at(0, row, 0), kBytes);
-    if constexpr (has_other(kSource)) prefetch(problem_.other.at(0, row, 0), kBytes);
+    prefetch(problem_.x.at(0, row, 0), kAligned ? kBytes : problem_.x.col_stride);
+    if constexpr (has_other(kSource))
+      prefetch(problem_.other.at(0, row, 0), kAligned ? kBytes : problem_.other.col_stride);
   }
 
   template <DType kStored>
@@ -57,6 +59,8 @@ class Piece {
                              int cols_left) {
     const int64_t stride = kAligned ? element_bytes(kStored) : view.col_stride;
     char* const first = as_base_address(in_global_memory(view.data) + row * view.row_stride + col * stride);
+    if (!kAligned && kStored == kDType && has_room_behind(view, row))
+      return load_shifted(run, first, kChunkCols, cols_left);
 #pragma unroll
     for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
       run[chunk] = Chunk<kStored>::template load_run<kAligned>(first + chunk * kChunkCols * stride, stride,
@@ -66,9 +70,16 @@ class Piece {
 
   TW_DEVICE void store(const Run& run, char* matrix, int64_t row, int cols_left) const {
     char* const first = as_base_address(in_global_memory(matrix) + (row * problem_.x.cols + col_) * kBytes);
+    constexpr int kAtOnce = kAligned ? 1 : 4 / kBytes;  // what fits beside the butterflies' shared memory
 #pragma unroll
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      run[chunk].template store_run<kAligned>(first + chunk * kChunkCols * kBytes, cols_left - chunk * kChunkCols);
+    for (int chunk = 0; chunk < kMaxChunks; chunk += kAtOnce) {
+      char* const address = first + chunk * kChunkCols * kBytes;
+      if constexpr (kAligned) {
+        run[chunk].template store_run<true>(address, cols_left - chunk * kChunkCols);
+      } else {
+        store_shifted<kAtOnce, kMaxWarps * kLogicalWarpLanes>(run + chunk, address, cols_left - chunk * kChunkCols,
+                                                              kLogicalWarpLanes);
+      }
     }
   }
 
@@ -170,7 +181,7 @@ class Piece {
 
   TW_DEVICE void transform_row(int64_t row, int lap) const {
     const bool active = row < problem_.x.rows && slot_ < job_.slots;
-    const int cols_left = active ? cols_left_ : 0;
+    const int cols_left = active ? cols_left_ : -kRunCols;
     Run run;
     read_source(run, row, col_, cols_left);
     float norm_factor = 1;

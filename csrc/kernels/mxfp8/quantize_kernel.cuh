@@ -66,6 +66,17 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     return patch;
   }
 
+  // For a patch that is all the gate's, or all of it in the second half, where the inputs start again.
+  TW_DEVICE Input load_half(const TensorView& view, bool first_half) const {
+    const Tile tile = quantizer_.tile();
+    const int64_t col = tile.col + first_col() - (first_half ? 0 : view.cols);
+    const int rows = tile.rows - first_row(), cols = at_most(view.cols - col, 2 * kPatchCols);
+    char* const corner = as_base_address(view.at(tile.layer, tile.row + first_row(), col));
+    Input patch;
+    patch.template load<kAnyAlignment>({corner, view.row_stride, view.col_stride, rows, cols});
+    return patch;
+  }
+
   // Element by element, from inputs that start again after the `first_half` columns of this patch that are the gate's.
   TW_DEVICE void gather(int first_half, Input& grad, Input& gate, Input& up) const {
     const Tile tile = quantizer_.tile();
@@ -114,6 +125,9 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     Input grad{}, gate{}, up{};
     if constexpr (kAligned) {
       grad = load(problem_.grad), gate = load(problem_.x), up = load(problem_.up);
+    } else if (first_half % kPatchCols == 0) {
+      grad = load_half(problem_.grad, first_half), gate = load_half(problem_.x, first_half),
+      up = load_half(problem_.up, first_half);
     } else {
       gather(first_half, grad, gate, up);
     }

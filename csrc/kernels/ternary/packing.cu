@@ -51,25 +51,36 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize probl
     store_element<DType::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
 }
 
+// A thread takes the same columns of so many rows, which keeps enough loads in flight.
+constexpr int kRowsPerThread = 4;
+
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize problem) {
   const Packed& packed = problem.packed;
-  const auto [row, col] = place_of_thread(problem.out.cols);
+  const auto [band, col] = place_of_thread(problem.out.cols);
+  const int64_t first_row = band * kRowsPerThread;
+  const int rows = at_most(problem.out.rows - first_row, kRowsPerThread);
   pdl_launch_dependents();
   pdl_wait();
-  if (row >= problem.out.rows) return;
 
-  float scale = from_bits(kMagnitudeBits);
-  uint32_t codes = 0;
-  if (const int64_t id = problem.ids[row]; id >= 0 && id < packed.rows) {
-    scale = load_element<DType::kFloat16>(packed.row(id) + packed.scale_offset(problem.first_col + col));
-    codes = bits_at<2>(packed.row(id) + packed.codes_offset(problem.first_col + col));
-  }
-  Vector<float, 8> weights;
+  uint32_t scales[kRowsPerThread], codes[kRowsPerThread] = {};
 #pragma unroll
-  for (int index = 0; index < kHalfwordCodes; ++index) weights[index] = level_of(codes, index) * scale;
-  char* const out = problem.out.byte_in_row(row, col * element_bytes(kDType));
-  RegTile<kDType, 1, 8>::nearest(weights).template store_run<true>(out, kHalfwordCodes);
+  for (int row = 0; row < kRowsPerThread; ++row) {
+    scales[row] = 0x7fff;  // NaN
+    if (const int64_t id = row < rows ? problem.ids[first_row + row] : -1; id >= 0 && id < packed.rows) {
+      scales[row] = bits_at<2>(packed.row(id) + packed.scale_offset(problem.first_col + col));
+      codes[row] = bits_at<2>(packed.row(id) + packed.codes_offset(problem.first_col + col));
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < kRowsPerThread; ++row) {
+    const float scale = widen<DType::kFloat16>(scales[row]);
+    Vector<float, 8> weights;
+#pragma unroll
+    for (int index = 0; index < kHalfwordCodes; ++index) weights[index] = level_of(codes[row], index) * scale;
+    char* const out = problem.out.byte_in_row(first_row + row, col * element_bytes(kDType));
+    RegTile<kDType, 1, 8>::nearest(weights).template store_run<true>(out, rows - row);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
@@ -102,7 +113,8 @@ void run_on_gpu(const Quantize& problem, Gpu& gpu) {
 
 void run_on_gpu(const Dequantize& problem, Gpu& gpu) {
   with_float_dtype(problem.out.dtype, [&]<DType kDType>() {
-    launch<dequantize_kernel<kDType>>(gpu, shape_for(problem.out.rows, problem.out.cols), problem);
+    launch<dequantize_kernel<kDType>>(gpu, shape_for(ceil_div(problem.out.rows, kRowsPerThread), problem.out.cols),
+                                      problem);
   });
 }
 

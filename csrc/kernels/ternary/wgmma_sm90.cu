@@ -7,6 +7,7 @@
 // Pipeline: 4 or 8 stages of 64 columns of x.
 // Order: K runs from first to last. Under stream-K a block goes on from its neighbour's accumulator, so the bits are
 // those of a whole tile.
+// On an H100, unpacking slabs for the shared mainloop takes 1.4 to 4 times as long.
 #include "arch/atomics.cuh"
 #include "arch/cp_async_sm80.cuh"
 #include "arch/pdl.cuh"

@@ -191,7 +191,8 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad, const Tensor& x
                                              bool of_weight) {
   const Checks check{"rms_norm's backward pass"};
   check.dtype({"weight", weight}, ScalarType::Float);
-  return TransformCall(check.op, {"x", x}).with_norm(weight, eps).run_norm_backward(grad, of_weight);
+  const Tensor aligned = as_view(weight).rows_aligned(16) ? weight : dense_copy(weight);
+  return TransformCall(check.op, {"x", x}).with_norm(aligned, eps).run_norm_backward(grad, of_weight);
 }
 
 std::tuple<Tensor, Tensor> swiglu_backward(const Tensor& grad, const Tensor& gate, const Tensor& up) {
