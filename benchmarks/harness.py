@@ -11,7 +11,13 @@ from torch import Tensor
 
 from tilewright._timing import median_microseconds
 
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp64": torch.float64,
+}
 Run = Callable[[], list[Tensor]]
 Row = dict[str, Any]  # one case in a results file
 
@@ -25,6 +31,7 @@ class Case:
     flops: int
     shape: str
     variants: dict[str, Run] = field(default_factory=dict)  # other ways to run ours
+    in_graph: bool = False  # whether each call is the replay of a CUDA graph
 
 
 def log_normal_sizes(count: int, total: int, sigma: float) -> Tensor:
@@ -55,7 +62,7 @@ def copy_bytes_per_us(device: torch.device) -> float:
 def flops_per_us(device: torch.device, precision: str) -> float:
     if precision == "fp32":  # three TF32 products, which beat the fp32 units
         return flops_per_us(device, "tf32") / 3
-    size = 8192
+    size = 4096 if precision == "fp64" else 8192
     if precision == "fp8":
         a, b = torch.randn(2, size, size, device=device).to(torch.float8_e4m3fn)
         one = torch.ones((), device=device)
@@ -66,8 +73,12 @@ def flops_per_us(device: torch.device, precision: str) -> float:
         return 2 * size**3 / median_microseconds({"mm": lambda: a @ b.T}, device, rounds=3)["mm"]
 
 
+def limit_us(device: torch.device, bytes_moved: float, flops: float, precision: str) -> float:
+    return max(bytes_moved / copy_bytes_per_us(device), flops / flops_per_us(device, precision))
+
+
 def check(name: str, case: Case) -> None:
-    tolerance = {"fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
+    tolerance = {"fp64": 1e-12, "fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
     reference = next(iter(case.peers.values()))
     for actual, expected in zip(case.ours(), reference(), strict=True):
         error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
@@ -84,14 +95,22 @@ def peak_extra_bytes(run: Run) -> int:
     return extra
 
 
+def as_replay(run: Run) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
 def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool) -> Row:
     with matmul_precision(case.precision):
         check(name, case)
-        times = median_microseconds({"ours": case.ours, **case.peers, **case.variants}, device, rounds, rest)
+        runs = {"ours": case.ours, **case.peers, **case.variants}
+        calls = {who: as_replay(run) if case.in_graph else run for who, run in runs.items()}
+        times = median_microseconds(calls, device, rounds, rest)
         row: Row = {"case": name, "shape": case.shape, "us": round(times.pop("ours"), 1)}
         if device.type == "cuda":
-            rate = flops_per_us(device, case.precision)
-            row["limit_us"] = round(max(case.bytes_moved / copy_bytes_per_us(device), case.flops / rate), 1)
+            row["limit_us"] = round(limit_us(device, case.bytes_moved, case.flops, case.precision), 1)
             row["peak_bytes"] = peak_extra_bytes(case.ours)
     row["peers"] = {peer: round(times[peer], 1) for peer in case.peers}
     return row | {"variants": {name: round(times[name], 1) for name in case.variants}} if case.variants else row

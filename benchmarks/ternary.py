@@ -1,6 +1,7 @@
 """pq2_linear on the projections of the 27B and 4B models, and sweeps over the rows and tokens between them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from tilewright._info import host_module
 
 from . import decode_chain, ternary_weights
 from .graphs import GraphCase, environment
-from .harness import copy_bytes_per_us, flops_per_us
+from .harness import limit_us
 from .ternary_weights import Weights
 
 DECODED_TOKENS = 8
@@ -59,7 +60,7 @@ def make_case(rows: int, cols: int, tokens: int, device: torch.device, in_detail
         shape=f"bf16 tokens={tokens}",
         roundings=2,
         most_calls=10**12 // flops,  # a longer run would be at the power limit, and slow the contender after it
-        limit_us=lambda: max(bytes_moved / copy_bytes_per_us(device), flops / flops_per_us(device, "bf16")),
+        limit_us=partial(limit_us, device, bytes_moved, flops, "bf16"),
     )
     if in_detail:
         choice = tw.explain(tw.pq2_linear, x, template.packed)["forward"]
@@ -73,6 +74,24 @@ def make_case(rows: int, cols: int, tokens: int, device: torch.device, in_detail
     return case
 
 
+def training_case(rows: int, cols: int, tokens: int, device: torch.device) -> GraphCase:
+    """The forward pass and the input's gradient."""
+    case = make_case(rows, cols, tokens, device, in_detail=False)
+    grad = torch.randn(tokens, rows, device=device, dtype=torch.bfloat16)
+
+    def step(linear: Linear, x: Tensor, weights: Weights) -> list[Tensor]:
+        leaf = x.detach().requires_grad_()
+        out = linear(leaf, weights)
+        return [out.detach(), *torch.autograd.grad(out, leaf, grad)]
+
+    return replace(
+        case,
+        ours=partial(step, ternary_weights.ours),
+        peers={"torch bf16": partial(step, ternary_weights.torch_bf16)},
+        limit_us=partial(limit_us, device, 2 * case.bytes_moved, 4 * rows * cols * tokens, "bf16"),
+    )
+
+
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], GraphCase]]]:
     def named(kind: str, sizes: list[tuple[int, int, int]], in_detail: bool) -> Iterator[tuple[str, Any]]:
         for rows, cols, tokens in sizes:
@@ -84,4 +103,5 @@ def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], GraphCase]]]
     yield from named("linear", [(*shape, tokens) for shape in SHAPES for tokens in (1, DECODED_TOKENS)], True)
     yield "ternary/decode_chain/27b", partial(decode_chain.make_case, device)
     yield from named("linear", [(17408, 5120, 2048)], True)
+    yield "ternary/linear/17408x5120/2048/train", partial(training_case, 17408, 5120, 2048, device)
     yield from named("sweep-linear", SWEEP, False)

@@ -10,7 +10,12 @@ BUILT = parse_architectures("8.0;9.0a")
 
 @pytest.mark.parametrize(
     ("source", "expected"),
-    [("kernels/fp8/rows.cu", [89]), ("kernels/ternary/mma_sm80.cu", [100, 120]), ("kernels/graph/gather_sum.cu", [])],
+    [
+        ("kernels/fp8/rows.cu", [89]),
+        ("kernels/ternary/mma_sm80.cu", [100, 120]),
+        ("kernels/graph/gather_sum.cu", []),
+        ("gemm/cutlass/table_sm80.cu", [100]),
+    ],
 )
 def test_files_that_differ(source, expected):
     further = parse_architectures("8.9;10.0;12.0")

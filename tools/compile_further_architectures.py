@@ -11,17 +11,19 @@ from pathlib import Path
 
 from .build import ninja_file
 from .build.embedding import with_includes
-from .build.settings import CSRC, ROOT, Architecture, parse_architectures, read_settings
+from .build.settings import BLACKWELLS, CSRC, ROOT, Architecture, parse_architectures, read_settings
 
 
 def branches(text: str, architecture: Architecture) -> list[bool | int]:
     """How each test of the architecture comes out. One in any other form than these differs everywhere."""
     outcomes: list[bool | int] = []
-    for use in re.findall(r"(?:defined\()?__CUDA_ARCH\w*(?: >= \d+)?", text):
+    for use in re.findall(r"(?:defined\()?__CUDA_ARCH\w*(?: >= \d+)?|#if TILEWRIGHT_BLACKWELL", text):
         if least := re.fullmatch(r"__CUDA_ARCH__ >= (\d+)", use):
             outcomes.append(10 * architecture.number >= int(least[1]))
         elif use == "defined(__CUDA_ARCH_FEAT_SM90_ALL":
             outcomes.append(architecture.number == 90)
+        elif use == "#if TILEWRIGHT_BLACKWELL":
+            outcomes.append(architecture.number in BLACKWELLS)
         elif use != "defined(__CUDA_ARCH__":
             outcomes.append(architecture.number)
     return outcomes
@@ -29,7 +31,9 @@ def branches(text: str, architecture: Architecture) -> list[bool | int]:
 
 def differs(source: Path, architecture: Architecture, built: list[Architecture]) -> bool:
     text = "".join(with_includes([source.relative_to(CSRC).as_posix()]).values())
-    return all(branches(text, architecture) != branches(text, other) for other in built)
+    return source.stem.endswith("_sm100") or all(
+        branches(text, architecture) != branches(text, other) for other in built
+    )
 
 
 def main() -> None:

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
+from .. import harness
 from ..graphs import GraphTimer
-from ..harness import Row, copy_bytes_per_us, flops_per_us
+from ..harness import Row
 from .axes import Axis, fine_axes, tenfold_axes
 from .verdicts import cliffs, growth
 
@@ -25,7 +26,7 @@ def measure(axis: Axis, size: int, device: torch.device) -> Row:
     result_bytes = sum(tensor.nbytes for tensor in tree_leaves(work.call(*work.arguments)))
     peak_bytes = torch.cuda.max_memory_allocated() - before
     bytes_moved = work.bytes_moved or result_bytes + sum(tensor.nbytes for tensor in work.arguments)
-    limit_us = max(bytes_moved / copy_bytes_per_us(device), work.flops / flops_per_us(device, work.precision))
+    limit_us = harness.limit_us(device, bytes_moved, work.flops, work.precision)
 
     timer = GraphTimer(
         bytes_moved, rotates=bytes_moved >= SMALLEST_ROTATED_BYTES, most_calls=int(200 / (limit_us + 10))

@@ -42,15 +42,20 @@ TW_DEVICE TmaCorner floating_corner(int64_t offset_bytes, int64_t row_bytes, int
 
 class TensorMap {
  public:
+  TensorMap() = default;
+
   // Of a stack whose rows are contiguous.
   static TensorMap of_stack(const TensorView& stack, int tma_tile_rows) {
     return TensorMap(stack, {stack.cols, stack.rows, stack.layers, 1},
                      {stack.row_stride, stack.layers > 1 ? stack.layer_stride : 0, 0}, tma_tile_rows);
   }
 
-  static TensorMap ragged(const TensorView& matrix, int tma_tile_rows) {
+  // With `unswizzled_cols`, a TMA tile is so wide and lands as it is.
+  static TensorMap ragged(const TensorView& matrix, uint32_t tma_tile_rows, uint32_t unswizzled_cols = 0) {
     return TensorMap(matrix, {matrix.cols, kRaggedRows, matrix.rows + 1, kRaggedRows + 1},
-                     {matrix.row_stride, matrix.row_stride, (int64_t{1} << 34) - matrix.row_stride}, tma_tile_rows);
+                     {matrix.row_stride, matrix.row_stride, (int64_t{1} << 34) - matrix.row_stride},
+                     {unswizzled_cols ? unswizzled_cols : 128u / matrix.bytes(), tma_tile_rows, 1, 1},
+                     unswizzled_cols ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B);
   }
 
   static TensorMap floating(const TensorView& rows) {

@@ -35,6 +35,11 @@ void run_on_gpu(const SegmentGemm& problem, Gpu& gpu) {
   if (plan.kernel == Kernel::kResidentSm90) return launch_resident_sm90(problem, plan, gpu);
   if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, plan, gpu);
   if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, plan, gpu);
+  if (plan.kernel == Kernel::kFewRowsSm90) return launch_few_rows_sm90(problem, plan, gpu);
+  if (plan.kernel == Kernel::kUnalignedSm90) return launch_unaligned_sm90(problem, plan, gpu);
+#endif
+#if TILEWRIGHT_CUDA
+  if (is_cutlass(plan.kernel)) return launch_cutlass(problem, plan, gpu);
 #endif
   launch_square_tiles(plan, problem, plan, gpu);
 }
@@ -45,6 +50,10 @@ void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
     if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, target, plan, gpu);
     if (plan.kernel == Kernel::kConvertSm90) return launch_convert_sm90(problem, target, plan, gpu);
+    if (plan.kernel == Kernel::kUnalignedSm90) return launch_unaligned_sm90(problem, target, plan, gpu);
+#endif
+#if TILEWRIGHT_CUDA
+    if (is_cutlass(plan.kernel)) return launch_cutlass(problem, target, plan, gpu);
 #endif
     launch_square_tiles(plan, problem, target, plan, gpu);
   });
@@ -77,7 +86,14 @@ void run_on_gpu(const SegmentSum& problem, Gpu& gpu) {
 }
 
 void run_on_gpu(const GroupedGemm& problem, Gpu& gpu) {
-  const GroupedPlan grouped = plan_for(problem, gpu.info);
+  const ListPlan plan = plan_for(problem, gpu.info);
+#if TILEWRIGHT_CUDA
+  for (int layout = 0; layout < kLayouts; ++layout) {
+    if (!plan.panels[layout].empty()) launch_cutlass(plan.panels[layout], Layout{layout}, plan.cutlass, gpu);
+  }
+#endif
+  if (!plan.portable) return;
+  const GroupedPlan& grouped = *plan.portable;
   const int64_t workspace_bytes = grouped.workspace_bytes;
   const GroupedTable table{
       static_cast<GroupedEntry*>(gpu.upload(grouped.entries.data(), grouped.entries.size() * sizeof(GroupedEntry))),

@@ -3,7 +3,7 @@
 
 #include "arch/conversions.cuh"
 #include "core/with_constant.h"
-#include "gemm/planner.h"
+#include "gemm/list_planner.h"
 #include "runtime/launch.cuh"
 
 namespace tilewright::gemm {
@@ -37,7 +37,14 @@ void launch_ws_sm90(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void launch_few_rows_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_unaligned_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_unaligned_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_fused_sm90(const SegmentBackward& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+
+void launch_cutlass(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_cutlass(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void launch_cutlass(const std::vector<Gemm>& panels, Layout layout, const Plan& plan, Gpu& gpu);
 
 void launch_mma_sm80(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_mma_sm80(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);

@@ -13,9 +13,14 @@ enum class Kernel {
   kWarpSpecialisedSm90,  // wide 16-bit GEMMs and 16-bit weight gradients: both operands pass through
   kConvertSm90,          // wide float32 GEMMs and weight gradients: one operand is converted on the way
   kFusedSm90,            // both gradients of a narrow GEMM
-  kMmaSm80,              // any shape and strides
-  kTiled,                // any shape and strides, in float64 or on AMD
-  kSimt,                 // bias gradients
+  kFewRowsSm90,          // 16-bit GEMMs with too few of the warp-specialised kernel's tiles to fill the GPU
+  kUnalignedSm90,        // GEMMs and weight gradients whose rows are no multiple of 16 bytes apart
+  kCutlassSm80,          // CUTLASS's grouped GEMMs
+  kCutlassSm90,
+  kCutlassSm100,
+  kMmaSm80,  // any shape and strides
+  kTiled,    // any shape and strides, in float64 or on AMD
+  kSimt,     // bias gradients
 };
 
 // kFloat32 is 3xTF32, added up outside the tensor cores.
@@ -88,13 +93,19 @@ inline constexpr int kResidentWeightBytes = 128 << 10;
 inline constexpr int kWsRows = 256;
 inline constexpr int kWsCols = 128;
 inline constexpr int kConvertTile = 128;
+inline constexpr int kFewRows = 64;
+inline constexpr int kUnalignedRows = 128;
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
 
-// Whether TMA can address the matrix: 16-byte rows, 32-bit coordinates and 40-bit strides.
+// Contiguous and distinct, with sizes and a stride that fit 32 bits.
+inline bool has_plain_rows(const TensorView& matrix) {
+  const auto fits = [](int64_t value) { return value > 0 && value < kMaxExtent; };
+  return matrix.has_contiguous_rows() && fits(matrix.rows) && fits(matrix.cols) && fits(matrix.row_stride);
+}
+
+// Whether TMA can address the matrix as it is.
 inline bool tma_reads(const TensorView& matrix) {
-  constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
-  return matrix.rows_aligned(16) && matrix.cols * matrix.bytes() % 16 == 0 && matrix.rows > 0 && matrix.cols > 0 &&
-         matrix.rows < kMaxExtent && matrix.cols < kMaxExtent && matrix.row_stride > 0 &&
-         matrix.row_stride < kMaxExtent * matrix.bytes();
+  return has_plain_rows(matrix) && matrix.rows_aligned(16) && matrix.cols * matrix.bytes() % 16 == 0;
 }
 
 // Weights may be transposed.
@@ -107,8 +118,22 @@ inline bool tma_reads_weights(const TensorView& stack) {
 inline bool has_own_layers(const TensorView& stack) { return stack.layers == 1 || stack.layer_stride > 0; }
 
 // Full fp32 keeps the weights as a high and a low TF32 term.
+TW_HOST_DEVICE constexpr int terms_of(Math math) { return math == Math::kFloat32 ? 2 : 1; }
+
 TW_HOST_DEVICE constexpr int resident_weight_bytes(Math math, int k_tiles, int cols) {
-  return k_tiles * kTileKBytes * cols * (math == Math::kFloat32 ? 2 : 1);
+  return k_tiles * kTileKBytes * cols * terms_of(math);
+}
+
+// The unaligned kernel reads each term of the weights as an [N, K] matrix with aligned rows, which it may have to make.
+inline bool needs_packing(Math math, const TensorView& weights) {
+  return terms_of(math) > 1 || !tma_reads(weights.transposed()) || !tma_reads_weights(weights) ||
+         !has_own_layers(weights);
+}
+
+inline TensorView packed_weights(Math math, const TensorView& weights, void* workspace) {
+  TensorView term = TensorView::dense(workspace, weights.dtype, weights.cols, weights.rows);
+  term.row_stride = round_up(term.row_stride, 16);
+  return term.stacked(weights.layers * terms_of(math), term.rows * term.row_stride);
 }
 
 // The columns of the widest useful panel of weights that fits, or 0 if it would be too narrow to pay.
@@ -189,6 +214,18 @@ inline bool tiles_countable(int64_t rows, int64_t cols, int groups) {
 // With no more blocks than there can be tiles.
 inline Plan with_even_tiles(Plan plan, int64_t rows, int64_t cols, int groups) {
   plan.blocks = std::min(plan.blocks, most_even_tiles(plan, rows, cols, groups) * plan.cluster);
+  return plan;
+}
+
+// One group's rows are known. Lower tiles then fill its last wave better, though each costs some rows more than it has.
+inline Plan with_full_waves(Plan plan, int64_t rows, int64_t cols) {
+  constexpr int kOverheadRows = 32, kLowest = 128;
+  const auto cost = [&](const Plan& tried) {
+    return ceil_div(output_tiles(tried, rows, cols), tried.blocks / tried.cluster) * (tried.tile_rows + kOverheadRows);
+  };
+  for (Plan lower = plan; (lower.tile_rows -= EvenTiles::kRowStep) >= kLowest;) {
+    if (cost(lower) < cost(plan)) plan = lower;
+  }
   return plan;
 }
 

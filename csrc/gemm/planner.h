@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "gemm/plan.h"
+#include "gemm/cutlass/plan.h"
 #include "runtime/report.h"
 
 namespace tilewright::gemm {
@@ -22,21 +22,69 @@ inline bool hopper_takes(const SegmentWgrad& problem, const DeviceInfo& device) 
          tma_reads(problem.right);
 }
 
+// Cuts N, never K, until nearly every SM has a tile. Weights that are contiguous along N come 64 columns at a time.
+inline std::optional<Plan> few_rows_plan(const Plan& wide, const SegmentGemm& problem, const DeviceInfo& device) {
+  constexpr int kMostGroups = 16;  // each block walks through them
+  const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups();
+  const int64_t wide_blocks = most_even_tiles(wide, rows, n, groups) * wide.cluster;
+  const int64_t enough = has_few_rows(rows, groups) ? 4 * device.sm_count : device.sm_count / 2;
+  if (groups > kMostGroups || wide_blocks > enough || !own_mainloops(device)) return std::nullopt;
+  const int narrowest = problem.weights.is_transposed() ? 16 : 64;
+  // Many small tiles end more evenly, and pay while the rows that each must read again are half its weights at most.
+  const int widest = rows <= 16 ? 32 : rows <= 32 ? 64 : 128;
+  Plan plan{Kernel::kFewRowsSm90, wide.math, kFewRows, std::max(widest, narrowest)};
+  while (plan.tile_cols > narrowest && 10 * most_even_tiles(plan, rows, n, groups) < 9 * device.sm_count)
+    plan.tile_cols /= 2;
+  plan.blocks = most_even_tiles(plan, rows, n, groups);
+  return plan;
+}
+
+// For contiguous rows of any width. Not where groups are so short that packing their weights would take the time.
+inline std::optional<Plan> unaligned_plan(Math math, const SegmentGemm& problem, const DeviceInfo& device) {
+  const TensorView& weights = problem.weights;
+  const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups();
+  if (!device.hopper_kernels || math == Math::kFloat64 || groups == 0 || (groups > 1 && rows < 16 * groups) ||
+      !has_plain_rows(problem.inputs) || !has_plain_rows(problem.out) || !tiles_countable(rows, n, groups)) {
+    return std::nullopt;
+  }
+  // As few tiles across as the accumulator's registers allow, and then the narrowest that will do.
+  const int64_t col_tiles = ceil_div(n, 512 / weights.bytes()), needed = ceil_div(n, col_tiles);
+  Plan plan{Kernel::kUnalignedSm90, math, kUnalignedRows, needed <= 32 ? 32 : static_cast<int>(round_up(needed, 64))};
+  if (needs_packing(math, weights)) {
+    const TensorView packed = packed_weights(math, weights, nullptr);
+    plan.workspace_bytes = packed.layers * packed.layer_stride;
+    if (plan.workspace_bytes > kMaxPartialBytes + 2 * groups * weights.rows * n * weights.bytes()) return std::nullopt;
+  }
+  // A range is long enough to hide the claiming of the next, and short enough that all blocks end together.
+  const int cost = kUnalignedRows / 2;
+  const int64_t tiles = ceil_div(rows + cost * groups, kUnalignedRows);
+  const int64_t tile_bytes = kUnalignedRows * (weights.rows + plan.tile_cols) * weights.bytes();
+  const int64_t each = std::min((256 << 10) / tile_bytes, tiles * col_tiles / (8 * device.sm_count));
+  plan.partition = {ceil_div(tiles, std::max<int64_t>(each, 1)), cost, kUnalignedRows};
+  plan.blocks = std::min<int64_t>(device.sm_count, plan.partition.ranges * ceil_div(n, plan.tile_cols));
+  return plan;
+}
+
 inline Plan plan_for(const SegmentGemm& problem, const DeviceInfo& device) {
   const DType dtype = problem.inputs.dtype;
   const Math math = choose_math(dtype, problem.allow_tf32);
   const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups();
+  if (const auto plan = cutlass_plan(math, problem, device)) return *plan;
 
   if (hopper_takes(problem, device)) {
     const int cols = own_mainloops(device) ? resident_panel(math, problem.weights) : 0;
     if (cols > 0 && (!problem.bias.data || problem.bias.rows_aligned(16)))
       return resident_plan(math, cols, problem, device);
-    // The other two read the weights through TMA, and count their tiles in 32 bits.
+    // The others read the weights through TMA, and count their tiles in 32 bits.
     if (has_own_layers(problem.weights) && tiles_countable(rows, n, groups)) {
       if (dtype == DType::kFloat32 && own_mainloops(device))
         return with_tile_ranges(convert_plan(math, device), problem);
-      if (dtype != DType::kFloat32) return with_even_tiles(ws_plan(math, n, device), rows, n, groups);
+      const Plan tallest = ws_plan(math, n, device);
+      const Plan wide = with_even_tiles(groups == 1 ? with_full_waves(tallest, rows, n) : tallest, rows, n, groups);
+      if (dtype != DType::kFloat32) return few_rows_plan(wide, problem, device).value_or(wide);
     }
+  } else if (const auto plan = unaligned_plan(math, problem, device); plan && own_mainloops(device)) {
+    return *plan;
   }
   // Groups waste half a tile on average, which short groups cannot afford at 128 rows.
   return with_tile_ranges(tiled_plan(math, n > 64 && rows >= 64 * groups ? 128 : 64, device), problem);
@@ -45,6 +93,8 @@ inline Plan plan_for(const SegmentGemm& problem, const DeviceInfo& device) {
 inline Plan plan_for(const SegmentWgrad& problem, const DeviceInfo& device) {
   const DType dtype = problem.left.dtype;
   const Math math = choose_math(dtype, problem.allow_tf32);
+  if (const auto plan = cutlass_plan(math, problem, device)) return *plan;
+
   const int64_t k = problem.left.cols, n = problem.right.cols, narrow = std::min(k, n);
   const bool half = element_bytes(dtype) == 2;
   Plan plan = tiled_plan(math, narrow > 64 ? 128 : narrow > 32 || half ? 64 : 32, device);
@@ -52,6 +102,10 @@ inline Plan plan_for(const SegmentWgrad& problem, const DeviceInfo& device) {
   if (hopper_takes(problem, device)) {
     if (half && std::max(k, n) > 32) plan = ws_plan(math, n, device);
     if (!half && narrow > 64 && own_mainloops(device)) plan = convert_plan(math, device);
+  } else if (device.hopper_kernels && math != Math::kFloat64 && std::max(k, n) > (half ? 32 : 64) &&
+             has_plain_rows(problem.left) && has_plain_rows(problem.right) && own_mainloops(device)) {
+    plan = convert_plan(math, device);
+    plan.kernel = Kernel::kUnalignedSm90;
   }
   return with_split_k(plan, problem.left.rows, problem.ptr.groups(), k, n, dtype);
 }
@@ -99,62 +153,11 @@ inline Plan plan_for(const SegmentSum& problem, const DeviceInfo& device) {
   return with_split_k(plan, problem.values.rows, problem.ptr.groups(), 1, problem.values.cols, dtype);
 }
 
-// One GEMM of a grouped call. Its work items are tiles times parts; several parts are split-K.
-struct GroupedEntry {
-  Gemm gemm;
-  int64_t first_item;
-  int64_t parts;
-  int64_t part_k;
-  int64_t first_partial;  // in bytes
-};
-
-struct GroupedPlan : Plan {
-  std::vector<GroupedEntry> entries;
-  int64_t items = 0;
-  // The layout that most of the work has. GEMMs in another take the slower, strided loads.
-  bool a_transposed = false;
-  bool b_transposed = false;
-};
-
-inline GroupedPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device) {
-  double work = 0, wide_work = 0, a_transposed_work = 0, b_transposed_work = 0;
-  for (const auto& [a, b, bias, out] : problem.gemms) {
-    const double share = static_cast<double>(a.rows) * b.cols * a.cols;
-    work += share;
-    if (a.rows > 64 && b.cols > 64) wide_work += share;
-    if (a.is_transposed()) a_transposed_work += share;
-    if (b.is_transposed()) b_transposed_work += share;
-  }
-  const DType dtype = problem.gemms[0].a.dtype;
-  // Large tiles pay once every SM gets a few steps of one.
-  const bool large = wide_work > work / 2 && work > 128.0 * 128 * 256 * device.sm_count;
-  GroupedPlan grouped{tiled_plan(choose_math(dtype, problem.allow_tf32), large ? 128 : 64, device), {}};
-  Plan& plan = grouped;
-  grouped.a_transposed = a_transposed_work > work / 2;
-  grouped.b_transposed = !grouped.a_transposed && b_transposed_work > work / 2;
-
-  // No item is longer than a block's fair share. The parts then number at most twice the blocks.
-  int64_t total_k = 0, partials = 0;
-  for (const auto& [a, b, bias, out] : problem.gemms) total_k += output_tiles(plan, a.rows, b.cols) * a.cols;
-  const int64_t max_k = std::max<int64_t>(512, ceil_div(total_k, plan.blocks));
-  for (const Gemm& gemm : problem.gemms) {
-    const int64_t tiles = output_tiles(plan, gemm.a.rows, gemm.b.cols), k = std::max<int64_t>(gemm.a.cols, 1);
-    if (tiles == 0) continue;
-    const int64_t part_k = round_up(ceil_div(k, ceil_div(k, max_k)), 64);
-    const int64_t parts = ceil_div(k, part_k);
-    grouped.entries.push_back({gemm, grouped.items, parts, part_k, partials});
-    grouped.items += tiles * parts;
-    if (parts > 1) partials += parts * partial_bytes(gemm.a.rows, gemm.b.cols, dtype);
-  }
-  plan.blocks = std::min(plan.blocks, grouped.items);
-  plan.workspace_bytes = partials;
-  return grouped;
-}
-
 // `variant` goes in front of the kernel's name.
 inline void describe(const Plan& plan, Report& report, const std::string& variant = "") {
   constexpr const char* kKernels[] = {
-      "resident_sm90", "warp_specialised_sm90", "convert_sm90", "fused_sm90", "mma_sm80", "tiled", "simt"};
+      "resident_sm90", "warp_specialised_sm90", "convert_sm90",  "fused_sm90", "few_rows_sm90", "unaligned_sm90",
+      "cutlass_sm80",  "cutlass_sm90",          "cutlass_sm100", "mma_sm80",   "tiled",         "simt"};
   constexpr const char* kMaths[] = {"bf16", "fp16", "tf32", "3xtf32", "fp64", "fp32", "fp8"};
   report.kernel(variant + kKernels[static_cast<int>(plan.kernel)]).set("math", kMaths[static_cast<int>(plan.math)]);
   report.grid(plan.tile_rows, plan.tile_cols, plan.blocks, plan.workspace_bytes);

@@ -26,7 +26,12 @@ struct SegmentGemm {
   bool empty() const { return out.empty(); }
 };
 
-// The same in E4M3, without a bias, and with a scale for each kScaleBlock of a row and each such square of the weights.
+// One group, in which a row's bits depend neither on the other rows nor on their number. On a GPU that holds for any
+// SegmentGemm: the number of rows chooses only among kernels that sum K alike.
+struct BatchInvariantGemm : SegmentGemm {};
+
+// A SegmentGemm in E4M3, without a bias, and with a scale for each kScaleBlock of a row and each such square of the
+// weights.
 struct Fp8SegmentGemm : SegmentGemm {
   TensorView input_scales;   // [M, ceil(K / 128)]
   TensorView weight_scales;  // [G, ceil(K / 128), ceil(N / 128)]
@@ -104,6 +109,7 @@ inline void zero_unowned_rows(const SegmentGemm& problem) {
 }
 
 void run_on_cpu(const SegmentGemm& problem);
+void run_on_cpu(const BatchInvariantGemm& problem);
 void run_on_cpu(const SegmentWgrad& problem);
 void run_on_cpu(const Fp8SegmentGemm& problem);
 void run_on_cpu(const Gemm& problem);

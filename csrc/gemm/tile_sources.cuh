@@ -15,9 +15,7 @@ TW_DEVICE Gemm tile_of(const Gemm& whole, int64_t row, int64_t col) {
 
 template <int kTile>
 TW_DEVICE Gemm tile_of(const SegmentGemm& problem, const Piece& piece, int64_t col) {
-  const Gemm rows{problem.inputs.slice_rows(piece.begin, piece.rows), problem.weights[piece.group],
-                  problem.bias.slice_rows(piece.group, 1), problem.out.slice_rows(piece.begin, piece.rows)};
-  return tile_of<kTile>(rows, 0, col);
+  return tile_of<kTile>(rows_of(problem, piece.group, piece.begin, piece.rows), 0, col);
 }
 
 // Each kind of scale has a column for each kScaleBlock of K.
@@ -67,8 +65,7 @@ struct WgradTiles {
     for (int64_t item = blockIdx.x; item < target.partition.ranges * tiles; item += gridDim.x) {
       const TileIndex<int> at = banded_tile<int>(item % tiles, row_tiles, col_tiles);
       ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
-        const Gemm sum{left.slice_rows(piece.begin, piece.rows).transposed(), right.slice_rows(piece.begin, piece.rows),
-                       TensorView{}, destination(target, piece.group, piece.slot)};
+        const Gemm sum = sum_of(left, right, piece, destination(target, piece.group, piece.slot));
         visit(tile_of<kTile>(sum, int64_t{at.row} * kTile, int64_t{at.col} * kTile));
       });
     }

@@ -51,23 +51,44 @@ TW_DEVICE int k_tiles_of(const Work& work) {
 struct SegmentScheduler {
   Offsets ptr;
   int col_tiles;
+  int tile_rows;
   int tile_cols;
   int k;
 
   SegmentScheduler(const Offsets& ptr, const Plan& plan, int64_t cols, int64_t k)
       : ptr(ptr),
         col_tiles(output_tiles(plan, 1, cols)),
+        tile_rows(plan.tile_rows),
         tile_cols(plan.cluster * plan.tile_cols),
         k(static_cast<int>(k)) {}
 
   TW_DEVICE void schedule(TileScheduler<Work>& scheduler, int row_step) const {
-    EvenTiles tiles(ptr, col_tiles, row_step);
+    EvenTiles tiles(ptr, col_tiles, row_step, tile_rows);
     for (EvenTiles::Tile tile; (tile = tiles.find(scheduler.claim())).group >= 0;) {
       scheduler.send(
           {.group = tile.group, .first_row = tile.begin, .rows = tile.rows, .first_col = tile.col * tile_cols, .k = k});
     }
   }
 };
+
+// Or the ranges of its rows, by tiles of `tile_cols`.
+TW_DEVICE void schedule_ranges(TileScheduler<Work>& scheduler, const SegmentGemm& problem, const Partition& partition,
+                               int tile_cols) {
+  const RowRanges ranges(problem.ptr, partition);
+  const auto row_tiles = static_cast<uint32_t>(partition.ranges),
+             col_tiles = static_cast<uint32_t>(ceil_div(problem.out.cols, tile_cols));
+  for (uint32_t item; (item = scheduler.claim()) < row_tiles * col_tiles;) {
+    const TileIndex<uint32_t> at = banded_tile(item, row_tiles, col_tiles);
+    ranges.for_each_piece(at.row, [&](const Piece& piece) {
+      if (piece.rows == 0) return;
+      scheduler.send({.group = piece.group,
+                      .first_row = static_cast<int>(piece.begin),
+                      .rows = static_cast<int>(piece.rows),
+                      .first_col = static_cast<int>(at.col) * tile_cols,
+                      .k = static_cast<int>(problem.inputs.cols)});
+    });
+  }
+}
 
 // A weight gradient's items are the output's tiles, range after range; each sends one Work per piece.
 TW_DEVICE void schedule_split_k(TileScheduler<Work>& scheduler, const SplitKTarget& target, int tile_rows,

@@ -70,7 +70,11 @@ void bind_attention(py::module_ module) {
 
   // Of the forward and the backward pass, on Hopper's kernels.
   module.def("schedules", [](const OwnLayout& own, int sm_count, int l2_bytes, int descending) {
-    const DeviceInfo device{90, sm_count, 0, true, false, l2_bytes, false, {.descending = descending}};
+    const DeviceInfo device{.capability = 90,
+                            .sm_count = sm_count,
+                            .hopper_kernels = true,
+                            .l2_bytes = l2_bytes,
+                            .overrides = {.descending = descending}};
     return py::make_tuple(forward_plan(own.view(), device).schedule, backward_plan(own.view(), true, device).schedule);
   });
 }

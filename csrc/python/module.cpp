@@ -2,7 +2,6 @@
 #include "kernels/ternary/config.h"
 #include "python/bindings.h"
 #include "runtime/nvrtc_compiler.h"
-#include "runtime/switches.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -11,7 +10,6 @@ using namespace tilewright;
 PYBIND11_MODULE(_host, module) {
   module.attr("backend") = TILEWRIGHT_CUDA ? "cuda" : TILEWRIGHT_HIP ? "hip" : "cpu";
   module.attr("architectures") = TILEWRIGHT_ARCHITECTURES;
-  module.def("use_hopper_kernels", &use_hopper_kernels, "capability"_a);
 
   module.attr("ternary_row_tiles") = ternary::kRowTiles;
 

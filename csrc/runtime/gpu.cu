@@ -71,7 +71,7 @@ DeviceInfo activate_device(int index) {
   if (index != described) properties = describe_device(index);
   described = index;
   DeviceInfo info = properties;
-  info.hopper_kernels = use_hopper_kernels(info.capability);
+  (info.capability == 90 ? info.hopper_kernels : info.blackwell_kernels) = use_own_kernels(info.capability);
   info.has_pdl &= use_pdl() && info.hopper_kernels;
   return info;
 }

@@ -14,6 +14,7 @@ struct Overrides {
   int descending = -1;       // the order of every head's key blocks in attention's backward pass
   int swizzle_heads = -1;    // the heads of its L2 swizzle groups
   int shared_mainloop = -1;  // 1 leaves out the GEMM kernels that have a mainloop of their own
+  int cutlass = -1;          // 0 leaves out CUTLASS's GEMMs, and 1 gives them all that they can take
 };
 
 struct DeviceInfo {
@@ -24,6 +25,7 @@ struct DeviceInfo {
   bool amd = false;
   int l2_bytes = 0;
   bool has_pdl = false;
+  bool blackwell_kernels = false;
   Overrides overrides = {};
 };
 

@@ -38,8 +38,11 @@ inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", {"
 
 inline bool use_pdl() { return !read_switch("TILEWRIGHT_PDL", {"1", "0"}); }
 
-inline bool use_hopper_kernels(int capability) {
-  return !read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}) && TILEWRIGHT_HOPPER && capability == 90;
+// Whether the build has kernels for this chip alone, and may use them. TILEWRIGHT_BLACKWELL has a bit for each 10.x.
+inline bool use_own_kernels(int capability) {
+  const bool built =
+      capability == 90 ? TILEWRIGHT_HOPPER : capability / 10 == 10 && TILEWRIGHT_BLACKWELL >> capability % 10 & 1;
+  return !read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}) && built;
 }
 
 }  // namespace tilewright

@@ -18,6 +18,7 @@ from .ops.gemm import segment_matmul
 from .ops.gemm_lists import grouped_matmul
 from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from .ops.library import LIBRARY_PATH
+from .ops.linear import linear
 from .ops.moe import moe_experts
 from .ops.moe_fp8 import segment_matmul_fp8
 from .ops.moe_routing import moe_combine, moe_dispatch
@@ -60,6 +61,7 @@ __all__ = [
     "gather_sum",
     "grouped_matmul",
     "hadamard",
+    "linear",
     "moe_combine",
     "moe_dispatch",
     "moe_experts",

@@ -86,7 +86,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 def _backward_passes(name: str, arguments: dict[str, Any]) -> list[list[Tensor]]:
     """The tensors that want a gradient, in each pass that has kernels of its own to report."""
     floats = [leaf for leaf in arguments.values() if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    if name == "segment_matmul":
+    if name in ("segment_matmul", "linear"):
         return [floats[:1], floats[1:2], floats]
     return [floats] if name in ("moe_experts", "pq2_linear") or name.startswith("attention") else []
 

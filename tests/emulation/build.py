@@ -17,7 +17,8 @@ HERE, FOLDER, TORCH = Path(__file__).parent, ROOT / "build/emulation", Path(torc
 # Each chip's lanes, and the macro of its generation.
 CHIPS = {"gfx942": (64, "__GFX9__"), "gfx1100": (32, "__GFX11__")}
 HOST = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DTILEWRIGHT_HIP=1", "-DTILEWRIGHT_HOPPER=0"]
-HOST += ["-DTILEWRIGHT_GPU_KERNELS=1", *(f"-I{folder}" for folder in (HERE, HERE / "include", CSRC, TORCH / "include"))]
+HOST += ["-DTILEWRIGHT_BLACKWELL=0", "-DTILEWRIGHT_GPU_KERNELS=1"]
+HOST += [f"-I{folder}" for folder in (HERE, HERE / "include", CSRC, TORCH / "include")]
 
 
 def chip_flags(chip):

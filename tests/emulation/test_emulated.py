@@ -166,6 +166,13 @@ def test_segment_matmul_and_its_gradients(emulated, precision, sizes, k, n):
 
 
 @every_precision
+def test_a_row_of_linear_keeps_its_bits_in_either_tile(emulated, precision):
+    case = Segments.random("cpu", precision, [70], 152, 72)
+    x, weight, bias = case.inputs, case.other[0].T.contiguous(), case.bias[0]
+    assert_same_bits([emulated.linear(x[5], weight, bias)], [emulated.linear(x, weight, bias)[5]])
+
+
+@every_precision
 def test_grouped_matmul_in_any_layout(emulated, precision):
     case = Segments.random("cpu", precision, [70], 48, 72)
     a, b = case.inputs, case.other[0]

@@ -36,7 +36,7 @@ def test_blocks_of_the_cpu_path(device):
 def test_hopper_uses_its_fp8_tensor_cores(gpu, sizes):
     case = Fp8Segments.random(gpu, sizes, 256, 384)
     case.check()
-    planned = explain(segment_matmul_fp8, case.inputs, None, None, case.other, None)["forward"]
+    planned = explain(segment_matmul_fp8, *vars(case).values())["forward"]
     assert any("Fp8Policy" in name for name in launches(case.run)) == (planned.math == "fp8")
 
 

@@ -6,11 +6,12 @@ import random
 import pytest
 import torch
 
-from tilewright import H100, Gpu, explain, grouped_matmul, segment_matmul
+from tilewright import H100, Gpu, explain, grouped_matmul, linear, segment_matmul
 from tilewright._info import host_module
 
 schedulers = host_module().gemm
 A100 = Gpu(capability=80, multiprocessors=108, shared_bytes=164 * 1024)
+B200 = Gpu(capability=100, multiprocessors=148, shared_bytes=228 * 1024)
 
 
 def random_ptr(draw):
@@ -86,10 +87,16 @@ def plan(dtype, groups, rows, k, n, gpu=H100, offset=0, transposed=False):
         (torch.float16, 2048, 1536, {}, "warp_specialised_sm90"),
         (torch.bfloat16, 2048, 1536, {"transposed": True}, "warp_specialised_sm90"),
         (torch.float32, 2048, 1536, {}, "convert_sm90"),
-        (torch.bfloat16, 63, 64, {}, "mma_sm80"),
-        (torch.bfloat16, 64, 64, {"offset": 1}, "mma_sm80"),
-        (torch.bfloat16, 64, 64, {"gpu": A100}, "mma_sm80"),
-        (torch.float64, 64, 64, {}, "tiled"),
+        (torch.bfloat16, 63, 64, {}, "unaligned_sm90"),
+        (torch.float32, 64, 47, {}, "unaligned_sm90"),
+        (torch.bfloat16, 64, 64, {"offset": 1}, "unaligned_sm90"),
+        (torch.bfloat16, 2048, 1536, {"gpu": A100}, "cutlass_sm80"),
+        (torch.bfloat16, 2047, 1536, {"gpu": A100}, "mma_sm80"),
+        (torch.float32, 2048, 1536, {"gpu": A100}, "mma_sm80"),
+        (torch.float16, 64, 64, {"gpu": B200}, "cutlass_sm100"),
+        (torch.float64, 63, 47, {"gpu": A100}, "cutlass_sm80"),
+        (torch.bfloat16, 32, 32, {"gpu": A100}, "mma_sm80"),
+        (torch.float64, 64, 64, {}, "cutlass_sm90"),
         (torch.float32, 64, 64, {"gpu": None}, "cpu"),
     ],
 )
@@ -97,12 +104,27 @@ def test_forward_kernel(dtype, k, n, options, kernel):
     assert plan(dtype, 16, 100_000, k, n, **options)["forward"].name == kernel
 
 
-@pytest.mark.parametrize("gpu_model", [H100, A100])
+@pytest.mark.parametrize("n", [2048, 4096, 5120, 12288, 24576])
+@pytest.mark.parametrize("rows", [1, 16, 128, 256])
+def test_few_rows_fill_the_gpu(n, rows):
+    x = torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta")
+    choice = explain(linear, x, x.new_empty(n, 4096), gpu=H100)["forward"]
+    assert choice.blocks >= H100.multiprocessors // 2 and choice.workspace_bytes == 0
+
+
+@pytest.mark.parametrize(("k", "kernel"), [(1024, "cutlass_sm90"), (1023, "mma_sm80"), (10**6, "mma_sm80")])
+def test_a_list_goes_to_cutlass_unless_it_is_unaligned_or_needs_split_k(k, kernel):
+    a = torch.empty(256, k, dtype=torch.bfloat16, device="meta")
+    assert explain(grouped_matmul, [a] * 3, [a.new_empty(k, 512)] * 3, gpu=H100)["forward"].name == kernel
+
+
+@pytest.mark.parametrize("gpu_model", [H100, A100, B200])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_workspace_stays_under_64_mb(gpu_model, dtype):
+def test_workspace_stays_under_64_mb_and_twice_the_weights(gpu_model, dtype):
     for groups, rows, k, n in itertools.product([1, 2**20], [1, 10**9], *[[1, 32, 256, 1024, 30_000]] * 2):
         choices = plan(dtype, groups, rows, k, n, gpu_model).values()
-        assert max(choice.workspace_bytes for choice in choices) < 55e6  # leaves room for a copy of ptr
+        # This leaves room for a copy of ptr.
+        assert max(choice.workspace_bytes for choice in choices) < 55e6 + 2 * groups * k * n * dtype.itemsize
         assert all(choice.blocks > 0 for choice in choices)
 
 

@@ -8,7 +8,7 @@ from tests.helpers.promises import assert_same_bits, poisoned_allocations
 from tilewright import segment_matmul
 
 # Odd, narrow and wide: one for each kernel.
-every_width = pytest.mark.parametrize(("k", "n"), [(3, 5), (32, 64), (128, 128), (520, 264)])
+every_width = pytest.mark.parametrize(("k", "n"), [(3, 5), (101, 47), (32, 64), (128, 128), (520, 264)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -31,7 +31,7 @@ def test_an_empty_group_gets_zero_gradients(device, precision, k, n):
     assert not grad_other[1].any() and not grad_bias[1].any()
 
 
-@pytest.mark.parametrize("width", [64, 520])
+@pytest.mark.parametrize("width", [64, 101, 520])
 def test_operands_at_the_edge_of_mapped_memory(gpu, width):
     """An empty group's loads lie wholly outside the operand, and must not touch the memory before it."""
     for rows in (20_000, 50_000, 170_000):

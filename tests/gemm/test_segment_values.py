@@ -32,6 +32,8 @@ RAGGED = [0, 1, 63, 64, 65, 0, 0, 127, 128, 129, 300, 7, 0]
         (129, 259),
         (256, 256),
         (520, 264),
+        (1433, 64),
+        (300, 500),
     ],
 )
 def test_widths(device, precision, k, n):
@@ -39,7 +41,7 @@ def test_widths(device, precision, k, n):
 
 
 @every_precision
-@pytest.mark.parametrize(("k", "n"), [(32, 32), (64, 64), (128, 128), (256, 256), (264, 392)])
+@pytest.mark.parametrize(("k", "n"), [(32, 32), (64, 64), (128, 128), (256, 256), (264, 392), (100, 47), (301, 349)])
 def test_groups_that_span_many_blocks(gpu, precision, k, n):
     Segments.random(gpu, precision, [70_001, 0, 3, 41_000, 250, 9_999], k, n).check()
 
@@ -151,7 +153,9 @@ def test_random_shapes(device, seed):
     case.check()
 
 
-@pytest.mark.parametrize(("rows", "k", "n"), [(200_000, 32, 32), (50_000, 128, 128), (3000, 256, 256), (64, 8192, 64)])
+@pytest.mark.parametrize(
+    ("rows", "k", "n"), [(200_000, 32, 32), (50_000, 101, 47), (50_000, 128, 128), (3000, 256, 256), (64, 8192, 64)]
+)
 def test_long_fp32_sums_of_one_sign(device, rows, k, n):
     """The tensor cores' accumulator truncates, which shows most when nothing cancels."""
     case = Segments.random(device, "fp32", [rows], k, n)
@@ -177,7 +181,7 @@ def test_the_most_groups(gpu, precision):
     assert all(map(torch.equal, results, expected))
 
 
-@pytest.mark.parametrize(("precision", "width"), [("bf16", 64), ("bf16", 512), ("fp32", 64)])
+@pytest.mark.parametrize(("precision", "width"), [("bf16", 64), ("bf16", 512), ("fp32", 64), ("bf16", 349)])
 def test_more_than_2_to_the_31_elements(gpu, precision, width):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 36 * 2**30:

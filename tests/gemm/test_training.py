@@ -11,7 +11,8 @@ from tests.helpers.accuracy import outputs_and_gradients
 from tilewright import grouped_matmul, segment_matmul
 
 regimes = pytest.mark.parametrize(
-    ("precision", "k", "n"), [("bf16", 64, 64), ("fp32", 64, 128), ("bf16", 520, 1032), ("fp16", 30, 7)]
+    ("precision", "k", "n"),
+    [("bf16", 64, 64), ("fp32", 64, 128), ("bf16", 520, 1032), ("fp16", 30, 7), ("bf16", 101, 349)],
 )
 
 
@@ -82,7 +83,7 @@ def test_launches_do_not_grow_with_the_groups(gpu, precision, k, n):
             lambda: outputs_and_gradients(grouped, operands, grads)
         )
 
-    # Each of the four products is its kernel, and at most a counter's reset or an upload, and a sum of parts.
+    # Each of the four GEMMs is its kernel, a counter's reset or an upload, and a sum of parts or a packing of weights.
     assert all(3 <= count <= 13 for groups in (3, 300) for count in launches(groups))
 
 

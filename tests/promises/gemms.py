@@ -15,6 +15,7 @@ class Gemms(torch.nn.Module):
     def forward(self, inputs: Tensor, ptr: Tensor, other: Tensor, bias: Tensor) -> list[Tensor]:
         results = tw.grouped_matmul([inputs, inputs[2:]], [other[0], other[1]], [bias[0], bias[1]])
         results += [tw.segment_matmul(inputs, ptr, other, bias), tw.segment_matmul(inputs, ptr, other, None, True)]
+        results += [tw.linear(inputs, other[0].T, bias[0]), tw.linear(inputs[:3], other[1].T)]
         return results
 
 
@@ -32,6 +33,7 @@ def gemm_calls(device):
     yield "_segment_matmul_backward", (case.grad, case.ptr, inputs, other, True, True, False)
     yield "grouped_matmul", ([inputs], [weight], [added])
     yield "grouped_matmul", ([inputs], [weight])
+    yield "linear", (inputs, weight.detach().T.requires_grad_(), added)
     yield "segment_matmul_fp8", tuple(vars(Fp8Segments.random(device, [2, 3], 16, 8)).values())
 
 
@@ -47,7 +49,7 @@ GEMM = Family(
     small=[(9,), (31,), (200,)],
     busy=[
         *((5000, precision, k, n) for precision in ("bf16", "fp16", "fp32", "fp64") for k, n in WIDTHS),
-        *((5000, "bf16", 520, 1032), (5000, "fp16", 30, 7)),
+        *((5000, "bf16", 520, 1032), (5000, "fp16", 30, 7), (5000, "bf16", 101, 349), (5000, "fp32", 100, 47)),
     ],
     modest=(250, "bf16", 264, 136),
     opcheck=gemm_calls,

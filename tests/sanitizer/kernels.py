@@ -5,13 +5,14 @@ from pathlib import Path
 
 CSRC = Path(__file__).parents[2] / "csrc"
 NVRTC_KERNEL = "tilewright_kernel"
+CUTLASS_KERNEL = "tilewright::gemm::PointerArray"  # the argument of CUTLASS's own kernel template
 
 _ATTRIBUTE = r"(?:__launch_bounds__|TW_LAUNCH_BOUNDS|__maxnreg__)"
 
 
 def kernels_in_sources():
     """Names such as `tilewright::gemm::tile_kernel`."""
-    names = {NVRTC_KERNEL}
+    names = {NVRTC_KERNEL, CUTLASS_KERNEL}
     for path in [*CSRC.rglob("*.cu"), *CSRC.rglob("*.cuh")]:
         text = re.sub(r"//.*", "", path.read_text())
         for found in re.finditer(rf"__global__\s+void\s+(?:{_ATTRIBUTE}\([^{{]*?\)\s+)?(\w+)\(", text):

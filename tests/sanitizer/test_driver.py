@@ -9,7 +9,7 @@ import pytest
 from tests.properties.paths import available_paths
 from tests.sanitizer.coverage import launched_instances
 from tests.sanitizer.findings import Findings, Reader
-from tests.sanitizer.kernels import CSRC, NVRTC_KERNEL, kernels_in_sources, template_of
+from tests.sanitizer.kernels import CSRC, CUTLASS_KERNEL, NVRTC_KERNEL, kernels_in_sources, template_of
 from tests.sanitizer.tools import ToolRun
 
 # Prints what compute-sanitizer would for two faults in each process's first call, and dies in call 1.
@@ -31,7 +31,9 @@ echo "========= ERROR SUMMARY: 2 errors"
 
 def test_every_kernel_in_the_sources_is_named():
     sources = "".join(path.read_text() for path in [*CSRC.rglob("*.cu"), *CSRC.rglob("*.cuh")])
-    assert len(kernels_in_sources() - {NVRTC_KERNEL}) == len(re.findall(r"^(static )?__global__", sources, re.M))
+    assert len(kernels_in_sources() - {NVRTC_KERNEL, CUTLASS_KERNEL}) == len(
+        re.findall(r"^(static )?__global__", sources, re.M)
+    )
 
 
 def test_the_tour_launches_every_kernel():
@@ -59,7 +61,7 @@ def test_a_partial_copy_must_start_in_its_tensor(place, count):
     reader = Reader(Findings())
     for line in [
         "Invalid __global__ read of size 4 bytes",
-        "    at void tilewright::gemm::tile_kernel<tilewright::gemm::MmaMultiplier<(int)64>>(T2)+0x85c0",
+        "    at void tilewright::gemm::tile_kernel<tilewright::gemm::TensorCoreMma<(int)64>>(T2)+0x85c0",
         f"    and is {place} the nearest allocation at 0x7f073f601a00 of size 76,826 bytes",
     ]:
         reader.take(f"========= {line}", "a call")

@@ -45,7 +45,12 @@ def gemm():
         yield from segments(precision, 300, 36, 22)
         yield from segments(precision, 300, 133, 138)
     yield from segments("fp16", 500, 648, 128)
-    yield from segments("fp64", 700, 70, 40)
+    yield from segments("fp64", 700, 70, 40, BOTH_PATHS)
+    yield from segments("fp64", 300, 70, 40, dense=False)
+    yield from segments("bf16", 4500, 648, 264)  # too many tiles for few_rows_sm90
+    yield from segments("bf16", 5000, 256, 512, ["cuda-portable"])  # enough for CUTLASS
+    for transposed in [False, True]:
+        yield from stops("linear", precision="bf16", rows=9, k=2056, n=520, bias=True, transposed=transposed)
     # More tiles than SMs, so that a block goes on to another.
     yield from segments("bf16", 36_000, 64, 64)
     yield from segments("bf16", 700, 136, 136, groups=140)
@@ -123,6 +128,7 @@ def hadamard():
         yield from stops(operator, cols=2048, block=2048, dense=False, aligned=False, **fixed)
     for operator in ["rms_norm", "swiglu"]:
         yield from stops(operator, dtype=BF16, rank=2, rows=70, cols=1001)
+    yield from stops("rms_norm", dtype=BF16, rank=2, rows=3, cols=16401)
     yield from stops("rms_norm_hadamard", dtype=BF16, rank=2, rows=3300, cols=1024, block=64)  # blocks that loop
     for cols in [64, 384]:  # several rows to a warp
         yield from stops("add_rms_norm_hadamard", dtype=BF16, rank=2, rows=701, cols=cols, block=64)

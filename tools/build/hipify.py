@@ -11,7 +11,7 @@ FOLDER = ROOT / "build/hip/source"
 
 
 def is_portable(path: Path) -> bool:
-    return not path.stem.endswith(("_sm80", "_sm90"))
+    return not path.stem.endswith(("_sm80", "_sm90", "_sm100"))
 
 
 def translate(kernels: list[Path]) -> dict[Path, Path]:

@@ -49,8 +49,10 @@ def family_flags(source: Path, settings: Settings) -> list[str]:
 
 
 def code_generation(source: Path, settings: Settings) -> list[str]:
-    if source.stem.endswith("_sm90"):
-        return ["-gencode=arch=compute_90a,code=sm_90a"]
+    """Empty for a file whose chips the build leaves out."""
+    for suffix, chips in (("_sm90", [90] * settings.has_hopper), ("_sm100", settings.blackwells)):
+        if source.stem.endswith(suffix):
+            return [f"-gencode=arch=compute_{chip}a,code=sm_{chip}a" for chip in chips]
     return [
         f"-gencode=arch=compute_{architecture.number},code={kind}_{architecture.number}"
         for architecture in settings.architectures
@@ -70,6 +72,7 @@ def object_of(source: Path) -> str:
 
 def common_flags(settings: Settings) -> list[str]:
     common = ["-std=c++20", "-O3", "-DNDEBUG", f"-DTILEWRIGHT_HOPPER={settings.has_hopper:d}"]
+    common.append(f"-DTILEWRIGHT_BLACKWELL={sum(1 << chip % 10 for chip in settings.blackwells)}")
     return common + [f"-DTILEWRIGHT_{name.upper()}={settings.backend == name:d}" for name in ("cuda", "hip")]
 
 
@@ -81,7 +84,7 @@ def cuda_edges(settings: Settings, nvcc: list[str], common: list[str]) -> dict[s
             object_of(source), "compile", [source], compiler=device + code_generation(source, settings)
         )
         for source in gpu_sources(settings.families)
-        if settings.has_hopper or not source.stem.endswith("_sm90")
+        if code_generation(source, settings)
     }
 
 

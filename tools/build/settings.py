@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
+BLACKWELLS = (100, 103)  # the architectures that have tcgen05
 NEEDED_FAMILIES = {"moe": ["gemm", "graph"], "ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
@@ -37,6 +38,10 @@ class Settings:
     @property
     def has_hopper(self) -> bool:
         return any(architecture.number == 90 for architecture in self.architectures)
+
+    @property
+    def blackwells(self) -> list[int]:
+        return [architecture.number for architecture in self.architectures if architecture.number in BLACKWELLS]
 
     @property
     def targets(self) -> list[str]:

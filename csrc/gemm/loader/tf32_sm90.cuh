@@ -12,11 +12,8 @@ namespace tilewright::gemm {
 inline constexpr int kTf32TileK = 32;
 inline constexpr int kSquareBytes = kTf32TileK * kTileKBytes;
 
-template <Math kMath>
-inline constexpr int kTf32Terms = kMath == Math::kFloat32 ? 2 : 1;
-
 // A warp's 16 rows of A for one k-tile.
-using Tf32Fragments = uint32_t[4][4];
+using Fragments = uint32_t[4][4];
 
 // How B lies in its TMA tiles.
 enum class Lines {
@@ -27,7 +24,7 @@ enum class Lines {
 };
 
 // From K-major lines, starting at the warp's first.
-TW_DEVICE void load_k_major_fragments(Tf32Fragments& a, uint32_t lines) {
+TW_DEVICE void load_k_major_fragments(Fragments& a, uint32_t lines) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int step = 0; step < 4; ++step) load_matrices<false>(a[step], lines + swizzled(lane % 16, 2 * step + lane / 16));
@@ -35,7 +32,7 @@ TW_DEVICE void load_k_major_fragments(Tf32Fragments& a, uint32_t lines) {
 
 // From one `half` of the columns of a 32 x 32 square. Taking the even lines first keeps the lanes off each other's
 // banks. A thread's two rows of the GEMM are neighbouring columns, which one load fetches.
-TW_DEVICE void load_mn_major_fragments(Tf32Fragments& a, uint32_t square, int half) {
+TW_DEVICE void load_mn_major_fragments(Fragments& a, uint32_t square, int half) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int index = 0; index < 8; ++index) {
@@ -45,13 +42,27 @@ TW_DEVICE void load_mn_major_fragments(Tf32Fragments& a, uint32_t square, int ha
   }
 }
 
-TW_DEVICE void low_terms(Tf32Fragments& low, const Tf32Fragments& a) {
+TW_DEVICE void low_terms(Fragments& low, const Fragments& a) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
 #pragma unroll
     for (int word = 0; word < 4; ++word) low[step][word] = split_truncated(a[step][word]).low;
     pin_registers<4>(low[step]);
   }
+}
+
+// Four values of B. The low terms go `term_bytes` after the high ones.
+template <Math kMath>
+TW_DEVICE void store_terms(uint32_t address, int term_bytes, const uint32_t (&words)[4]) {
+  uint32_t high[4], low[4];
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const Tf32Terms terms = kMath == Math::kFloat32 ? split_rounded(words[word]) : split_truncated(words[word]);
+    high[word] = terms.high;
+    low[word] = terms.low;
+  }
+  store_shared(address, high);
+  if constexpr (kMath == Math::kFloat32) store_shared(address + term_bytes, low);
 }
 
 // A warpgroup's share of kSquares squares of 32 x 32, on their way to being B. A thread moves 4 x 4 of a square.
@@ -70,25 +81,19 @@ class SquareConverter {
     }
   }
 
-  // The low terms go `term_bytes` after the high ones.
   template <class Address>
   TW_DEVICE void store(Address address, int term_bytes) const {
     constexpr bool kTranspose = kLines != Lines::kKMajor;
 #pragma unroll
     for (int index = 0; index < 2 * kSquares; ++index) {
       const int part = index % 4;
-      uint32_t high[4], low[4];
+      uint32_t words[4];
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const uint32_t bits = kTranspose ? values_[index / 4][word][part] : values_[index / 4][part][word];
-        const Tf32Terms terms = kMath == Math::kFloat32 ? split_rounded(bits) : split_truncated(bits);
-        high[word] = terms.high;
-        low[word] = terms.low;
-      }
-      const uint32_t destination = address(square(index)) + (kTranspose ? swizzled(4 * unit() + part, block())
-                                                                        : swizzled(4 * block() + part, unit()));
-      store_shared(destination, high);
-      if constexpr (kMath == Math::kFloat32) store_shared(destination + term_bytes, low);
+      for (int word = 0; word < 4; ++word)
+        words[word] = kTranspose ? values_[index / 4][word][part] : values_[index / 4][part][word];
+      store_terms<kMath>(address(square(index)) +
+                             (kTranspose ? swizzled(4 * unit() + part, block()) : swizzled(4 * block() + part, unit())),
+                         term_bytes, words);
     }
     fence_for_async_readers();
     __syncwarp();
@@ -108,22 +113,22 @@ class SquareConverter {
   uint32_t values_[kSquares / 2][4][4];
 };
 
-// accumulator += a @ b over one k-tile. In full fp32 the small cross products come first, the high ones go on top, and
-// the k-tile joins `accumulator` by a rounded addition.
-template <Math kMath, int kCols>
-TW_DEVICE void multiply_tf32(float (&accumulator)[kCols / 2], const Tf32Fragments& a, uint32_t b, int term_bytes) {
-  const SharedOperand<false> b_high(b), b_low(b + term_bytes);
+// accumulator += a @ b over one k-tile, in 16 bits too. In full fp32 the small cross products come first, the high ones
+// go on top, and the k-tile joins `accumulator` by a rounded addition.
+template <Math kMath, int kCols, bool kMnMajor = false>
+TW_DEVICE void multiply_fragments(float (&accumulator)[kCols / 2], const Fragments& a, uint32_t b, int term_bytes) {
+  const SharedOperand<kMnMajor> b_high(b), b_low(b + term_bytes);
   const auto add_high_terms = [&](float* target) {
     pin_registers<kCols / 2>(target);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<float, kCols>(target, a[step], b_high, step, true);
+    for (int step = 0; step < 4; ++step) wgmma<ElementOf<kMath>, kCols>(target, a[step], b_high, step, true);
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers<kCols / 2>(target);
   };
   if constexpr (kMath == Math::kFloat32) {
-    Tf32Fragments a_low;
+    Fragments a_low;
     low_terms(a_low, a);
     float recent[kCols / 2];
     wgmma_begin();

@@ -79,7 +79,7 @@ class ResidentGemm {
     pin_registers<kCols / 2>(cross);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles_; ++k_tile) {
-      Tf32Fragments high, low;
+      Fragments high, low;
       load_k_major_fragments(high, acquire(k_tile) + 16 * warp * kTileKBytes);
       low_terms(low, high);
 #pragma unroll

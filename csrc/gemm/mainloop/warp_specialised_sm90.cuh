@@ -340,6 +340,11 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
     storage.pipeline.initialise(kConsumerWarps * shape.cluster, 1 + copiers);
     storage.queue.initialise((kConsumerWarps + 1 + copiers / 32) * shape.cluster);
   }
+  // With a counter, the kernel before is the one that clears it, and only the scheduler need wait.
+  if (!shape.counter) {
+    pdl_launch_dependents();
+    pdl_wait();
+  }
   if (!policy.begin()) return;
   sync_cluster();
 
@@ -367,9 +372,10 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
 
 template <class Policy>
 void launch_ws(const Policy& policy, const WsShape& shape, const Plan& plan, Gpu& gpu) {
-  launch<ws_kernel<Policy>>(
-      gpu, queue_launch_shape<WsStorage>(plan.blocks, WsBlock<Policy>::kThreads, plan.cluster, shape.counter), policy,
-      shape);
+  LaunchShape launch_shape =
+      queue_launch_shape<WsStorage>(plan.blocks, WsBlock<Policy>::kThreads, plan.cluster, shape.counter);
+  launch_shape.pdl = true;
+  launch<ws_kernel<Policy>>(gpu, launch_shape, policy, shape);
 }
 
 }  // namespace tilewright::gemm

@@ -1,5 +1,5 @@
 // segment_matmul and grouped_matmul: schemas, argument checks, allocation and dispatch.
-#include "gemm/planner.h"
+#include "gemm/list_planner.h"
 
 #include "ops/offsets.h"
 

@@ -56,4 +56,18 @@ def grouped_matmul(draw):
     return differentiable(draw, function, formula, inputs + others + biases, grads, plain=cut_to_tf32 if tf32 else None)
 
 
-BUILDERS = {builder.__name__: builder for builder in [segment_matmul, grouped_matmul]}
+def linear(draw):
+    tf32, tensor = precision_of(draw)
+    rows, k, n = draw.sizes(2**21, ["k", "n"], 24, rows=3000, k=3000, n=5000)
+    x, weight = tensor([rows, k], scale=0.25), tensor([n, k], transposed=draw.flag("transposed"))
+    return differentiable(
+        draw,
+        partial(tw.linear, allow_tf32=tf32),
+        torch.nn.functional.linear,
+        [x, weight, tensor([n]) if draw.flag("bias") else None],
+        [tensor([rows, n], scale=0.25)],
+        plain=cut_to_tf32 if tf32 else None,
+    )
+
+
+BUILDERS = {builder.__name__: builder for builder in [segment_matmul, grouped_matmul, linear]}

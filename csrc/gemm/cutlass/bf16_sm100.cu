@@ -1,0 +1,7 @@
+#include "gemm/cutlass/pointer_array_sm90.cuh"
+
+namespace tilewright::gemm {
+
+template void launch_cutlass<Kernel::kCutlassSm100, Math::kBFloat16>(const CutlassTable&, const Plan&, Gpu&);
+
+}  // namespace tilewright::gemm
