@@ -1,6 +1,7 @@
 // The signs of a lane's eight columns, from an aligned row.
 #pragma once
 
+#include "arch/register_hints.cuh"
 #include "kernels/hadamard/butterflies.cuh"
 
 namespace tilewright::hadamard {
@@ -24,7 +25,7 @@ TW_DEVICE void apply_signs(ChunkValues& factors, const uint32_t* words, const Si
     const int half = kTwoWords ? word % 2 * 32 : 0;
     const uint32_t plus = signs.plus >> half, to_minus = (signs.plus ^ signs.minus) >> half;
     const uint32_t negative = words[word | kTwoWords] >> (kBits - 1) & kLowestBits;
-    differences |= words[word] ^ plus * kLowestBits ^ negative * to_minus;
+    differences = not_hoisted(differences | (words[word] ^ plus * kLowestBits ^ negative * to_minus));
   }
 #pragma unroll
   for (int col = 0; col < 8; ++col) {
