@@ -16,7 +16,7 @@ from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
 FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
-    "gemm": (gemm.cases, gemm.measure),
+    "gemm": (gemm.cases, graphs.measure_either),
     "moe": (moe.cases, moe.measure),
     "fp8": (fp8.cases, graphs.measure),
     "mxfp8": (mxfp8.cases, graphs.measure),

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tilewright import grouped_matmul, linear, segment_matmul
 
-from . import graphs, harness
+from . import harness
 from .graphs import GraphCase
-from .harness import DTYPES, Case, Row, Run, log_normal_sizes
+from .harness import DTYPES, Case, Run, log_normal_sizes
 
 
 @dataclass(frozen=True)
@@ -147,12 +147,6 @@ def dense_case(n: int, k: int, rows: int, device: torch.device) -> GraphCase:
         most_calls=10**12 // flops,
         limit_us=partial(harness.limit_us, device, bytes_moved, flops, "bf16"),
     )
-
-
-def measure(name: str, case: Case | GraphCase, device: torch.device, rounds: int, rest: bool) -> Row:
-    if isinstance(case, GraphCase):
-        return graphs.measure(name, case, device, rounds, rest)
-    return harness.measure(name, case, device, rounds, rest)
 
 
 def gpu_cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case | GraphCase]]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tilewright._timing import median_microseconds, medians_in_turn
 
+from . import harness
 from .harness import Row, peak_extra_bytes
 
 ROTATION_BYTES = 150 * 10**6
@@ -133,3 +134,10 @@ def measure(name: str, case: GraphCase, device: torch.device, rounds: int, rest:
     row |= {"peak_bytes": peak_bytes, "peers": rounded(times, case.peers)}
     variants = rounded(times, {**case.variants, **case.alternatives})
     return row | {"variants": variants} if variants else row
+
+
+def measure_either(name: str, case: harness.Case | GraphCase, device: torch.device, rounds: int, rest: bool) -> Row:
+    """For a family that has both kinds of case."""
+    if isinstance(case, GraphCase):
+        return measure(name, case, device, rounds, rest)
+    return harness.measure(name, case, device, rounds, rest)

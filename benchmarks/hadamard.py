@@ -13,6 +13,7 @@ import tilewright as tw
 from tilewright import _plain
 
 from .graphs import Function, GraphCase, compiled, environment
+from .harness import training_step
 
 BLOCK = 1024
 DECODED_TOKENS = 8  # up to so many stay in cache
@@ -102,9 +103,7 @@ def training_case(tokens: int, width: int, device: torch.device) -> GraphCase:
     def step(
         norm: Callable[[Tensor, Tensor], Tensor], x: Tensor, grad: Tensor, weight: Tensor, _: Tensor
     ) -> list[Tensor]:
-        leaves = [x.detach().requires_grad_(), weight.detach().requires_grad_()]
-        out = norm(*leaves)
-        return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+        return training_step(norm, grad, x, weight)
 
     return GraphCase(
         inputs=partial(make_inputs, tokens, width, device),

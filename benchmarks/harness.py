@@ -34,6 +34,13 @@ class Case:
     in_graph: bool = False  # whether each call is the replay of a CUDA graph
 
 
+def training_step(function: Callable[..., Tensor], grad: Tensor, *arguments: Tensor) -> list[Tensor]:
+    """The result, and the gradient of each floating-point argument."""
+    leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in arguments]
+    out = function(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, [leaf for leaf in leaves if leaf.requires_grad], grad)]
+
+
 def log_normal_sizes(count: int, total: int, sigma: float) -> Tensor:
     shares = (torch.randn(count, generator=torch.Generator().manual_seed(0), dtype=torch.float64) * sigma).exp()
     sizes = (shares / shares.sum() * total).long()

@@ -162,9 +162,7 @@ def kept_bytes(forward: Callable[[], Tensor]) -> int:
 
 
 def measure(name: str, case: LayerCase | Case | graphs.GraphCase, device: torch.device, rounds: int, rest: bool) -> Row:
-    if isinstance(case, graphs.GraphCase):
-        return graphs.measure(name, case, device, rounds, rest)
-    row = harness.measure(name, case if isinstance(case, Case) else case.case, device, rounds, rest)
+    row = graphs.measure_either(name, case.case if isinstance(case, LayerCase) else case, device, rounds, rest)
     if isinstance(case, LayerCase) and device.type == "cuda":
         row["peer_peak_bytes"] = harness.peak_extra_bytes(*case.case.peers.values())
         row["kept_bytes"], row["peer_kept_bytes"] = map(kept_bytes, case.forwards.values())

@@ -14,7 +14,7 @@ from tilewright._info import host_module
 
 from . import decode_chain, ternary_weights
 from .graphs import GraphCase, environment
-from .harness import limit_us
+from .harness import limit_us, training_step
 from .ternary_weights import Weights
 
 DECODED_TOKENS = 8
@@ -80,9 +80,7 @@ def training_case(rows: int, cols: int, tokens: int, device: torch.device) -> Gr
     grad = torch.randn(tokens, rows, device=device, dtype=torch.bfloat16)
 
     def step(linear: Linear, x: Tensor, weights: Weights) -> list[Tensor]:
-        leaf = x.detach().requires_grad_()
-        out = linear(leaf, weights)
-        return [out.detach(), *torch.autograd.grad(out, leaf, grad)]
+        return training_step(lambda leaf: linear(leaf, weights), grad, x)
 
     return replace(
         case,

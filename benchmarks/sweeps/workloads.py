@@ -10,7 +10,7 @@ from torch import Tensor
 
 import tilewright as tw
 
-from ..harness import DTYPES, log_normal_sizes
+from ..harness import DTYPES, log_normal_sizes, training_step
 
 
 @dataclass
@@ -33,13 +33,8 @@ def offsets(groups: int, rows: int) -> Tensor:
 
 
 def with_gradients(work: Work, passes: float = 3) -> Work:
-    def step(grad: Tensor, *arguments: Tensor) -> list[Tensor]:
-        leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in arguments]
-        out = work.call(*leaves)
-        return [out.detach(), *torch.autograd.grad(out, [leaf for leaf in leaves if leaf.requires_grad], grad)]
-
     grad = torch.randn_like(work.call(*work.arguments))
-    return Work(step, [grad, *work.arguments], passes * work.flops, work.precision)
+    return Work(partial(training_step, work.call), [grad, *work.arguments], passes * work.flops, work.precision)
 
 
 def segment_matmul(precision: str, train: bool, width: int, groups: int = 64, rows: int = 0, n: int = 0) -> Work:

@@ -38,9 +38,7 @@ void multiply_all(int64_t count, const GemmAt& gemm_at) {
   });
 }
 
-TensorView group_rows(const TensorView& matrix, const Offsets& ptr, int group) {
-  return matrix.slice_rows(ptr[group], ptr[group + 1] - ptr[group]);
-}
+int64_t group_rows(const Offsets& ptr, int group) { return ptr[group + 1] - ptr[group]; }
 
 }  // namespace
 
@@ -49,22 +47,19 @@ void run_on_cpu(const Gemm& gemm) { cpu::gemm(gemm.a, gemm.b, gemm.bias, gemm.ou
 void run_on_cpu(const SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
   zero_unowned_rows(problem);
-  multiply_all(ptr.groups(), [&](int group) {
-    return Gemm{group_rows(problem.inputs, ptr, group), problem.weights[group], problem.bias.slice_rows(group, 1),
-                group_rows(problem.out, ptr, group)};
-  });
+  multiply_all(ptr.groups(), [&](int group) { return rows_of(problem, group, ptr[group], group_rows(ptr, group)); });
 }
 
 void run_on_cpu(const SegmentWgrad& problem) {
   multiply_all(problem.ptr.groups(), [&](int group) {
-    return Gemm{group_rows(problem.left, problem.ptr, group).transposed(),
-                group_rows(problem.right, problem.ptr, group), TensorView{}, problem.out[group]};
+    return sum_of(problem.left, problem.right, problem.ptr[group], group_rows(problem.ptr, group), problem.out[group]);
   });
 }
 
 void run_on_cpu(const SegmentSum& problem) {
   for (int group = 0; group < problem.ptr.groups(); ++group) {
-    cpu::sum_rows(group_rows(problem.values, problem.ptr, group), problem.out.slice_rows(group, 1));
+    cpu::sum_rows(problem.values.slice_rows(problem.ptr[group], group_rows(problem.ptr, group)),
+                  problem.out.slice_rows(group, 1));
   }
 }
 

@@ -91,6 +91,18 @@ struct Gemm {
   SegmentGemm as_one_segment() const { return {Offsets::one_group(a.rows), a, b, bias, out}; }
 };
 
+// Some of a group's rows, as a GEMM of their own.
+TW_HOST_DEVICE Gemm rows_of(const SegmentGemm& problem, int group, int64_t begin, int64_t rows) {
+  return {problem.inputs.slice_rows(begin, rows), problem.weights[group], problem.bias.slice_rows(group, 1),
+          problem.out.slice_rows(begin, rows)};
+}
+
+// Their share of a weight gradient.
+TW_HOST_DEVICE Gemm sum_of(const TensorView& left, const TensorView& right, int64_t begin, int64_t rows,
+                           const TensorView& out) {
+  return {left.slice_rows(begin, rows).transposed(), right.slice_rows(begin, rows), {}, out};
+}
+
 // At least one GEMM, all of one dtype.
 struct GroupedGemm {
   std::vector<Gemm> gemms;

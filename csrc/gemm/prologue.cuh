@@ -59,17 +59,6 @@ TW_DEVICE bool begin_split_k(const SplitKTarget& target) {
   return valid;
 }
 
-// Some of a group's rows, as a GEMM of their own.
-TW_DEVICE Gemm rows_of(const SegmentGemm& problem, int group, int64_t begin, int64_t rows) {
-  return {problem.inputs.slice_rows(begin, rows), problem.weights[group], problem.bias.slice_rows(group, 1),
-          problem.out.slice_rows(begin, rows)};
-}
-
-// A piece's share of a weight gradient.
-TW_DEVICE Gemm sum_of(const TensorView& left, const TensorView& right, const Piece& piece, const TensorView& out) {
-  return {left.slice_rows(piece.begin, piece.rows).transposed(), right.slice_rows(piece.begin, piece.rows), {}, out};
-}
-
 TW_DEVICE TensorView destination(const SplitKTarget& target, int group, int slot) {
   return slot < 0 ? target.out[group] : target.partials[slot];
 }

@@ -65,7 +65,7 @@ struct WgradTiles {
     for (int64_t item = blockIdx.x; item < target.partition.ranges * tiles; item += gridDim.x) {
       const TileIndex<int> at = banded_tile<int>(item % tiles, row_tiles, col_tiles);
       ranges.for_each_piece(item / tiles, [&](const Piece& piece) {
-        const Gemm sum = sum_of(left, right, piece, destination(target, piece.group, piece.slot));
+        const Gemm sum = sum_of(left, right, piece.begin, piece.rows, destination(target, piece.group, piece.slot));
         visit(tile_of<kTile>(sum, int64_t{at.row} * kTile, int64_t{at.col} * kTile));
       });
     }

@@ -71,6 +71,11 @@ inline TensorView as_view(const Tensor& tensor) {
 
 inline TensorView as_view(const OptionalTensor& tensor) { return tensor ? as_view(*tensor) : TensorView{}; }
 
+// A contiguous tensor as a matrix. Unlike as_flat's, a single row keeps its stride.
+inline TensorView dense_view(const Tensor& tensor, int64_t rows, int64_t cols) {
+  return TensorView::dense(data_of(tensor), dtype_of(tensor), rows, cols);
+}
+
 // The dimensions before the last become the rows. In a stack, those before the last two become the layers.
 enum class Flatten { kToMatrix, kToStack };
 

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
   const TensorView& out = target.out;
   // An empty sum is no problem at all, since TMA cannot describe it.
   const auto set = [&](int entry, const Piece& piece) {
-    Gemm gemm = sum_of(problem.left, problem.right, piece, destination(target, piece.group, piece.slot));
+    Gemm gemm =
+        sum_of(problem.left, problem.right, piece.begin, piece.rows, destination(target, piece.group, piece.slot));
     if (piece.rows == 0) gemm.out.rows = 0;
     set_panels(table, entry, gemm);
   };

@@ -24,8 +24,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
   if (inputs.rows == 1) inputs.row_stride = k * inputs.bytes();
   Tensor out = call.allocator.shaped(sizes);
   call.run(gemm::BatchInvariantGemm{{Offsets::one_group(inputs.rows), inputs, as_view(weight).transposed(),
-                                     as_view(bias), TensorView::dense(data_of(out), inputs.dtype, inputs.rows, n),
-                                     allow_tf32.value_or(false)}});
+                                     as_view(bias), dense_view(out, inputs.rows, n), allow_tf32.value_or(false)}});
   return out;
 }
 

@@ -125,16 +125,12 @@ void multiply_in_slabs(Call& call, TensorView x, const Packed& packed, const Ten
   x.row_stride = larger(x.row_stride, line_bytes);
   for (int64_t first = 0; first < out.cols; first += lines) {
     const int64_t count = std::min(lines, out.cols - first);
-    const TensorView weights = TensorView::dense(data_of(slab), x.dtype, backward ? k : count, backward ? count : k);
+    const TensorView weights = dense_view(slab, backward ? k : count, backward ? count : k);
     call.run(
         ternary::Dequantize{backward ? packed : packed.slice_rows(first, count), {}, backward ? first : 0, weights});
     call.run(gemm::Gemm{x, backward ? weights : weights.transposed(), bias.slice_cols(first, count),
                         out.slice_cols(first, count)});
   }
-}
-
-TensorView dense_view(const Tensor& out, int64_t rows, int64_t cols) {
-  return TensorView::dense(data_of(out), dtype_of(out), rows, cols);
 }
 
 Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group) {
