@@ -87,6 +87,7 @@ void run_on_gpu(const SegmentSum& problem, Gpu& gpu) {
 
 void run_on_gpu(const GroupedGemm& problem, Gpu& gpu) {
   const ListPlan plan = plan_for(problem, gpu.info);
+  for (const Gemm& gemm : plan.alone) run_on_gpu(gemm, gpu);
 #if TILEWRIGHT_CUDA
   for (int layout = 0; layout < kLayouts; ++layout) {
     if (!plan.panels[layout].empty()) launch_cutlass(plan.panels[layout], Layout{layout}, plan.cutlass, gpu);

@@ -3,8 +3,9 @@
 // Tile: up to 64 rows by 16 to 128 columns, one to a block. Only the rows that are there are loaded; wgmma multiplies
 // whatever lies behind them too, into rows that are not stored.
 // Warps: one thread issues TMA loads, and one warpgroup runs wgmma and stores from its registers.
-// Pipeline: one k-tile of both operands a stage, in half an SM's shared memory, so that the next kernel can start
-// early. Order: the warpgroup walks the whole of K, as in the warp-specialised kernel, whose bits it gives.
+// Pipeline: one k-tile of both operands a stage. Small stages take half an SM's shared memory, so that the next kernel
+// can start early. Large ones take all of it, or too few loads would be in flight.
+// Order: the warpgroup walks the whole of K, as in the warp-specialised kernel, whose bits it gives.
 // On an H100 that kernel takes 1.3 to 2.4 times as long.
 #include "arch/tma_sm90.cuh"
 #include "arch/wgmma_sm90.cuh"
@@ -17,11 +18,11 @@ namespace {
 
 constexpr int kThreads = kWarpgroupThreads + 32;
 constexpr int kTileK = kTileKBytes / 2, kRowStep = 8;
-constexpr int kMaxStages = 24, kStagesBytes = 110 << 10;
+constexpr int kMaxStages = 24, kStagesBytes = 224 << 10, kHalfStagesBytes = 110 << 10;
 
 struct Storage {
-  char stages[kStagesBytes];  // each has the rows, and then the weights
   Pipeline<kMaxStages> pipeline;
+  alignas(1024) char stages[kStagesBytes];  // each has the rows, and then the weights; a launch may have only half
 };
 
 struct Parameters {
@@ -139,15 +140,20 @@ void launch_few_rows_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu
   // wgmma reads 64 rows from the start of the last stage too.
   const int stage_bytes = (rows + plan.tile_cols) * kTileKBytes,
             overhang = larger(kFewRows * kTileKBytes - stage_bytes, 0);
+  const bool alone = plan.blocks <= gpu.info.sm_count && 8 * stage_bytes > kHalfStagesBytes;
+  const int stages_bytes = alone ? kStagesBytes : kHalfStagesBytes;
   const Parameters parameters{.rows = TensorMap::of_stack(problem.inputs, rows),
                               .weights = k_major ? TensorMap::of_stack(problem.weights.transposed(), plan.tile_cols)
                                                  : TensorMap::of_stack(problem.weights, kTileK),
                               .problem = problem,
                               .row_bytes = rows * kTileKBytes,
-                              .stages = smaller((kStagesBytes - overhang) / stage_bytes, kMaxStages),
+                              .stages = smaller((stages_bytes - overhang) / stage_bytes, kMaxStages),
                               .weights_read_once = has_few_rows(problem.out.rows, problem.ptr.groups())};
-  const LaunchShape shape{
-      .blocks = dim3(plan.blocks), .threads = kThreads, .shared_bytes = kAlignedSharedBytes<Storage>, .pdl = true};
+  const LaunchShape shape{.blocks = dim3(plan.blocks),
+                          .threads = kThreads,
+                          .shared_bytes = kAlignedSharedBytes<Storage> - kStagesBytes + stages_bytes,
+                          .pdl = true,
+                          .most_shared_bytes = kAlignedSharedBytes<Storage>};
   with_half_dtype(problem.out.dtype, [&]<DType kDType>() {
     using T = TypeOf<kDType>;
     if (k_major) {

@@ -1,4 +1,5 @@
-// How the GEMMs of a list are shared out: to CUTLASS, one launch for each layout, and the rest to the portable kernel.
+// How the GEMMs of a list are shared out: to launches of their own, to CUTLASS, with one launch for each layout, and
+// the rest to the portable kernel.
 #pragma once
 
 #include <array>
@@ -63,25 +64,36 @@ struct ListPlan {
   Plan cutlass = {};
   std::array<std::vector<Gemm>, kLayouts> panels;  // CUTLASS's, by layout
   std::optional<GroupedPlan> portable;
+  std::vector<Gemm> alone = {};
 };
 
 inline ListPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device) {
   const std::optional<Plan> cutlass = cutlass_kernel(choose_math(problem.gemms[0].a.dtype, problem.allow_tf32), device);
   if (!cutlass) return {{}, {}, portable_plan(problem, device)};
 
-  double tiles = 0, total_k = 0;
+  double tiles = 0, total_k = 0, work = 0, elements = 0;
   for (const auto& [a, b, bias, out] : problem.gemms) {
     tiles += output_tiles(*cutlass, a.rows, b.cols);
+    work += static_cast<double>(a.rows) * a.cols * b.cols;
+    elements += static_cast<double>(a.rows) * (a.cols + b.cols);
     total_k += static_cast<double>(output_tiles(*cutlass, a.rows, b.cols)) * a.cols;
   }
   // CUTLASS does not split K, so a tile may be no longer than two fair shares of a block.
   const double max_k = device.overrides.cutlass == 1 ? INFINITY : std::max(2048.0, 2 * total_k / cutlass->blocks);
+  // Where the GEMMs fill the GPU several times each, launches cost little. Hopper's other kernels are then the
+  // faster wherever memory bounds them, which it does with fewer multiply-adds than so many for each element moved.
+  constexpr int kMostIntensity = 256;
+  const bool large = cutlass->kernel == Kernel::kCutlassSm90 && cutlass->math != Math::kFloat64 &&
+                     device.overrides.cutlass != 1 && tiles >= 3.0 * device.sm_count * problem.gemms.size() &&
+                     work < kMostIntensity * elements;
   ListPlan plan{*cutlass, {}, {}};
   GroupedGemm rest{{}, problem.allow_tf32};
   for (const Gemm& gemm : problem.gemms) {
     const std::optional<Layout> layout = cutlass_layout(gemm);
-    if (layout && gemm.a.cols <= max_k && tiles < kMaxIndices &&
-        cutlass_pays(*cutlass, gemm.a.rows, gemm.a.cols, gemm.b.cols, tiles, device)) {
+    if (large && gemm.a.cols <= max_k && hopper_takes(gemm.as_one_segment(), device)) {
+      plan.alone.push_back(gemm);
+    } else if (layout && gemm.a.cols <= max_k && tiles < kMaxIndices &&
+               cutlass_pays(*cutlass, gemm.a.rows, gemm.a.cols, gemm.b.cols, tiles, device)) {
       for (int panel = 0; panel < panels_of(gemm.b.cols); ++panel)
         plan.panels[static_cast<int>(*layout)].push_back(panel_of(gemm, panel));
     } else if (!gemm.out.empty()) {
@@ -94,6 +106,7 @@ inline ListPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device) {
 
 inline void describe(const GroupedGemm& problem, const DeviceInfo& device, Report& report) {
   const ListPlan plan = plan_for(problem, device);
+  if (!plan.alone.empty()) return describe(plan.alone[0].as_one_segment(), device, report);
   describe(std::ranges::all_of(plan.panels, std::ranges::empty) ? *plan.portable : plan.cutlass, report);
 }
 

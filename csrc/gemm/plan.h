@@ -132,7 +132,8 @@ inline bool needs_packing(Math math, const TensorView& weights) {
 
 inline TensorView packed_weights(Math math, const TensorView& weights, void* workspace) {
   TensorView term = TensorView::dense(workspace, weights.dtype, weights.cols, weights.rows);
-  term.row_stride = round_up(term.row_stride, 16);
+  // A k-tile of a row is then one cache line.
+  term.row_stride = round_up(term.row_stride, term.row_stride > kTileKBytes ? kTileKBytes : 16);
   return term.stacked(weights.layers * terms_of(math), term.rows * term.row_stride);
 }
 

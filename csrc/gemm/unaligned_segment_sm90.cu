@@ -78,6 +78,7 @@ struct Block {
   }
 
   TW_DEVICE void produce() {
+    pdl_wait();  // for the packed weights
     for (Work work; receive<false>(storage.queue, queued, work);) {
       for (int row = work.first_row, end = row + work.rows; row < end; row += kUnalignedRows) {
         for (int k = 0; k < work.k; k += kTileK, position.advance(kStages)) {
@@ -144,12 +145,15 @@ __global__ void __launch_bounds__(kThreads, 1) unaligned_kernel(const __grid_con
 
 constexpr int kPackTile = 64, kPackThreads = 256;
 
-// Reads along whichever of K and N is contiguous, and writes along K.
+// Reads along whichever of K and N is contiguous, and writes along K. Also clears the GEMM's counter, to save a launch.
 template <int kBytes>
 __global__ void __launch_bounds__(kPackThreads)
-    pack_kernel(const __grid_constant__ TensorView weights, const __grid_constant__ TensorView packed) {
+    pack_kernel(const __grid_constant__ TensorView weights, const __grid_constant__ TensorView packed,
+                uint32_t* counter) {
   constexpr int kPerUnit = 16 / kBytes, kUnits = kPackTile / kPerUnit, kStep = kPackThreads / kPackTile;
   alignas(4) __shared__ Bits<kBytes> lines[kPackTile][kPackTile + 4 / kBytes];
+  pdl_launch_dependents();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *counter = 0;
   const Tile tile = locate_tile<kPackTile, kPackTile, true>(weights, blockIdx.x);
   const bool along_k = weights.is_transposed();
   const int lane = threadIdx.x % kPackTile, first = threadIdx.x / kPackTile;
@@ -179,23 +183,24 @@ __global__ void __launch_bounds__(kPackThreads)
   }
 }
 
-TensorView readable_weights(const TensorView& weights, const Plan& plan, Gpu& gpu) {
-  if (plan.workspace_bytes == 0) return weights.transposed();
+TensorView pack(const TensorView& weights, const Plan& plan, uint32_t* counter, Gpu& gpu) {
   const TensorView packed = packed_weights(plan.math, weights, gpu.scratch(plan.workspace_bytes));
   const LaunchShape shape{dim3(tile_count(weights, kPackTile, kPackTile)), kPackThreads};
-  with_constant<2, 4>(weights.bytes(), [&]<int kBytes>() { launch<pack_kernel<kBytes>>(gpu, shape, weights, packed); });
+  with_constant<2, 4>(weights.bytes(),
+                      [&]<int kBytes>() { launch<pack_kernel<kBytes>>(gpu, shape, weights, packed, counter); });
   return packed;
 }
 
 }  // namespace
 
 void launch_unaligned_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
-  const Parameters parameters{
-      .rows = Rows(problem.inputs),
-      .weights = TensorMap::of_stack(readable_weights(problem.weights, plan, gpu), plan.tile_cols),
-      .problem = problem,
-      .partition = plan.partition,
-      .counter = claim_counter(plan.partition.ranges * ceil_div(problem.out.cols, plan.tile_cols), plan.blocks, gpu)};
+  const bool packs = plan.workspace_bytes > 0;
+  const int64_t items = plan.partition.ranges * ceil_div(problem.out.cols, plan.tile_cols);
+  auto* const counter =
+      packs ? static_cast<uint32_t*>(gpu.scratch(sizeof(uint32_t))) : claim_counter(items, plan.blocks, gpu);
+  const TensorView weights = packs ? pack(problem.weights, plan, counter, gpu) : problem.weights.transposed();
+  const Parameters parameters{Rows(problem.inputs), TensorMap::of_stack(weights, plan.tile_cols), problem,
+                              plan.partition, counter};
   with_tensor_core_math(plan.math, [&]<Math kMath>() {
     with_constant<32, 64, 128, 192, 256>(plan.tile_cols, [&]<int kCols>() {
       if constexpr (kCols * sizeof(ElementOf<kMath>) <= 512) {

@@ -37,9 +37,9 @@ class Call : public Checks {
   // With each row contiguous, from a multiple of `bytes` unless its length forbids that. Other layouts are copied.
   TensorView aligned_input(const Argument& argument, int bytes) {
     const TensorView view = input(argument);
-    const int64_t length = view.cols * view.bytes();
-    const bool in_order = view.has_contiguous_rows() && (view.rows <= 1 || view.row_stride >= length);
-    if (in_order && (view.rows_aligned(bytes) || length % bytes)) return view;
+    TensorView spaced = view;
+    if (view.rows <= 1) spaced.row_stride = view.cols * view.bytes();
+    if (is_plain(spaced, bytes)) return view;
     return as_flat(copies_.emplace_back(dense_copy(argument.tensor)));
   }
 

@@ -166,13 +166,16 @@ inline Tensor dense_copy(const Tensor& tensor) {
 
 inline Tensor as_contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : dense_copy(tensor); }
 
-// The matrix, or a copy of it, with contiguous rows that are aligned if their length allows.
-inline Tensor with_plain_rows(const Tensor& tensor) {
-  const TensorView matrix = as_view(tensor);
+// Whether the rows are contiguous, in order, less than 2^31 bytes apart, and aligned if their length allows.
+inline bool is_plain(const TensorView& matrix, int alignment) {
   const int64_t length = matrix.cols * matrix.bytes();
-  const bool in_order =
-      matrix.has_contiguous_rows() && matrix.row_stride >= length && matrix.row_stride < int64_t{1} << 31;
-  return in_order && (matrix.rows_aligned(16) || length % 16) ? tensor : dense_copy(tensor);
+  const bool in_order = matrix.row_stride >= length && matrix.row_stride < int64_t{1} << 31;
+  return matrix.has_contiguous_rows() && in_order && (matrix.rows_aligned(alignment) || length % alignment);
+}
+
+// The matrix, or a plain copy of it.
+inline Tensor with_plain_rows(const Tensor& tensor) {
+  return is_plain(as_view(tensor), 16) ? tensor : dense_copy(tensor);
 }
 
 inline Tensor zeroed(Tensor tensor) { return torch::stable::zero_(tensor); }

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <type_traits>
 
+#include "core/host_device.h"
 #include "runtime/gpu.h"
 
 namespace tilewright {
@@ -16,12 +17,13 @@ void check_cuda(cudaError_t status, const char* action);
 struct LaunchShape {
   dim3 blocks;
   int threads;
-  int shared_bytes = 0;  // the same on every launch of a kernel
-  int cluster = 0;       // blocks per cluster, for a kernel that uses cluster instructions
-  bool pdl = false;      // programmatic dependent launch, where the device has it: see arch/pdl.cuh
+  int shared_bytes = 0;
+  int cluster = 0;   // blocks per cluster, for a kernel that uses cluster instructions
+  bool pdl = false;  // programmatic dependent launch, where the device has it: see arch/pdl.cuh
   // An SM divides its memory between cache and shared memory only when it is empty. This asks for the
   // division that kernels with much shared memory have, so as to start beside them.
   bool beside_large_blocks = false;
+  int most_shared_bytes = 0;  // for a kernel whose launches differ in them
 };
 
 // `arguments` points to each of the kernel's.
@@ -40,7 +42,7 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
   const uint64_t device_bit = gpu.index < 64 ? uint64_t{1} << gpu.index : 0;
   if (shape.shared_bytes > 0 && !(prepared_devices.load() & device_bit)) {
     check_cuda(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    shape.shared_bytes),
+                                    larger(shape.shared_bytes, shape.most_shared_bytes)),
                "reserving shared memory");
     prepared_devices |= device_bit;
   }

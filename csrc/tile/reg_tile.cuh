@@ -241,24 +241,24 @@ struct alignas(smaller(kTileCols* element_bytes(kDType), 16)) RegTile {
     return larger_elements(largest, word & (kBytes == 4 ? kMagnitudeBits : 0x7fff7fff));
   }
 
-  // Reads the aligned words around each row and shifts them into place. Where those would pass the end of the row,
+  // Reads the aligned units around each row and shifts them into place. Where those would pass the end of the window,
   // or the row has gaps, reads elements. All loads are issued before the first shift waits for one.
   TW_DEVICE void load_anywhere(const Window& window) {
-    constexpr int kCovering = kWords + (kBytes < 4);
-    const bool by_words = window.col_stride == kBytes && window.cols >= kCols + kPerWord - 1;
+    // Word by word, L1 serves each cache line five times. Only a low tile has the registers to avoid that.
+    constexpr int kUnitWords = kBytes > 1 && kWords % 4 == 0 && kRows <= 4 ? 4 : 1, kUnitBytes = 4 * kUnitWords;
+    const bool by_units = window.col_stride == kBytes && window.cols >= kCols + kUnitBytes / kBytes - 1;
     const auto misalignment = [&](int row) -> int {
-      return kBytes < 4 && by_words ? reinterpret_cast<uintptr_t>(window.at(row, 0)) % 4 : 0;
+      return kBytes < kUnitBytes && by_units ? reinterpret_cast<uintptr_t>(window.at(row, 0)) % kUnitBytes : 0;
     };
-    uint32_t covering[kRows][kWords + 1] = {};
-    if (by_words) {
+    uint32_t covering[kRows][kWords + kUnitWords] = {};
+    if (by_units) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         char* first = as_base_address(window.at(row, 0) - misalignment(row));
 #pragma unroll
-        for (int word = 0; word < kCovering; ++word) {
-          if (row < window.rows && (word < kWords || misalignment(row))) {
-            covering[row][word] = bits_at<4>(first + 4 * word);
-          }
+        for (int word = 0; word <= kWords; word += kUnitWords) {
+          if (row < window.rows && (word < kWords || misalignment(row)))
+            load_words<kUnitBytes>(covering[row] + word, first + 4 * word);
         }
       }
     } else if (window.cols > 0) {
@@ -276,8 +276,13 @@ struct alignas(smaller(kTileCols* element_bytes(kDType), 16)) RegTile {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) {
-        words[row][word] = __funnelshift_r(covering[row][word], covering[row][word + 1], 8 * misalignment(row));
+      for (int word = 0; word < kWords; word += kUnitWords) {
+        const uint32_t* const low = covering[row] + word;
+        if constexpr (kUnitWords == 4) {
+          shift_words(words[row] + word, low, low + 4, misalignment(row));
+        } else {
+          words[row][word] = __funnelshift_r(low[0], low[1], 8 * misalignment(row));
+        }
       }
     }
   }

@@ -4,7 +4,7 @@ import torch
 from tests.gemm.cases import PRECISIONS, every_precision
 from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import layouts, poisoned_allocations
-from tilewright import grouped_matmul
+from tilewright import H100, explain, grouped_matmul
 
 MIXED = [(5, 3, 7), (0, 4, 4), (130, 64, 72), (4, 0, 6), (9, 8, 0), (1, 1, 1), (65, 200, 33)]
 
@@ -112,3 +112,11 @@ def test_autocast(device):
         (out,) = grouped_matmul(inputs, [others[0].requires_grad_()], biases)
     out.sum().backward()
     assert (out.dtype, others[0].grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_large_gemms_get_launches_of_their_own(gpu, precision):
+    shapes = [(200_000, 128, 256), (70, 264, 40), (0, 8, 8), (5, 3, 7), (90_000, 520, 264)]
+    inputs, others, biases, grads = random_operands(gpu, precision, shapes)
+    assert "cutlass" not in explain(grouped_matmul, inputs, others, gpu=H100)["forward"].name
+    check(inputs, others, biases, grads, False)

@@ -143,3 +143,9 @@ def test_bad_dtypes_and_too_many_rows(device):
         linear(weight.long(), weight.long())
     with pytest.raises(RuntimeError, match=r"x must have at most 2146435072 rows, got shape \[2147483648, 8\]"):
         linear(weight[0].expand(2**31, 8), weight)
+
+
+def test_rows_that_lie_far_apart_keep_their_bits(gpu):
+    x, weight, bias, _ = random_operands(gpu, "fp32", [2], 264, 136)
+    far = torch.empty(2, 2**29 + 64, device=gpu)[:, :264].copy_(x)
+    assert_same_bits([linear(far, weight, bias)], [linear(x, weight, bias)])

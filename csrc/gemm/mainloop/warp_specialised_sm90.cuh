@@ -59,6 +59,10 @@ struct WsShape {
   int cols;
   uint32_t* counter;
   bool cols_read_once = false;
+  bool rows_read_once = false;
+  // Without offsets or a counter, nothing in front of the first loads touches memory. The blocks get that far while
+  // the kernel before still ends.
+  bool waits_late = false;
 
   static WsShape make(const Plan& plan, int64_t max_rows, int64_t cols, uint32_t* counter) {
     const int col_tma_tiles = cols > kTmaTile ? 2 : 1;
@@ -193,6 +197,7 @@ class WsBlock {
     for (Work work; receive<false>(storage_.queue, queued_, work);) {
       const int row_tma_tiles = copies(Copied::kRows) ? 0 : ceil_div(work.rows, kTmaTile),
                 k_tiles = k_tiles_of<kTileK>(work);
+      if (shape_.waits_late) pdl_wait();
       for (int k_tile = 0; k_tile < k_tiles; ++k_tile, cursor_.advance()) {
         Barrier& full =
             storage_.pipeline.begin_loads(cursor_.position, (col_tma_tiles + row_tma_tiles) * kTmaTileBytes);
@@ -206,9 +211,9 @@ class WsBlock {
         for (int tma_tile = rank_; tma_tile < row_tma_tiles; tma_tile += shape_.cluster) {
           const TmaCorner corner = policy_.row_corner(work, tma_tile * kTmaTile, k_tile * kTileK);
           if (shape_.cluster == 1) {
-            policy_.row_map.load(tma_tiles[tma_tile], corner, full);
+            policy_.row_map.load(tma_tiles[tma_tile], corner, full, shape_.rows_read_once);
           } else {
-            policy_.row_map.load_for_pair(tma_tiles[tma_tile], corner, full);
+            policy_.row_map.load_for_pair(tma_tiles[tma_tile], corner, full, shape_.rows_read_once);
           }
         }
         if constexpr (requires { &Policy::prefetch; }) {
@@ -336,6 +341,7 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
   if (threadIdx.x == 0) {
     policy.col_map.prefetch();
     policy.row_map.prefetch();
+    if constexpr (requires { policy.out_map; }) policy.out_map.prefetch();
     const int copiers = policy.copies() ? kCopierThreads : 0;
     storage.pipeline.initialise(kConsumerWarps * shape.cluster, 1 + copiers);
     storage.queue.initialise((kConsumerWarps + 1 + copiers / 32) * shape.cluster);
@@ -343,7 +349,7 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
   // With a counter, the kernel before is the one that clears it, and only the scheduler need wait.
   if (!shape.counter) {
     pdl_launch_dependents();
-    pdl_wait();
+    if (!shape.waits_late) pdl_wait();
   }
   if (!policy.begin()) return;
   sync_cluster();

@@ -3,6 +3,7 @@
 // its loose ends and those chunks.
 #include "kernels/common/spans.cuh"
 #include "kernels/graph/graph.h"
+#include "tile/unaligned_runs.cuh"
 
 namespace tilewright::graph {
 namespace {
@@ -11,7 +12,8 @@ constexpr int kChunk = 64;
 // Loads that a thread has in flight together.
 constexpr int kAtOnce = 4;
 
-template <class R>
+// Unless kAligned, runs start anywhere, and the last of a row may be short.
+template <class R, bool kAligned>
 struct Summing : GatherSum {
   using Real = typename R::Real;
   using Values = typename R::Values;
@@ -24,17 +26,44 @@ struct Summing : GatherSum {
     for (Real& sum : sums.values) sum = NAN;
   }
 
+  TW_DEVICE int count_of(int64_t run) const { return at_most(values.cols - run * R::kCols, R::kCols); }
+
+  // Zeros for a row below 0. Every load is on its way before the first is shifted into place.
+  TW_DEVICE void load(R (&runs)[kAtOnce], const int (&rows)[kAtOnce], int64_t run) const {
+    [[maybe_unused]] uint32_t next[kAtOnce][4] = {};
+    [[maybe_unused]] int shifts[kAtOnce] = {};
+#pragma unroll
+    for (int step = 0; step < kAtOnce; ++step) {
+      if (rows[step] < 0) continue;
+      char* const first = values.byte_in_row(rows[step], run * sizeof(R));
+      if constexpr (kAligned) {
+        runs[step] = *reinterpret_cast<R*>(first);
+      } else if (has_room_behind(values, rows[step])) {
+        shifts[step] = reinterpret_cast<uintptr_t>(first) % 16;
+        load_words<16>(runs[step].words[0], first - shifts[step]);
+        if (shifts[step] + count_of(run) * R::kBytes > 16) load_words<16>(next[step], first - shifts[step] + 16);
+      } else {
+        runs[step] = R::template load_run<false>(first, R::kBytes, count_of(run));
+      }
+    }
+    if constexpr (!kAligned) {
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step)
+        shift_words(runs[step].words[0], runs[step].words[0], next[step], shifts[step]);
+    }
+  }
+
   TW_DEVICE void add_entries(Values& sums, int begin, int end, int64_t run) const {
     for (int first = begin; first < end; first += kAtOnce) {
       int rows[kAtOnce];
       R runs[kAtOnce] = {};
-#pragma unroll
-      for (int step = 0; step < kAtOnce; ++step)
-        rows[step] = first + step < end ? index.below(values.rows, first + step, 0) : -1;
+      // Past the end it reads the last entry again, since behind a branch each load would wait for the one before.
 #pragma unroll
       for (int step = 0; step < kAtOnce; ++step) {
-        if (rows[step] >= 0) runs[step] = R::at(values, rows[step], run * R::kCols);
+        const int row = index.below(values.rows, smaller(first + step, end - 1), 0);
+        rows[step] = first + step < end ? row : -1;
       }
+      load(runs, rows, run);
 #pragma unroll
       for (int step = 0; step < kAtOnce; ++step) {
         if (first + step >= end) break;
@@ -65,8 +94,8 @@ struct Summing : GatherSum {
   }
 };
 
-template <class R>
-__global__ void __launch_bounds__(kPassThreads) sum_chunks(Summing<R> call, Spans spans) {
+template <class R, bool kAligned>
+__global__ void __launch_bounds__(kPassThreads) sum_chunks(Summing<R, kAligned> call, Spans spans) {
   const auto [chunk, span, lane] = spans.begin();
   const int64_t run = span * spans.lanes + lane;
   if (chunk >= spans.rows || run >= call.runs_per_row) return;
@@ -80,8 +109,8 @@ __global__ void __launch_bounds__(kPassThreads) sum_chunks(Summing<R> call, Span
   call.chunk_sums[chunk * call.runs_per_row + run] = sums;
 }
 
-template <class R>
-__global__ void __launch_bounds__(kPassThreads) sum_segments(Summing<R> call, Spans spans) {
+template <class R, bool kAligned>
+__global__ void __launch_bounds__(kPassThreads) sum_segments(Summing<R, kAligned> call, Spans spans) {
   const auto [segment, span, lane] = spans.begin();
   const int64_t run = span * spans.lanes + lane;
   if (segment >= spans.rows || run >= call.runs_per_row) return;
@@ -95,22 +124,33 @@ __global__ void __launch_bounds__(kPassThreads) sum_segments(Summing<R> call, Sp
     call.add_chunks(sums, first_chunk, end_chunk, run);
     call.add_entries(sums, larger(first_chunk, end_chunk) * kChunk, end, run);
   }
-  R::at(call.out, segment, run * R::kCols) = R::nearest(sums);
+  if constexpr (kAligned) {
+    R::at(call.out, segment, run * R::kCols) = R::nearest(sums);
+  } else {
+    R::nearest(sums).template store_run<false>(call.out.byte_in_row(segment, run * sizeof(R)), call.count_of(run));
+  }
+}
+
+template <class R, bool kAligned>
+void launch_sums(const GatherSum& problem, Gpu& gpu) {
+  using Values = typename R::Values;
+  Summing<R, kAligned> call{problem, nullptr, ceil_div(problem.out.cols, R::kCols)};
+  const Spans segments = Spans::of(problem.out, R::kCols, 1);
+  if (const int64_t chunks = problem.index.rows / kChunk; chunks > 0) {
+    call.chunk_sums = static_cast<Values*>(gpu.scratch(chunks * call.runs_per_row * sizeof(Values)));
+    const Spans spans(chunks, segments.per_row, segments.lanes);
+    launch<sum_chunks<R, kAligned>>(gpu, spans.launch_shape(), call, spans);
+  }
+  launch<sum_segments<R, kAligned>>(gpu, segments.launch_shape(), call, segments);
 }
 
 }  // namespace
 
 void run_on_gpu(const GatherSum& problem, Gpu& gpu) {
-  with_run({problem.out, problem.values}, [&]<class R>(R) {
-    using Values = typename R::Values;
-    Summing<R> call{problem, nullptr, problem.out.cols / R::kCols};
-    const Spans segments = Spans::of(problem.out, R::kCols, 1);
-    if (const int64_t chunks = problem.index.rows / kChunk; chunks > 0) {
-      call.chunk_sums = static_cast<Values*>(gpu.scratch(chunks * call.runs_per_row * sizeof(Values)));
-      const Spans spans(chunks, segments.per_row, segments.lanes);
-      launch<sum_chunks<R>>(gpu, spans.launch_shape(), call, spans);
-    }
-    launch<sum_segments<R>>(gpu, segments.launch_shape(), call, segments);
+  with_run({problem.out, problem.values}, [&]<DType kDType, int kCols>(RegTile<kDType, 1, kCols>) {
+    // A double by itself is half of a run.
+    constexpr bool kAligned = kCols > 1 || kDType == DType::kFloat64;
+    launch_sums<RegTile<kDType, 1, kAligned ? kCols : 16 / element_bytes(kDType)>, kAligned>(problem, gpu);
   });
 }
 

@@ -86,8 +86,10 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused
-  // forms that are short of issue slots; the others gain more from ending evenly. 512 threads fill an SM.
-  const int waves = problem.block > 1 && (problem.source == Source::kNorm || problem.source == Source::kSwiglu) ? 3 : 8;
+  // forms that are short of issue slots, and where they come element by element; the others gain more from ending
+  // evenly. 512 threads fill an SM.
+  const bool busy = problem.block > 1 && (problem.source == Source::kNorm || problem.source == Source::kSwiglu);
+  const int waves = plan.config == Config::kAnyLayout ? 1 : busy ? 3 : 8;
   const int64_t blocks = int64_t{device.sm_count} * (512 / plan.threads) * waves;
   plan.row_blocks = smaller(plan.row_blocks, ceil_div(blocks, plan.pieces));
   return plan;

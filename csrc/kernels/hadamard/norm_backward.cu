@@ -40,6 +40,8 @@ class Columns {
   static constexpr int kBytes = element_bytes(kDType);
   // The widest rows are read twice, a chunk at a time, the second time from the cache.
   static constexpr int kHeld = kChunks > kHeldChunks ? 1 : kChunks, kUnrolled = kHeld < kChunks ? 4 : kChunks;
+  // Chunks that pass through shared memory together share its barriers.
+  static constexpr int kStored = kAligned ? 1 : smaller(kHeld, 4 / kBytes);
 
   TW_DEVICE int chunk_cols() const { return job_.lanes * kLaneCols; }
 
@@ -49,16 +51,26 @@ class Columns {
     return (active ? static_cast<int>(problem_.x.cols) : 0) - col_ - chunk * chunk_cols();
   }
 
-  template <DType kStored, int kCount>
-  TW_DEVICE void load(Chunk<kStored> (&chunks)[kCount], const TensorView& view, int64_t row, int chunk) const {
-    const int64_t stride = kAligned ? element_bytes(kStored) : view.col_stride;
+  template <int kCount>
+  TW_DEVICE void load(Chunk<kDType> (&chunks)[kCount], const TensorView& view, int64_t row, int chunk) const {
+    const int64_t stride = kAligned ? kBytes : view.col_stride;
     char* const first =
         as_base_address(in_global_memory(view.data) + row * view.row_stride + (col_ + chunk * chunk_cols()) * stride);
     if (!kAligned && has_room_behind(view, row)) return load_shifted(chunks, first, chunk_cols(), count(row, chunk));
 #pragma unroll
     for (int index = 0; index < kCount; ++index)
-      chunks[index] = Chunk<kStored>::template load_run<kAligned>(first + index * chunk_cols() * stride, stride,
-                                                                  count(row, chunk + index));
+      chunks[index] = Chunk<kDType>::template load_run<kAligned>(first + index * chunk_cols() * stride, stride,
+                                                                 count(row, chunk + index));
+  }
+
+  TW_DEVICE void store(const Chunk<kDType> (&chunks)[kStored], int64_t row, int chunk) const {
+    char* const first =
+        in_global_memory(problem_.grad_x) + (row * problem_.x.cols + col_ + chunk * chunk_cols()) * kBytes;
+    if constexpr (kAligned) {
+      chunks[0].template store_run<true>(first, count(row, chunk));
+    } else {
+      store_shifted<kStored, kMaxThreads>(chunks, first, count(row, chunk), job_.lanes);
+    }
   }
 
   // The weight is contiguous and aligned, and stays in L1.
@@ -122,6 +134,7 @@ class Columns {
     // A slot without a row may have divided by zero.
     const float factor = count(row, 0) > 0 ? statistics.factor : 0;
 
+    Chunk<kDType> rounded[kStored];
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if constexpr (kHeld < kChunks) {
@@ -137,14 +150,8 @@ class Columns {
         sums_[chunk][at] = not_hoisted(math::multiply_add(grads[at], values[at] * factor, sums_[chunk][at]));
         result[at] = statistics.gradient(result[at], values[at]);
       }
-      const auto rounded = Chunk<kDType>::nearest(result);
-      char* const first =
-          in_global_memory(problem_.grad_x) + (row * problem_.x.cols + col_ + chunk * chunk_cols()) * kBytes;
-      if constexpr (kAligned) {
-        rounded.template store_run<true>(first, count(row, chunk));
-      } else {
-        store_shifted<1, kMaxThreads>(&rounded, first, count(row, chunk), job_.lanes);
-      }
+      rounded[chunk % kStored] = Chunk<kDType>::nearest(result);
+      if ((chunk + 1) % kStored == 0) store(rounded, row, chunk + 1 - kStored);
     }
   }
 

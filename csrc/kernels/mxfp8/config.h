@@ -40,7 +40,7 @@ constexpr int resident_blocks(Mode mode, DType input, Config config) {
   const Geometry geometry = geometry_of(mode, input, config);
   const int float_bytes = mode == Mode::kGatedBackward ? 8 : mode == Mode::kGated ? 4 : 0;
   const int held = geometry.patch_rows * kPatchCols * larger(input_bytes(mode, input), float_bytes) / 4;
-  const int spare = config == Config::kSmall ? 40 : config == Config::kAnyLayout && float_bytes ? 72 : 48;
+  const int spare = config == Config::kSmall ? 40 : config == Config::kAnyLayout && float_bytes > 4 ? 64 : 48;
   return larger(65536 / ((held + spare) * geometry.threads()), 1);
 }
 

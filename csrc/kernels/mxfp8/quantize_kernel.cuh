@@ -54,23 +54,25 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
   }
 
   TW_DEVICE Window own_patch(TensorView view) const {
-    if (kAligned) view.col_stride = kBytes;
+    view.col_stride = kBytes;
     return quantizer_.tile().in(view).from(first_row(), first_col());
   }
 
   TW_DEVICE void prefetch(const TensorView& view) const { Input::prefetch(own_patch(view), first_col()); }
 
   TW_DEVICE Input load(const TensorView& view) const {
+    if constexpr (!kAligned) return load_anywhere(view, 0);
     Input patch;
-    patch.template load<kAligned ? 16 : kAnyAlignment>(own_patch(view));
+    patch.template load<16>(own_patch(view));
     return patch;
   }
 
-  // For a patch that is all the gate's, or all of it in the second half, where the inputs start again.
-  TW_DEVICE Input load_half(const TensorView& view, bool first_half) const {
+  // From `shift` columns to the left of the patch. The window goes on past the tile, so that its last patches too
+  // are read in wide accesses.
+  TW_DEVICE Input load_anywhere(const TensorView& view, int64_t shift, bool wanted = true) const {
     const Tile tile = quantizer_.tile();
-    const int64_t col = tile.col + first_col() - (first_half ? 0 : view.cols);
-    const int rows = tile.rows - first_row(), cols = at_most(view.cols - col, 2 * kPatchCols);
+    const int64_t col = tile.col + first_col() - shift;
+    const int rows = wanted ? tile.rows - first_row() : 0, cols = at_most(view.cols - col, 2 * kPatchCols);
     char* const corner = as_base_address(view.at(tile.layer, tile.row + first_row(), col));
     Input patch;
     patch.template load<kAnyAlignment>({corner, view.row_stride, view.col_stride, rows, cols});
@@ -126,8 +128,10 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     if constexpr (kAligned) {
       grad = load(problem_.grad), gate = load(problem_.x), up = load(problem_.up);
     } else if (first_half % kPatchCols == 0) {
-      grad = load_half(problem_.grad, first_half), gate = load_half(problem_.x, first_half),
-      up = load_half(problem_.up, first_half);
+      // In the second half the inputs start again, and the gradient of `up` does not depend on `up`.
+      const int64_t shift = first_half ? 0 : problem_.x.cols;
+      grad = load_anywhere(problem_.grad, shift), gate = load_anywhere(problem_.x, shift);
+      up = load_anywhere(problem_.up, 0, first_half);
     } else {
       gather(first_half, grad, gate, up);
     }

@@ -22,8 +22,10 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
 }
 
 // Autograd often hands over a broadcast gradient, which the tuned kernels cannot read. They get a copy where the
-// workspace limit, 64 MB plus twice the weights, has room for one beside the split-K partials.
-Tensor readable_gradient(const Tensor& grad, int64_t weight_elements) {
+// workspace limit, 64 MB plus twice the weights, has room for one beside the split-K partials. Odd widths need that
+// room for packed weights.
+Tensor readable_gradient(const Tensor& grad, int64_t groups, int64_t k) {
+  const int64_t n = grad.size(1), weight_elements = (k | n) * grad.element_size() % 16 ? 0 : groups * k * n;
   const bool strided = grad.stride(1) != 1 || grad.stride(0) == 0;
   const bool affordable = grad.numel() <= 2 * weight_elements + (1 << 19);
   return grad.is_cuda() && strided && affordable ? as_contiguous(grad) : grad;
@@ -45,7 +47,7 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> segment_matmul_backwa
 
   const Allocator& allocator = call.allocator;
   const Offsets offsets = place_offsets(ptr, call.executor);
-  const Tensor readable = readable_gradient(grad, groups * k * grad.size(1));
+  const Tensor readable = readable_gradient(grad, groups, k);
   const TensorView values = as_view(readable);
   const TensorView left = transposed ? values : as_view(inputs);
   const TensorView right = transposed ? as_view(inputs) : values;
