@@ -160,6 +160,20 @@ struct alignas(1024) SmemTile {
     }
   }
 
+  // Calls body(index, bits) for each of this lane's elements of a strip whose rows are the 16 columns from `col`.
+  template <class Body>
+  TW_DEVICE void for_each_transposed(int col, Body&& body) {
+    using Lanes = FragmentLayout;
+    const uint32_t first = not_hoisted(moved(0, Lanes::first_col(), col + Lanes::row(0)));
+#pragma unroll
+    for (int index = 0; index < kRows / kFragment * Lanes::kValues; ++index) {
+      const int row = index / (Lanes::kRows * Lanes::kRun) * Lanes::kPeriod + index % Lanes::kRun;
+      body(index, bits_at<2>(at(moved(first, row, 8 * Lanes::own_row(index)))));
+    }
+  }
+
+  TW_DEVICE char* at(int row, int col) const { return at(moved(0, row, col)); }
+
  private:
   TW_DEVICE char* at(uint32_t offset) const { return reinterpret_cast<char*>(const_cast<SmemTile*>(this)) + offset; }
 };

@@ -3,6 +3,7 @@
 from . import nn
 from ._explain import H100, Explanation, Gpu, KernelChoice, explain
 from .ops.attention import attention, attention_varlen, attention_varlen_with_lse, attention_with_lse
+from .ops.delta import causal_conv_silu, gated_delta_rule
 from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
 from .ops.fp8_casts import (
     fp8_cast,
@@ -46,6 +47,7 @@ __all__ = [
     "attention_varlen",
     "attention_varlen_with_lse",
     "attention_with_lse",
+    "causal_conv_silu",
     "explain",
     "fp8_amax",
     "fp8_cast",
@@ -58,6 +60,7 @@ __all__ = [
     "fp8_quantize_blockwise_both",
     "fp8_scale_from_amax",
     "fp8_update_scales",
+    "gated_delta_rule",
     "gather_sum",
     "grouped_matmul",
     "hadamard",

@@ -28,7 +28,7 @@ def is_ours(value):
 
 def public_objects():
     integrations = pkgutil.iter_modules(tilewright.integrations.__path__, "tilewright.integrations.")
-    for module in ["tilewright", "tilewright.nn", *(found.name for found in integrations)]:
+    for module in ["tilewright", "tilewright.nn", "tilewright.generation", *(found.name for found in integrations)]:
         module = importlib.import_module(module)
         yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
 
@@ -36,7 +36,8 @@ def public_objects():
 def methods(kind):
     """Without those that it only inherits from another package."""
     names = {name for base in kind.__mro__ if is_ours(base) for name in vars(base) if not name.startswith("_")}
-    return {name: getattr(kind, name) for name in names if inspect.isroutine(getattr(kind, name))}
+    found = {name: getattr(kind, name) for name in names}
+    return {name: value for name, value in found.items() if inspect.isroutine(value) and callable(value)}
 
 
 def signatures():
@@ -83,6 +84,9 @@ def schemas():
     return found
 
 
+CHAT_COMMAND = Path(tilewright.__file__).parent / "generation/command.py"
+
+
 def flags_in(path):
     """Read from the source, with that of the scripts beside it that it imports: running them all takes seconds."""
     found = []
@@ -91,11 +95,14 @@ def flags_in(path):
             found += [name.value for name in node.args if name.value.startswith("-")]
         elif isinstance(node, ast.ImportFrom) and (sibling := path.with_name(f"{node.module}.py")).exists():
             found += flags_in(sibling)
+        elif isinstance(node, ast.ImportFrom) and node.module == "tilewright.generation.command":
+            found += flags_in(CHAT_COMMAND)
     return sorted(set(found))
 
 
 def flags():
     commands = {"python -m tilewright": Path(tilewright.__file__).with_name("__main__.py")}
+    commands["tilewright-chat"] = CHAT_COMMAND
     commands["python -m benchmarks"] = ROOT / "benchmarks/__main__.py"
     scripts = (path for path in ROOT.glob("examples/*.py") if "__main__" in path.read_text())
     commands |= {f"python examples/{path.name}": path for path in scripts}

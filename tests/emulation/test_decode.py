@@ -5,7 +5,7 @@ import torch
 
 from tests.hadamard.reference import assert_meets_error_rule, every_dtype, every_operator, operands
 from tests.helpers.promises import assert_same_bits, layouts
-from tests.ternary.reference import assert_is_linear, dequantize, either_group, quantize, random_packed
+from tests.ternary.reference import assert_is_linear, dequantize, either_group, in_two_bits, quantize, random_packed
 
 
 # Rows that share a block, an odd number of warps, several pieces, and butterflies between warps.
@@ -78,3 +78,9 @@ def test_linear(emulated, dtype, group):
     assert_same_bits([one], [eleven[:1]])
     for out in (eleven, all_tokens):
         assert_is_linear(out, x[: len(out)], packed, bias, group)
+
+
+def test_one_bit_weights(emulated):
+    packed, x = random_packed(19, 640, "cpu", bits=1), torch.randn(11, 640).bfloat16()
+    assert_is_linear(emulated.pq2_linear(x, packed, bits=1), x, in_two_bits(packed))
+    assert torch.equal(emulated.pq2_dequantize(packed, bits=1), dequantize(in_two_bits(packed)).float())

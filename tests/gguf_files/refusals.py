@@ -129,7 +129,7 @@ def broken_models():
         return file_bytes(keys, {other: tensor for other, tensor in tensors.items() if other != name})
 
     cases = {
-        "architecture": (with_key("general.architecture", "qwen35"), "'llama' or 'qwen3', got 'qwen35'"),
+        "architecture": (with_key("general.architecture", "gemma3"), "'llama' or 'qwen3' or 'qwen35', got 'gemma3'"),
         "experts": (with_key("llama.expert_count", 8), "llama.expert_count must be 0, got 8"),
         "no width": (with_key("llama.embedding_length", None), "llama.embedding_length is missing"),
         "layers": (with_key("llama.block_count", 2**31 - 1), "llama.block_count must be .*got 2147483647"),

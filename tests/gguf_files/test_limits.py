@@ -17,11 +17,12 @@ from tilewright.integrations.gguf import from_gguf, load
 
 from .models import small_model
 from .refusals import LARGE, MATRIX, SIGNS, VECTOR, broken_containers, broken_models, broken_rotations
-from .writer import PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, Stored, file_bytes, padded, rotation_keys, write
+from .writer import PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, TQ1_0, TQ2_0, Stored, file_bytes, padded, rotation_keys, write
 
 REFUSALS = broken_containers() | broken_rotations()
 WEIGHTS = 1 << 26  # 128 MiB in bfloat16, which is all that the capped process has
 BIG_TENSORS = {"PQ2_0": (PQ2_0, 34), "Q2_0": (Q2_0, 36), "PTQ1_0": (PTQ1_0, 28), "Q1_0": (Q1_0, 18)}
+BIG_TENSORS |= {"TQ1_0": (TQ1_0, 27), "TQ2_0": (TQ2_0, 33)}
 
 
 def mutations(keys, tensors, count):
@@ -98,6 +99,17 @@ def test_a_large_vocabulary_loads_quickly(outcomes):
 @pytest.mark.parametrize("name", BIG_TENSORS)
 def test_no_dense_copy_is_made(outcomes, name):
     assert outcomes[name]["error"] is None and outcomes[name]["held"] < WEIGHTS // 128 * 34 + (16 << 20)
+
+
+def test_the_files_pages_do_not_stay_beside_their_copies(tmp_path):
+    tensors = dict.fromkeys(map(str, range(32)), Stored(PQ2_0, (4096, 4096), bytes(4096 * 32 * 34)))
+    path = write(tmp_path / "large.gguf", {}, tensors)
+    program = """
+import sys, tests.gguf_files.limited as limited, tilewright.integrations.gguf._weights
+before = limited.status("VmRSS")
+limited.load(sys.argv[1])
+print(limited.status("VmHWM") - before)"""
+    assert int(run_python("-c", program, path, cwd=Path(__file__).parents[2])) < 1.25 * path.stat().st_size
 
 
 def test_nothing_stays_tied_to_the_file(tmp_path):

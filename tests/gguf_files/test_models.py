@@ -2,14 +2,16 @@
 
 import copy
 
+import gguf
 import pytest
 import torch
 
+from tests.ternary.reference import in_two_bits, random_packed
 from tilewright.integrations.gguf import from_gguf
 from tilewright.nn import TernaryLinear
 
 from .models import CONTEXT, HEAD_DIM, LAYERS, VOCABULARY, small_model
-from .writer import F32, stored, write
+from .writer import F32, PQ2_0, Q1_0, TQ2_0, stored, write
 
 
 def everything(name):
@@ -113,6 +115,29 @@ def test_a_state_dict_moves_between_models_with_other_signs(rotated, tmp_path):
     model.load_state_dict(from_gguf(path, "cpu", torch.float32).state_dict())
     ids = torch.randint(VOCABULARY, (1, 5))
     torch.testing.assert_close(model(ids).logits, dense(ids).logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["TQ2_0", "Q1_0"])
+@pytest.mark.parametrize("rotated", [everything, lambda name: False], ids=["rotated", "plain"])
+def test_state_dicts_from_when_these_types_were_unpacked(tmp_path, kind, rotated):
+    """0.1.0 held TQ2_0 as it does float32, and Q1_0 as it does PQ2_0."""
+    _, keys, tensors = small_model("llama", tied=True, rotated=rotated)
+    before, now = dict(tensors), dict(tensors)
+    for name, tensor in tensors.items():
+        if kind == "Q1_0" and len(tensor.shape) == 2:
+            packed = random_packed(*tensor.shape, "cpu", bits=1)
+            before[name], now[name] = (
+                stored(PQ2_0, tensor.shape, in_two_bits(packed)),
+                stored(Q1_0, tensor.shape, packed),
+            )
+        elif kind == "TQ2_0" and "attn_output" in name:
+            values, tq2_0 = torch.randint(-1, 2, tensor.shape) / 8, gguf.GGMLQuantizationType.TQ2_0
+            packed = torch.from_numpy(gguf.quantize(values.numpy(), tq2_0))
+            before[name], now[name] = stored(F32, tensor.shape, values + 0.01), stored(TQ2_0, tensor.shape, packed)
+    old, new = (from_gguf(write(tmp_path / "a.gguf", keys, each), dtype=torch.float32) for each in (before, now))
+    new.load_state_dict(old.state_dict())
+    ids = torch.randint(VOCABULARY, (1, 5))
+    assert torch.equal(new(ids).logits, old(ids).logits)
 
 
 def test_keys_with_values_that_change_nothing(tmp_path):

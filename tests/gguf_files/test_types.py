@@ -10,7 +10,7 @@ from tilewright.nn import TernaryEmbedding, TernaryLinear
 
 from . import reference
 from .reference import decode, random_signs, random_ternary, rotation_matrix
-from .writer import BF16, F16, F32, PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, Stored, rotation_keys, stored, write
+from .writer import BF16, F16, F32, PQ2_0, PTQ1_0, Q1_0, Q2_0, Q8_0, TQ1_0, TQ2_0, Stored, rotation_keys, stored, write
 
 EMBEDDING = "token_embd.weight"
 
@@ -58,8 +58,16 @@ def test_ternary_types(path, device, type_id, weights, block_bytes, scale_at, de
     layers, _ = load(write(path, {}, {"w": tensor, EMBEDDING: tensor}), device)
     assert [type(layer) for layer in layers.values()] == [TernaryLinear, TernaryEmbedding]
     for layer in layers.values():
-        assert layer.group == group
+        assert (layer.group, layer.bits) == (group, 1 if type_id == Q1_0 else 2)
         assert torch.equal(matrix_of(layer, device), decode(tensor.data, block_bytes, decoder).view(33, 384))
+
+
+@pytest.mark.parametrize(("type_id", "block_bytes"), [(TQ1_0, 54), (TQ2_0, 66)])
+def test_llama_cpps_ternary_types_stay_packed(path, device, type_id, block_bytes):
+    blocks = random_blocks(33 * 2, block_bytes, block_bytes - 2).view(33, -1)
+    layer = load(write(path, {}, {"w": stored(type_id, (33, 512), blocks)}), device)[0]["w"]
+    assert layer.packed.shape == (33, 4 * 34)
+    assert np.array_equal(matrix_of(layer, device), gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType(type_id)))
 
 
 @pytest.mark.parametrize(("width", "last_differs", "group"), [(256, False, 128), (256, True, 64), (192, False, 64)])

@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-F32, F16, Q8_0, BF16, Q1_0, Q2_0, PQ2_0, PTQ1_0 = 0, 1, 8, 30, 41, 42, 142, 143
+F32, F16, Q8_0, BF16, TQ1_0, TQ2_0, Q1_0, Q2_0, PQ2_0, PTQ1_0 = 0, 1, 8, 30, 34, 35, 41, 42, 142, 143
 INT32, FLOAT32, BOOL, STRING, ARRAY = 5, 6, 7, 8, 9
 _TYPES = {int: INT32, float: FLOAT32, bool: BOOL, str: STRING, list: ARRAY}
 _FORMATS = {int: "i", float: "f", bool: "?"}

@@ -18,6 +18,7 @@ class Fp8Casts(torch.nn.Module):
         results += list(tw.fp8_cast_transpose(x, scale, amax=amaxes[1]))
         results += list(tw.fp8_cast_transpose(x, scale, noop=noop, out=data.clone(), out_t=results[1].clone()))
         results += [tw.fp8_cast(x, scale, out=torch.empty_like(data)), tw.transpose(data, noop, results[1].clone())]
+        results += [tw.fp8_cast(x, scale)]
         results += list(tw.fp8_cast_transpose_dbias(x, scale))
         results += list(tw.fp8_cast_transpose_dact_dbias(x, x, "gelu", scale))
         outs, outs_t = tw.fp8_multi_cast_transpose([x, x[1:]], [scale, scale], amaxes=amaxes[1:])

@@ -1,9 +1,10 @@
-"""The families that work row by row: norms and rotations, ternary weights, and sums over a graph's edges."""
+"""The families that work row by row: norms and rotations, ternary weights, sums over edges, and the delta rule."""
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
+from tests.delta.reference import operands as delta_operands
 from tests.graph.test_gather_sum import LENGTHS, random_call
 from tests.hadamard.reference import operands
 from tests.ternary.reference import random_packed
@@ -87,4 +88,31 @@ GRAPH = Family(
     opcheck=graph_calls,
     differentiable=(0, 3),
     change=lambda values, index, *_: index.random_(len(values)),
+)
+
+
+class Delta(torch.nn.Module):
+    def forward(
+        self, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor, state: Tensor, weight: Tensor
+    ) -> list[Tensor]:
+        x = v.flatten(2)
+        earlier = x[:, :3].clone()
+        results = [tw.causal_conv_silu(x, weight, earlier), earlier, tw.causal_conv_silu(x, weight)]
+        return results + list(tw.gated_delta_rule(q, k, v, g, beta, state, normalize=True))
+
+
+def delta_arguments(device, batch, tokens):
+    q, k, v, *rest = delta_operands(device, torch.bfloat16, batch, tokens, 2, 6, 64, 72)
+    return v, q, k, *rest, torch.randn(6 * 72, 4, device=device)
+
+
+def delta_calls(device):
+    v, q, k, g, beta, state, weight = delta_arguments(device, 2, 3)
+    yield "gated_delta_rule", (q, k, v, g, beta, state, 0.5, True)
+    yield "_gated_delta_layer", (q, k, v, g, beta, -g[0, 0].exp(), g[0, 0].clone(), state)
+    yield "causal_conv_silu", (v.flatten(2), weight, v.flatten(2).clone())
+
+
+DELTA = Family(
+    Delta, delta_arguments, small=[(5, 9), (7, 70)], busy=[(40, 5), (30, 700)], modest=(2, 40), opcheck=delta_calls
 )

@@ -12,7 +12,7 @@ from tests.helpers.operators import Operators
 
 from .casts import FP8, MXFP8
 from .gemms import ATTENTION, GEMM, MOE
-from .rows import GRAPH, HADAMARD, TERNARY
+from .rows import DELTA, GRAPH, HADAMARD, TERNARY
 
 FAMILIES = {
     "gemm": GEMM,
@@ -23,6 +23,7 @@ FAMILIES = {
     "hadamard": HADAMARD,
     "ternary": TERNARY,
     "attention": ATTENTION,
+    "delta": DELTA,
 }
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 every_busy_size = pytest.mark.parametrize(

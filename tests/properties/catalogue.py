@@ -4,11 +4,11 @@ import itertools
 
 from tests.properties.check import find_faults
 from tests.properties.draw import Draw
-from tests.properties.families import attention, fp8, gemm, hadamard, moe, mxfp8, ternary
+from tests.properties.families import attention, delta, fp8, gemm, hadamard, moe, mxfp8, ternary
 
 FAMILIES = {
     family.__name__.rpartition(".")[2]: family.BUILDERS
-    for family in (gemm, moe, fp8, mxfp8, hadamard, ternary, attention)
+    for family in (gemm, moe, fp8, mxfp8, hadamard, ternary, attention, delta)
 }
 BUILDERS = {name: builder for builders in FAMILIES.values() for name, builder in builders.items()}
 

@@ -51,6 +51,8 @@ def gemm():
     yield from segments("bf16", 5000, 256, 512, ["cuda-portable"])  # enough for CUTLASS
     for transposed in [False, True]:
         yield from stops("linear", precision="bf16", rows=9, k=2056, n=520, bias=True, transposed=transposed)
+        yield from stops("linear", precision="bf16", rows=100, k=1032, n=520, bias=True, transposed=transposed)
+    yield from stops("linear", precision="bf16", rows=1100, k=520, n=2056, bias=True, transposed=False)
     # More tiles than SMs, so that a block goes on to another.
     yield from segments("bf16", 36_000, 64, 64)
     yield from segments("bf16", 700, 136, 136, groups=140)
@@ -136,11 +138,12 @@ def hadamard():
 
 def ternary():
     def linear(dtype, tokens, rows, cols, paths=("cuda",), group=128, **more):
-        fixed = {"lead": [tokens], "rows": rows, "cols": cols, "bias": True, "gradient_chance": 0} | more
+        fixed = {"lead": [tokens], "rows": rows, "cols": cols, "bias": True, "gradient_chance": 0, "bits": 2} | more
         return stops("pq2_linear", paths, dtype=dtype, group=group, **fixed)
 
     yield from linear(BF16, 1, 40, 6144, BOTH_PATHS)
     yield from linear(FP16, 8, 40, 3072, BOTH_PATHS, group=64)
+    yield from linear(BF16, 3, 40, 3072, BOTH_PATHS, bits=1)
     for rows in [2200, 4300, 5300, 6400]:  # each row tile, and then two tiles a block
         yield from linear(BF16, 5, rows, 1024, BOTH_PATHS)
     yield from linear(BF16, 3, 77, 384)
@@ -176,7 +179,15 @@ def attention():
     yield from call(paths=["cuda"], dim=64, batch=35, key_heads=2, queries=70, keys=70)  # more items than blocks
 
 
-TOUR = [stop for family in (attention, gemm, moe, ternary, hadamard, fp8, mxfp8) for stop in family()]
+def delta():
+    sizes = {"dtype": BF16, "batch": 2, "key_heads": 1, "group": 2, "value_runs": 9, "state": True, "normalize": True}
+    for tokens, key_runs in [(3, 16), (150, 16), (70, 5)]:
+        yield from stops("gated_delta_rule", tokens=tokens, key_runs=key_runs, **sizes)
+    for tokens, channels in [(1, 264), (19, 264), (2, 7)]:
+        yield from stops("causal_conv_silu", dtype=BF16, taps=4, tokens=tokens, channels=channels, state=True)
+
+
+TOUR = [stop for family in (attention, delta, gemm, moe, ternary, hadamard, fp8, mxfp8) for stop in family()]
 
 
 def in_other_dtypes():

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tests.delta.reference import operands as delta_operands
 from tests.helpers.accuracy import outputs_and_gradients
 from tests.helpers.promises import as_bytes
 from tests.ternary.reference import random_packed
@@ -176,3 +177,18 @@ def test_decoding_over_a_large_cache(device, needs):
     needs(12)
     cache = [randn(device, 3, ROWS // 3, 16, 128) for _ in "kv"]
     assert_repeats(lambda *tensors: [tw.attention(*tensors)], randn(device, 3, 1, 16, 128), *cache)
+
+
+@pytest.mark.parametrize("tokens", [1, 96])
+def test_delta_rule(device, needs, tokens):
+    """With one token the states are that large, and with more the values."""
+    needs(40)
+    *args, _ = delta_operands(device, torch.bfloat16, 3, tokens, 2, 8, 16 if tokens > 1 else 256, 128)
+    repeats = 2**31 // (3 * 8 * 128 * (tokens if tokens > 1 else 256)) + 2
+    assert_repeats(partial(tw.gated_delta_rule, normalize=True), *args, repeats=repeats)
+
+
+def test_convolution(device, needs):
+    needs(12)
+    weight = randn(device, COLS, 4)
+    assert_repeats(lambda x: [tw.causal_conv_silu(x, weight)], randn(device, 3, ROWS // 3, COLS))

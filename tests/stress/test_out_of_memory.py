@@ -23,6 +23,7 @@ TOO_LARGE = {
     "hadamard": lambda ones: tw.swiglu_hadamard(ones(HUGE, HUGE), ones(HUGE, HUGE)),
     "fp8, a copy of the input": lambda ones: tw.fp8_amax(ones(4, 1, 1).clone().expand(4, HUGE, HUGE)),
     "ternary": lambda ones: tw.pq2_quantize(ones(2**28, HUGE)),
+    "delta": lambda ones: tw.causal_conv_silu(ones(1024, HUGE, 2**14), ones(2**14, 4)),
     "attention": lambda ones: tw.attention(ones(1, HUGE, 2**18, 64), *[ones(1, 1, 1, 64)] * 2),
 }
 
@@ -35,6 +36,7 @@ SIZEABLE = {
     "mxfp8_quantize_both_dbias": {"rank": 2, "rows": 4096, "cols": 2048, "dtype": E4M3},
     "add_rms_norm_hadamard": {"rank": 2, "rows": 2048, "cols": 2048, "block": 1024},
     "pq2_linear": {"tokens": 1024, "lead": [1024], "rows": 4096, "cols": 1152, "group": 128},
+    "gated_delta_rule": {"batch": 3, "key_heads": 3, "group": 3, "tokens": 4096, "key_runs": 16, "value_runs": 16},
     "attention": {"batch": 2, "queries": 2048, "keys": 2048, "key_heads": 2, "group": 4, "dim": 128},
 }
 

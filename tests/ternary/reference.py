@@ -30,9 +30,17 @@ def dequantize(packed, group=128):
     ).flatten(1)
 
 
-def random_packed(rows, cols, device, group=128):
+def in_two_bits(packed):
+    """From Q1_0, whose bits stand for the codes 0 and 2."""
+    groups = packed.unflatten(1, (-1, 18))
+    bits = groups[..., 2:, None] >> torch.arange(8, device=packed.device, dtype=torch.uint8) & 1
+    codes = (bits.flatten(2).unflatten(2, (32, 4)) << torch.tensor([1, 3, 5, 7], device=packed.device)).sum(3)
+    return torch.cat([groups[..., :2], codes.to(torch.uint8)], dim=2).flatten(1)
+
+
+def random_packed(rows, cols, device, group=128, bits=2):
     """With all four codes, and scales of both signs."""
-    groups = torch.randint(256, [rows, cols // group, 2 + group // 4], dtype=torch.uint8, device=device)
+    groups = torch.randint(256, [rows, cols // group, 2 + group * bits // 8], dtype=torch.uint8, device=device)
     groups[..., :2] = as_bytes((torch.randn(rows, cols // group, device=device) / 16).half())
     return groups.flatten(1)
 

@@ -18,6 +18,11 @@ enum class Kernel {
 // A mat-vec multiplies this many tokens in one pass over the weights.
 inline constexpr int kPassTokens = 8;
 
+// On tensor cores every pass is equally full, since TMA is slow to fill rows past the end.
+inline int tokens_of_pass(const Linear& problem) {
+  return ceil_div(problem.tokens(), ceil_div(problem.tokens(), kPassTokens));
+}
+
 // ---- The mat-vec on tensor cores. Each step of a tile gives one group to each warp.
 
 inline constexpr int kMatVecWarps = 8;
@@ -30,8 +35,10 @@ inline constexpr std::array kRowTiles = {16, 24, 32, 40, 48};
 
 // A stage holds a group of x for each warp and token, then a line of weights for each row. A line is an odd multiple
 // of 16 bytes, so that eight of them cover every bank.
-TW_HOST_DEVICE constexpr int line_bytes(int group) { return kMatVecWarps * group_bytes(group); }
-TW_HOST_DEVICE constexpr int stage_x_bytes(int group, int tokens) { return kMatVecWarps * tokens * group * 2; }
+TW_HOST_DEVICE constexpr int line_bytes(Format format) { return kMatVecWarps * format.group_bytes(); }
+TW_HOST_DEVICE constexpr int stage_x_bytes(Format format, int tokens) {
+  return kMatVecWarps * tokens * format.group * 2;
+}
 
 // In floats, between the tokens of a tile's partials. The padding spreads them over the banks.
 TW_HOST_DEVICE constexpr int partials_pitch(int row_tile) { return kMatVecWarps * row_tile + 4; }
@@ -59,13 +66,13 @@ struct MatVecPlan {
 // takes some microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
 inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, int row_tile) {
   const Packed& packed = problem.packed;
-  const int tokens = at_most(problem.tokens(), kPassTokens);
+  const int tokens = tokens_of_pass(problem);
   MatVecPlan plan{};
   plan.row_tile = row_tile;
   plan.blocks = at_most(packed.rows, device.sm_count);
   plan.tiles = ceil_div(packed.rows, plan.blocks * row_tile);
   plan.tile_rows = ceil_div(packed.rows, plan.blocks * plan.tiles);
-  plan.stage_bytes = round_up(stage_x_bytes(packed.group, tokens) + row_tile * line_bytes(packed.group), 256);
+  plan.stage_bytes = round_up(stage_x_bytes(packed.format, tokens) + row_tile * line_bytes(packed.format), 256);
   const int partials_bytes = tokens * partials_pitch(row_tile) * 4;
   plan.stages = smaller((mat_vec_shared_bytes(device) - partials_bytes) / plan.stage_bytes, kMaxStages);
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
@@ -93,7 +100,8 @@ inline constexpr int kFmaRows = kFmaWarps * kFmaWarpRows;
 
 // ---- Slabs.
 
-inline constexpr int64_t kGpuSlabBytes = 48 << 20;
+// Just under 64 MB, the workspace's limit. Wider slabs give the GEMM taller tiles.
+inline constexpr int64_t kGpuSlabBytes = 60 << 20;
 inline constexpr int64_t kCpuSlabBytes = 16 << 20;
 
 inline bool takes_slabs_on_cpu(const Linear& problem) { return problem.tokens() > 32 || problem.packed.cols == 0; }
@@ -109,13 +117,17 @@ inline int64_t slab_lines(int64_t count, int64_t line_bytes, int64_t slab_bytes)
 // asynchronous copy can. Making a padded copy takes about as long as one pass over it. A pass over rows in 4-byte
 // pieces takes twice as long, and over halfwords ten times.
 
-inline int64_t padded_row_bytes(const Packed& packed) { return round_up(packed.row_bytes(), line_bytes(packed.group)); }
+inline constexpr int64_t kMaxCopyBytes = 48 << 20;  // with stream-K's partials
+
+inline int64_t padded_row_bytes(const Packed& packed) {
+  return round_up(packed.row_bytes(), line_bytes(packed.format));
+}
 
 // Of the padded copy that the kernels on tensor cores read, or 0 if they read the weights as they are.
 inline int64_t padded_copy_bytes(const Linear& problem) {
   const Packed& packed = problem.packed;
   const int64_t bytes = packed.rows * padded_row_bytes(packed);
-  return packed.alignment() < (problem.tokens() > kPassTokens ? 8 : 4) && bytes <= kGpuSlabBytes ? bytes : 0;
+  return packed.alignment() < (problem.tokens() > kPassTokens ? 8 : 4) && bytes <= kMaxCopyBytes ? bytes : 0;
 }
 
 // ---- The GEMM. A warpgroup takes 64 rows, in k-tiles of four groups: the fewest whose bytes are a multiple of 8.
@@ -190,11 +202,11 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int w
 
 inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
   GemmPlan best{};
-  for (int tile_tokens = 32; tile_tokens <= 256; tile_tokens *= 2) {
+  for (const int tile_tokens : {32, 64, 128, 160, 256}) {
     for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
       for (const bool stream_k : {false, true}) {
         const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, stream_k);
-        if (padded_copy_bytes(problem) + plan.stream_k_bytes() > kGpuSlabBytes) continue;
+        if (padded_copy_bytes(problem) + plan.stream_k_bytes() > kMaxCopyBytes) continue;
         if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
       }
     }
@@ -213,7 +225,7 @@ inline int mma_alignment(const Linear& problem) { return padded_copy_bytes(probl
 
 inline bool has_gemm(const Linear& problem, const DeviceInfo& device) {
   return has_mma(problem, device) && device.hopper_kernels && device.overrides.shared_mainloop != 1 &&
-         problem.packed.group == 128 && mma_alignment(problem) >= 8;
+         problem.packed.format == kPq2 && mma_alignment(problem) >= 8;
 }
 
 // Whether to unpack a slab at a time, for the gemm family's kernels.
@@ -236,7 +248,8 @@ inline Plan plan_for(const Linear& problem, const DeviceInfo& device) {
   const int64_t passes = ceil_div(problem.tokens(), kPassTokens);
   if (passes > 1 && has_gemm(problem, device)) {
     const GemmPlan gemm = gemm_plan(problem, device);
-    if (gemm.nanoseconds / passes < mat_vec.nanoseconds()) return {Kernel::kWgmmaSm90, {}, gemm};
+    // A pass with all its tokens takes a third longer than with one.
+    if (gemm.nanoseconds / passes < mat_vec.nanoseconds() * 4 / 3) return {Kernel::kWgmmaSm90, {}, gemm};
   }
   return {device.hopper_kernels && mma_alignment(problem) == 16 ? Kernel::kMmaSm90 : Kernel::kMmaSm80, mat_vec, {}};
 }

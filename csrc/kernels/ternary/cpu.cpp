@@ -8,7 +8,7 @@ namespace {
 template <DType kDType>
 void quantize_row(const Quantize& problem, int64_t row) {
   const Packed& out = problem.out;
-  const int group = out.group;
+  const int group = out.format.group;
   for (int64_t first = 0; first < out.cols; first += group) {
     float weights[128];
     uint32_t largest = 0;
@@ -40,12 +40,12 @@ void dequantize_row(const Dequantize& problem, int64_t row) {
     Words table, weights;
     for (int lane = 0; lane < kHalfwordCodes; ++lane) table[lane] = narrow<kDType>((lane % 4 - 1) * scale);
     char* codes = source + packed.codes_offset(col);
-    for (const int64_t stop = smaller((col | (packed.group - 1)) + 1, end); col < stop; col += kHalfwordCodes) {
-      look_up(weights, table, (Words{} + bits_at<2>(codes)) >> Words{0, 2, 4, 6, 8, 10, 12, 14});
+    for (const int64_t stop = smaller((col | (packed.format.group - 1)) + 1, end); col < stop; col += kHalfwordCodes) {
+      look_up(weights, table, (Words{} + packed.codes_at(codes)) >> Words{0, 2, 4, 6, 8, 10, 12, 14});
       const Elements elements = __builtin_convertvector(weights, Elements);
       std::memcpy(out, &elements, sizeof elements);
       out += sizeof elements;
-      codes += 2;
+      codes += packed.format.bits;
     }
   }
 }

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 #pragma unroll
     for (int row = 0; row < kFmaWarpRows; ++row) {
       scales[row] = load_element<DType::kFloat16>(rows[row] + scale_offset);
-      const uint32_t codes = bits_at<2>(rows[row] + codes_offset);
+      const uint32_t codes = packed.codes_at(rows[row] + codes_offset);
 #pragma unroll
       for (int index = 0; index < kHalfwordCodes; ++index) levels[row][index] = level_of(codes, index);
     }

@@ -38,21 +38,21 @@ std::vector<GroupOfX<kGroup>> interleaved_tokens(const Linear& problem) {
 }
 
 // Each token's arithmetic is the same for any kTokens.
-template <int kGroup, int kLanes, int kTokens>
-void multiply_row(char* row, const GroupOfX<kGroup>* x, int64_t groups, float* out) {
-  constexpr int kLaneCodes = kGroup / kLanes, kChains = 2;
+template <Format kFormat, int kLanes, int kTokens>
+void multiply_row(char* row, const GroupOfX<kFormat.group>* x, int64_t groups, float* out) {
+  constexpr int kLaneCodes = kFormat.group / kLanes, kChains = 2;
   using Floats = typename VectorOf<float, kLanes>::Type;
   const float* const scales = scale_table();
   Floats table, totals[kTokens] = {};
-  for (int lane = 0; lane < kLanes; ++lane) table[lane] = lane % 4 - 1;
-  for (int64_t group = 0; group < groups; ++group, row += group_bytes(kGroup)) {
-    typename VectorOf<Bits<kLaneCodes / 4>, kLanes>::Type stored;
+  for (int lane = 0; lane < kLanes; ++lane) table[lane] = kFormat.bits == 1 ? lane % 2 * 2 - 1 : lane % 4 - 1;
+  for (int64_t group = 0; group < groups; ++group, row += kFormat.group_bytes()) {
+    typename VectorOf<Bits<kLaneCodes * kFormat.bits / 8>, kLanes>::Type stored;
     std::memcpy(&stored, row + 2, sizeof stored);
     const auto codes = __builtin_convertvector(stored, typename VectorOf<uint32_t, kLanes>::Type);
     Floats sums[kTokens][kChains] = {}, levels, values;
 #pragma GCC unroll 16
     for (int index = 0; index < kLaneCodes; ++index) {
-      look_up(levels, table, codes >> 2 * index);
+      look_up(levels, table, codes >> kFormat.bits * index);
 #pragma GCC unroll 4
       for (int token = 0; token < kTokens; ++token) {
         std::memcpy(&values, x[token * groups + group].values + index * kLanes, sizeof values);
@@ -69,19 +69,19 @@ void multiply_row(char* row, const GroupOfX<kGroup>* x, int64_t groups, float* o
   }
 }
 
-template <int kGroup, int kLanes>
-void multiply_tokens(char* row, const GroupOfX<kGroup>* x, int64_t groups, int tokens, float* out) {
-  if (tokens == kTokensAtOnce) return multiply_row<kGroup, kLanes, kTokensAtOnce>(row, x, groups, out);
+template <Format kFormat, int kLanes>
+void multiply_tokens(char* row, const GroupOfX<kFormat.group>* x, int64_t groups, int tokens, float* out) {
+  if (tokens == kTokensAtOnce) return multiply_row<kFormat, kLanes, kTokensAtOnce>(row, x, groups, out);
   for (int token = 0; token < tokens; ++token)
-    multiply_row<kGroup, kLanes, 1>(row, x + token * groups, groups, out + token);
+    multiply_row<kFormat, kLanes, 1>(row, x + token * groups, groups, out + token);
 }
 
 // `multiply` is multiply_tokens, compiled for this CPU.
-template <int kGroup, int kLanes, class Multiply>
+template <Format kFormat, int kLanes, class Multiply>
 void run(const Linear& problem, Multiply multiply) {
   const Packed& packed = problem.packed;
   with_float_dtype(problem.x.dtype, [&]<DType kDType>() {
-    const auto x = interleaved_tokens<kDType, kGroup, kLanes>(problem);
+    const auto x = interleaved_tokens<kDType, kFormat.group, kLanes>(problem);
     cpu::for_each_row(packed.rows, packed.cols * problem.tokens(), [&](int64_t row) {
       for (int64_t first = 0; first < problem.tokens(); first += kTokensAtOnce) {
         const int tokens = at_most(problem.tokens() - first, kTokensAtOnce);
@@ -97,28 +97,31 @@ void run(const Linear& problem, Multiply multiply) {
 }
 
 #if defined(__x86_64__)
-template <int kGroup>
-[[gnu::target("avx2,fma"), gnu::flatten]] void multiply_with_avx2(char* row, const GroupOfX<kGroup>* x, int64_t groups,
-                                                                  int tokens, float* out) {
-  multiply_tokens<kGroup, 8>(row, x, groups, tokens, out);
+template <Format kFormat>
+[[gnu::target("avx2,fma"), gnu::flatten]] void multiply_with_avx2(char* row, const GroupOfX<kFormat.group>* x,
+                                                                  int64_t groups, int tokens, float* out) {
+  multiply_tokens<kFormat, 8>(row, x, groups, tokens, out);
 }
 
+template <Format kFormat>
 [[gnu::target("avx512f,fma"), gnu::flatten]] void multiply_with_avx512(char* row, const GroupOfX<128>* x,
                                                                        int64_t groups, int tokens, float* out) {
-  multiply_tokens<128, 16>(row, x, groups, tokens, out);
+  multiply_tokens<kFormat, 16>(row, x, groups, tokens, out);
 }
 #endif
 
 }  // namespace
 
 void run_on_cpu(const Linear& problem) {
-  with_constant<64, 128>(problem.packed.group, [&]<int kGroup>() {
+  with_format(problem.packed.format, [&]<Format kFormat>() {
 #if defined(__x86_64__)
-    if (kGroup == 128 && __builtin_cpu_supports("avx512f")) return run<128, 16>(problem, multiply_with_avx512);
+    if constexpr (kFormat.group == 128) {
+      if (__builtin_cpu_supports("avx512f")) return run<kFormat, 16>(problem, multiply_with_avx512<kFormat>);
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      return run<kGroup, 8>(problem, multiply_with_avx2<kGroup>);
+      return run<kFormat, 8>(problem, multiply_with_avx2<kFormat>);
 #endif
-    run<kGroup, 8>(problem, multiply_tokens<kGroup, 8>);
+    run<kFormat, 8>(problem, multiply_tokens<kFormat, 8>);
   });
 }
 

@@ -30,20 +30,20 @@ struct MatVecJob {
         block_rows(problem.packed.rows / plan.blocks),
         longer_blocks(problem.packed.rows % plan.blocks),
         row_bytes(problem.packed.row_bytes()),
-        tokens(at_most(problem.tokens(), kPassTokens)) {}
+        tokens(tokens_of_pass(problem)) {}
 
   TW_DEVICE int first_row_of(int block) const { return block * block_rows + smaller(block, longer_blocks); }
   TW_DEVICE int first_row() const { return first_row_of(blockIdx.x); }
   TW_DEVICE int end_row() const { return first_row_of(blockIdx.x + 1); }
-  TW_DEVICE int first_token() const { return blockIdx.y * kPassTokens; }
-  TW_DEVICE int tokens_here() const { return at_most(problem.tokens() - first_token(), kPassTokens); }
+  // The last pass may repeat some tokens of the one before, and stores the same bits for them.
+  TW_DEVICE int first_token() const { return at_most(problem.tokens() - tokens, blockIdx.y * tokens); }
 
   Linear problem;
   MatVecPlan plan;
   int block_rows;
   int longer_blocks;  // which have one row more
   int row_bytes;
-  int tokens;  // that a stage has room for
+  int tokens;  // of a pass
 };
 
 // A step of the tile that starts at `row`.
@@ -60,7 +60,7 @@ struct MatVecBarriers {
   ArrivalBarrier partials_empty;
 };
 
-template <DType kDType, int kGroup, int kRowTile>
+template <DType kDType, Format kFormat, int kRowTile>
 class MatVecBlock {
  public:
   TW_DEVICE MatVecBlock(const MatVecJob& job, char* shared, MatVecBarriers& barriers)
@@ -120,7 +120,7 @@ class MatVecBlock {
   TW_DEVICE void finish(int thread) const {
     static_assert(kRowTile <= 32 * kFinisherWarps);
     const Linear& problem = job_.problem;
-    const int tokens = job_.tokens_here();
+    const int tokens = job_.tokens;
     int row = job_.first_row() + thread;
     if (thread < plan_.tile_rows && row < job_.end_row()) {
       for (int byte = 0; byte < plan_.prefetch_bytes; byte += 128) prefetch_to_l2(problem.packed.row(row) + byte);
@@ -136,14 +136,14 @@ class MatVecBlock {
         float total = 0;
 #pragma unroll
         for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
-        store_element<kDType>(out, math::multiply_add(total, 1 / LevelPairs<kDType>::kUnit, bias));
+        store_element<kDType>(out, math::multiply_add(total, 1 / WarpMma::Levels::kUnit, bias));
       }
       barriers_.partials_empty.arrive();
     }
   }
 
  private:
-  using WarpMma = GroupMma<kDType, kGroup, kRowTile>;
+  using WarpMma = GroupMma<kDType, kFormat, kRowTile>;
 
   TW_DEVICE float* shown(int warp, int token) const {
     return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * partials_pitch(kRowTile) +
@@ -178,7 +178,8 @@ class MatVecBlock {
 #define TW_SET_REGISTERS(how)
 #endif
 
-template <DType kDType, int kGroup, int kRowTile, class Loader>
+// nvcc cannot make a Format the argument of a kernel template.
+template <DType kDType, int kGroup, int kBits, int kRowTile, class Loader>
 __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_constant__ Loader loader) {
   alignas(256) extern __shared__ char shared[];
   __shared__ MatVecBarriers barriers;
@@ -192,7 +193,7 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
   }
   __syncthreads();
 
-  const MatVecBlock<kDType, kGroup, kRowTile> block(loader.job, shared, barriers);
+  const MatVecBlock<kDType, Format{kGroup, kBits}, kRowTile> block(loader.job, shared, barriers);
   if (warp < kMatVecWarps) {
     TW_SET_REGISTERS("inc.sync.aligned.u32 80");
     block.multiply(warp);
@@ -209,7 +210,7 @@ __global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_
 #undef TW_REGISTERS_AT_LAUNCH
 #undef TW_SET_REGISTERS
 
-template <int kGroup, class Loader>
+template <Format kFormat, class Loader>
 void launch_mat_vec(const Loader& loader, Gpu& gpu) {
   const MatVecJob& job = loader.job;
   LaunchShape shape = pdl_launch(job.plan.blocks, kMatVecThreads);
@@ -217,7 +218,7 @@ void launch_mat_vec(const Loader& loader, Gpu& gpu) {
   shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
   with_half_dtype(job.problem.x.dtype, [&]<DType kDType>() {
     const auto launch_for = [&]<int kRowTile>() {
-      launch<mat_vec_kernel<kDType, kGroup, kRowTile, Loader>>(gpu, shape, loader);
+      launch<mat_vec_kernel<kDType, kFormat.group, kFormat.bits, kRowTile, Loader>>(gpu, shape, loader);
     };
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
       with_constant<kRowTiles[kIndex]...>(job.plan.row_tile, launch_for);

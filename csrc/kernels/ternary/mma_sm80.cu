@@ -5,9 +5,10 @@
 namespace tilewright::ternary {
 namespace {
 
-template <int kGroup>
+template <int kGroup, int kBits>
 struct CopyLoader {
-  static constexpr int kArrivals = 32 * kLoaderWarps, kLineBytes = line_bytes(kGroup);
+  static constexpr Format kFormat{kGroup, kBits};
+  static constexpr int kArrivals = 32 * kLoaderWarps, kLineBytes = line_bytes(kFormat);
 
   TW_DEVICE static void prepare() {}
 
@@ -22,12 +23,12 @@ struct CopyLoader {
   template <int kBytes, class ForEachStep>
   TW_DEVICE void copy_steps(ForEachStep for_each_step) const {
     constexpr int kAcross = kLineBytes / 16, kDown = kArrivals / kAcross, kAtOnce = kBytes < 8 ? 1 : 4;
-    constexpr int kUnits = kGroup / 8, kGroupsAtOnce = kArrivals / kUnits;
+    constexpr int kUnits = kFormat.group / 8, kGroupsAtOnce = kArrivals / kUnits;
     const Linear& problem = job.problem;
     const int thread = threadIdx.x % kArrivals, line = thread / kAcross, offset = thread % kAcross * kBytes;
-    const int end_row = line < kDown ? job.end_row() : 0, tokens = job.tokens_here();
+    const int end_row = line < kDown ? job.end_row() : 0, tokens = job.tokens;
     const int x_target = (thread / kUnits * job.tokens * kUnits + thread % kUnits) * 16;
-    const int weights_target = stage_x_bytes(kGroup, job.tokens) + line * kLineBytes + offset;
+    const int weights_target = stage_x_bytes(kFormat, job.tokens) + line * kLineBytes + offset;
     char* const x = computed_here(problem.x.at(0, job.first_token(), 0) + thread * 16);
     char* const weights = computed_here(problem.packed.row(line) + offset);
     const int64_t stride = kDown * problem.packed.row_stride;
@@ -53,13 +54,14 @@ struct CopyLoader {
         }
       }
 
-      source = x + place.step * (kMatVecWarps * kGroup * 2);
+      source = x + place.step * (kMatVecWarps * kFormat.group * 2);
 #pragma unroll 1
       for (int token = 0; token < tokens; ++token, source += problem.x.row_stride) {
 #pragma unroll
         for (int later = 0; later < kMatVecWarps; later += kGroupsAtOnce) {
           copy_async_if<16>(shared_address(stage) + x_target + (later * job.tokens + token) * kUnits * 16,
-                            source + later * kUnits * 16, (thread / kUnits + later) * group_bytes(kGroup) < bytes_left);
+                            source + later * kUnits * 16,
+                            (thread / kUnits + later) * kFormat.group_bytes() < bytes_left);
         }
       }
       if constexpr (kBytes == 2) {
@@ -81,8 +83,8 @@ struct CopyLoader {
 }  // namespace
 
 void launch_mma_sm80(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
-  with_constant<64, 128>(problem.packed.group, [&]<int kGroup>() {
-    launch_mat_vec<kGroup>(CopyLoader<kGroup>{{problem, plan}, problem.packed.alignment()}, gpu);
+  with_format(problem.packed.format, [&]<Format kFormat>() {
+    launch_mat_vec<kFormat>(CopyLoader<kFormat.group, kFormat.bits>{{problem, plan}, problem.packed.alignment()}, gpu);
   });
 }
 

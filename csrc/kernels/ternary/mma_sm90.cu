@@ -45,19 +45,19 @@ struct TmaLoader {
 void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
   const Packed& packed = problem.packed;
   const MatVecJob job(problem, plan);
-  const int line_words = line_bytes(packed.group) / 4, group_words = packed.group / 2;
+  const int line_words = line_bytes(packed.format) / 4, group_words = packed.format.group / 2;
   constexpr DType kWord = dtype_of_size(4);
   const TmaLoader loader{
       job,
       line_words,
-      stage_x_bytes(packed.group, job.tokens),
-      plan.tile_rows * line_bytes(packed.group),
+      stage_x_bytes(packed.format, job.tokens),
+      plan.tile_rows * line_bytes(packed.format),
       TensorMap::unswizzled({packed.data, kWord, packed.rows, ceil_div(job.row_bytes, 4), packed.row_stride, 4},
                             line_words, plan.tile_rows, 1),
       TensorMap::unswizzled({problem.x.data, kWord, problem.tokens(), group_words, problem.x.row_stride, 4,
                              packed.groups(), 4 * group_words},
                             group_words, job.tokens, kMatVecWarps)};
-  with_constant<64, 128>(packed.group, [&]<int kGroup>() { launch_mat_vec<kGroup>(loader, gpu); });
+  with_format(packed.format, [&]<Format kFormat>() { launch_mat_vec<kFormat>(loader, gpu); });
 }
 
 }  // namespace tilewright::ternary

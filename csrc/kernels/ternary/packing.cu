@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize probl
           .widened();
   uint32_t largest = 0;
   for (const float weight : weights.values) largest = larger(largest, to_bits(weight) & kMagnitudeBits);
-  largest = max_over_lanes(largest, out.group / kHalfwordCodes);
+  largest = max_over_lanes(largest, out.format.group / kHalfwordCodes);
   if (count == 0) return;
 
   const float reciprocal = reciprocal_scale(largest);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const Quantize probl
 #pragma unroll
   for (int index = 0; index < kHalfwordCodes; ++index) codes |= code_of(weights[index], reciprocal) << 2 * index;
   bits_at<2>(out.row(row) + out.codes_offset(col)) = codes;
-  if ((col & (out.group - 1)) == 0)
+  if ((col & (out.format.group - 1)) == 0)
     store_element<DType::kFloat16>(out.row(row) + out.scale_offset(col), from_bits(largest));
 }
 
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
     scales[row] = 0x7fff;  // NaN
     if (const int64_t id = row < rows ? problem.ids[first_row + row] : -1; id >= 0 && id < packed.rows) {
       scales[row] = bits_at<2>(packed.row(id) + packed.scale_offset(problem.first_col + col));
-      codes[row] = bits_at<2>(packed.row(id) + packed.codes_offset(problem.first_col + col));
+      codes[row] = packed.codes_at(packed.row(id) + packed.codes_offset(problem.first_col + col));
     }
   }
 #pragma unroll
@@ -84,13 +84,15 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
 }
 
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
-  const auto [row, halfword] = place_of_thread(out.row_stride / 2);
+  const auto [band, halfword] = place_of_thread(out.row_stride / 2);
+  const int64_t row = band * kRowsPerThread;
+  const int rows = at_most(packed.rows - row, kRowsPerThread);
   pdl_launch_dependents();
   pdl_wait();
-  if (row >= packed.rows) return;
-  RegTile<dtype_of_size(2), 1, 8> patch;
-  patch.load<kAnyAlignment>({packed.row(row) + 2 * halfword, 0, 2, 1, int(packed.row_bytes() / 2 - halfword)});
-  store_words<16>(out.row(row) + 2 * halfword, patch.words[0]);
+  RegTile<dtype_of_size(2), kRowsPerThread, 8> patch;
+  patch.load<kAnyAlignment>(
+      {packed.row(row) + 2 * halfword, packed.row_stride, 2, rows, int(packed.row_bytes() / 2 - halfword)});
+  patch.store<16>({out.row(row) + 2 * halfword, out.row_stride, 2, rows, patch.kCols});
 }
 
 }  // namespace
@@ -98,8 +100,8 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, cons
 Packed padded_copy(const Packed& packed, Gpu& gpu) {
   const int64_t stride = padded_row_bytes(packed);
   const Packed out{
-      static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols, packed.group, true};
-  launch<pad_kernel>(gpu, shape_for(packed.rows, stride / 2), packed, out);
+      static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols, packed.format, true};
+  launch<pad_kernel>(gpu, shape_for(ceil_div(packed.rows, kRowsPerThread), stride / 2), packed, out);
   return out;
 }
 

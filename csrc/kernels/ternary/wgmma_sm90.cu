@@ -21,7 +21,7 @@ namespace tilewright::ternary {
 namespace {
 
 constexpr int kTmaTileCols = 64, kTmaTiles = kTileK / kTmaTileCols;
-constexpr int kGroup = 128, kPackedTileBytes = kTileK / kGroup * group_bytes(kGroup);
+constexpr int kGroupBytes = kPq2.group_bytes(), kPackedTileBytes = kTileK / kPq2.group * kGroupBytes;
 
 template <int kTokens>
 struct Storage {
@@ -179,7 +179,7 @@ class GemmBlock {
     Levels<kDType> levels[2];
 #pragma unroll
     for (int tma_tile = 0; tma_tile < kTmaTiles; ++tma_tile) {
-      const int scale_byte = tma_tile / 2 * group_bytes(kGroup);
+      const int scale_byte = tma_tile / 2 * kGroupBytes;
 #pragma unroll
       for (int half = 0; half < 2 && tma_tile % 2 == 0; ++half) {
         levels[half] = Levels<kDType>::of_scale(rows[half][scale_byte / 4] >> scale_byte % 4 * 8);
@@ -272,7 +272,7 @@ void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   }
   LaunchShape shape = pdl_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);
   with_half_dtype(problem.x.dtype, [&]<DType kDType>() {
-    with_constant<32, 64, 128, 256>(plan.tile_tokens, [&]<int kTokens>() {
+    with_constant<32, 64, 128, 160, 256>(plan.tile_tokens, [&]<int kTokens>() {
       shape.shared_bytes = kAlignedSharedBytes<Storage<kTokens>>;
       launch<gemm_kernel<kDType, kTokens>>(gpu, shape, job);
     });

@@ -6,13 +6,15 @@
 namespace tilewright::ops {
 namespace {
 
-using ternary::group_bytes;
 using ternary::Packed;
 
 class PackedCall : public Call {
  public:
-  PackedCall(const char* op, const Argument& model, int64_t group) : Call(op, model), group_(group) {
+  PackedCall(const char* op, const Argument& model, int64_t group, int64_t bits)
+      : Call(op, model), format{static_cast<int>(group), static_cast<int>(bits)} {
     if (group != 64 && group != 128) fail("group must be 64 or 128, got ", group);
+    if (bits != 2 && (bits != 1 || group != 128))
+      fail("bits must be 2, or 1 with a group of 128, got ", bits, " with ", group);
   }
 
   void check_size(const Argument& argument, int64_t rows, int64_t cols) const {
@@ -26,14 +28,14 @@ class PackedCall : public Call {
     const Argument argument{"packed", tensor};
     dtype(argument, ScalarType::Byte);
     rank(argument, 2, "[N, bytes]");
-    if (tensor.size(1) % group_bytes(group_)) {
-      fail("packed must have rows of ", group_bytes(group_), " bytes for each ", group_, " weights, got shape ",
+    if (tensor.size(1) % format.group_bytes()) {
+      fail("packed must have rows of ", format.group_bytes(), " bytes for each ", format.group, " weights, got shape ",
            shape_text(tensor.sizes()));
     }
-    const int64_t rows = tensor.size(0), cols = tensor.size(1) / group_bytes(group_) * group_;
+    const int64_t rows = tensor.size(0), cols = tensor.size(1) / format.group_bytes() * format.group;
     check_size(argument, rows, cols);
     const TensorView bytes = aligned_input(argument, 2);
-    return {bytes.data, bytes.row_stride, rows, cols, group_};
+    return {bytes.data, bytes.row_stride, rows, cols, format};
   }
 
   // The rows of an activation that must be `width` wide.
@@ -49,8 +51,7 @@ class PackedCall : public Call {
     return aligned_input(argument, 16);
   }
 
- private:
-  int group_;
+  const ternary::Format format;
 };
 
 Tensor new_with_width(const Tensor& model, int64_t width) {
@@ -61,15 +62,15 @@ Tensor new_with_width(const Tensor& model, int64_t width) {
 
 Tensor pq2_quantize(const Tensor& weight, int64_t group) {
   const Argument argument{"weight", weight};
-  PackedCall call("pq2_quantize", argument, group);
+  PackedCall call("pq2_quantize", argument, group, 2);
   call.rank(argument, 2, "[N, K]");
   call.narrow_floating(argument);
   const TensorView flat = call.input(argument);
   if (flat.cols % group)
     call.fail("weight must have a width that ", group, " divides, got shape ", shape_text(weight.sizes()));
   call.check_size(argument, flat.rows, flat.cols);
-  Tensor out = call.allocator.of(ScalarType::Byte).empty(flat.rows, flat.cols / group * group_bytes(group));
-  call.run(ternary::Quantize{flat, {data_of(out), out.size(1), flat.rows, flat.cols, static_cast<int>(group)}});
+  Tensor out = call.allocator.of(ScalarType::Byte).empty(flat.rows, flat.cols / group * call.format.group_bytes());
+  call.run(ternary::Quantize{flat, {data_of(out), out.size(1), flat.rows, flat.cols, call.format}});
   return out;
 }
 
@@ -83,8 +84,8 @@ Tensor unpack(PackedCall& call, const Packed& packed, const IndexView& ids, Size
   return out;
 }
 
-Tensor pq2_dequantize(const Tensor& packed, OptionalType dtype, int64_t group) {
-  PackedCall call("pq2_dequantize", {"packed", packed}, group);
+Tensor pq2_dequantize(const Tensor& packed, OptionalType dtype, int64_t group, int64_t bits) {
+  PackedCall call("pq2_dequantize", {"packed", packed}, group, bits);
   const Packed weights = call.packed(packed);
   return unpack(call, weights, {}, {weights.rows}, dtype);
 }
@@ -93,8 +94,8 @@ IndexView as_ids(const Tensor& contiguous) {
   return {data_of(contiguous), contiguous.scalar_type() == ScalarType::Long};
 }
 
-Tensor pq2_embedding(const Tensor& ids, const Tensor& packed, OptionalType dtype, int64_t group) {
-  PackedCall call("pq2_embedding", {"packed", packed}, group);
+Tensor pq2_embedding(const Tensor& ids, const Tensor& packed, OptionalType dtype, int64_t group, int64_t bits) {
+  PackedCall call("pq2_embedding", {"packed", packed}, group, bits);
   const Packed weights = call.packed(packed);
   call.indices({"ids", ids});
   call.device({"ids", ids}, {"packed", packed});
@@ -133,8 +134,8 @@ void multiply_in_slabs(Call& call, TensorView x, const Packed& packed, const Ten
   }
 }
 
-Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group) {
-  PackedCall call("pq2_linear", {"x", x}, group);
+Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits) {
+  PackedCall call("pq2_linear", {"x", x}, group, bits);
   call.narrow_floating({"x", x});
   const Packed weights = call.packed(packed);
   call.operand("bias", bias, {weights.rows}, "[N]");
@@ -153,8 +154,8 @@ Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& b
   return out;
 }
 
-Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t group) {
-  PackedCall call("pq2_linear's backward pass", {"grad", grad}, group);
+Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t group, int64_t bits) {
+  PackedCall call("pq2_linear's backward pass", {"grad", grad}, group, bits);
   call.narrow_floating({"grad", grad});
   const Packed weights = call.packed(packed);
   const TensorView tokens = call.tokens({"grad", grad}, weights.rows, "rows");
@@ -171,11 +172,14 @@ Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t gro
 // A dtype of None means float32.
 const Operators operators{
     {"pq2_quantize(Tensor weight, int group=128) -> Tensor", TORCH_BOX(&pq2_quantize)},
-    {"pq2_dequantize(Tensor packed, ScalarType? dtype=None, int group=128) -> Tensor", TORCH_BOX(&pq2_dequantize)},
-    {"pq2_embedding(Tensor ids, Tensor packed, ScalarType? dtype=None, int group=128) -> Tensor",
+    {"pq2_dequantize(Tensor packed, ScalarType? dtype=None, int group=128, int bits=2) -> Tensor",
+     TORCH_BOX(&pq2_dequantize)},
+    {"pq2_embedding(Tensor ids, Tensor packed, ScalarType? dtype=None, int group=128, int bits=2) -> Tensor",
      TORCH_BOX(&pq2_embedding)},
-    {"pq2_linear(Tensor x, Tensor packed, Tensor? bias=None, int group=128) -> Tensor", TORCH_BOX(&pq2_linear)},
-    {"_pq2_linear_backward(Tensor grad, Tensor packed, int group) -> Tensor", TORCH_BOX(&pq2_linear_backward)},
+    {"pq2_linear(Tensor x, Tensor packed, Tensor? bias=None, int group=128, int bits=2) -> Tensor",
+     TORCH_BOX(&pq2_linear)},
+    {"_pq2_linear_backward(Tensor grad, Tensor packed, int group, int bits=2) -> Tensor",
+     TORCH_BOX(&pq2_linear_backward)},
 };
 
 }  // namespace

@@ -54,13 +54,16 @@ class RotatedModule(torch.nn.Module):
                 raise RuntimeError(f"layout must have this module's block {expected}, got {int(self.layout[1])}")
         return result
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _check_layout(self, state_dict: dict[str, Any], prefix: str) -> None:
         stored, expected = state_dict.get(prefix + "layout"), [self.group, self.block or 0]
         if stored is not None and not stored.is_meta and stored.tolist() != expected:
             raise RuntimeError(
                 f"{prefix}layout, which is [group, block] with 0 for none, must be this module's {expected}, "
                 f"got {stored.tolist()} in the state dict"
             )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._check_layout(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

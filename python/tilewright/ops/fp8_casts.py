@@ -56,6 +56,8 @@ def fp8_cast(
         _refuse_noop("fp8_cast", noop, "out")
         if torch.jit.is_scripting():
             return torch.ops.tilewright.fp8_cast(x, scale, dtype, amax)
+        if amax is None and torch.compiler.is_compiling():  # see call_writing
+            amax = x.new_zeros(1, dtype=torch.float32)
         return call_writing(_cast, [amax], x, scale, dtype, amax)
     if torch.jit.is_scripting():
         torch.ops.tilewright.fp8_cast_out(x, scale, dtype, amax, noop, out)

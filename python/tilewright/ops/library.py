@@ -144,8 +144,25 @@ def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
     _registrations.impl(op, torch.library.fallthrough_kernel, "Autograd")
 
 
+def register_for_inference(op: OpOverload, fake: Callable[..., Any]) -> None:
+    """Registers the fake kernel of an operator whose gradient is not built, and makes wanting one an error."""
+    name = op._schema.name.partition("::")[2]
+
+    def kernel(*args: Any) -> Any:
+        refuse_tangents(name, args)
+        if _is_grad_enabled() and _any_requires_grad(*args):
+            raise RuntimeError(f"{name} has no gradient, got an input that requires one: call it under torch.no_grad()")
+        return below_autograd(op, *args)
+
+    torch.library.register_fake(op, fake)
+    _registrations.impl(op, kernel, "Autograd")
+
+
 def call_writing(op: OpOverload, written: Sequence[Tensor | list[Tensor] | None], *args: Any) -> Any:
-    """Calls an operator without a gradient, and tells autograd which tensors it wrote: the stable ABI cannot."""
+    """Calls an operator without a gradient, and tells autograd which tensors it wrote: the stable ABI cannot.
+
+    Inductor fails on an operator with one result that is given nothing to write, so a compiled call needs a tensor.
+    """
     if torch.compiler.is_compiling():
         return op(*args)
     result = op._op(*args)

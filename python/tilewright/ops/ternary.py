@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .library import below_autograd, call, follow_autocast, register_function, register_without_gradient
 
-GROUP_BYTES = {64: 18, 128: 34}
+GROUP_BYTES = {(64, 2): 18, (128, 2): 34, (128, 1): 18}  # by the weights of a group, and the bits of each
 
 _linear = torch.ops.tilewright.pq2_linear.default
 _linear_backward = torch.ops.tilewright._pq2_linear_backward.default
@@ -31,17 +31,19 @@ def pq2_quantize(weight: Tensor, group: int = 128) -> Tensor:
     return torch.ops.tilewright.pq2_quantize(weight, group)
 
 
-def pq2_dequantize(packed: Tensor, dtype: torch.dtype = torch.float32, group: int = 128) -> Tensor:
-    """The weights ``[N, K]``, in bfloat16, float16 or float32.
+def pq2_dequantize(packed: Tensor, dtype: torch.dtype = torch.float32, group: int = 128, bits: int = 2) -> Tensor:
+    """The weights ``[N, K]``, in bfloat16, float16 or float32. ``bits=1`` reads GGUF's Q1_0, as the next two do.
 
     Example:
         >>> pq2_dequantize(pq2_quantize(torch.tensor([[2.0, -1.5, 0.5, 1.0] * 32])))[0, :4].tolist()
         [2.0, -2.0, 0.0, 2.0]
     """
-    return torch.ops.tilewright.pq2_dequantize(packed, dtype, group)
+    return torch.ops.tilewright.pq2_dequantize(packed, dtype, group, bits)
 
 
-def pq2_embedding(ids: Tensor, packed: Tensor, dtype: torch.dtype = torch.float32, group: int = 128) -> Tensor:
+def pq2_embedding(
+    ids: Tensor, packed: Tensor, dtype: torch.dtype = torch.float32, group: int = 128, bits: int = 2
+) -> Tensor:
     """``pq2_dequantize(packed, dtype)[ids]``, which unpacks those rows alone.
 
     ``ids`` is int32 or int64, of any shape. One outside ``0..N - 1`` raises on the CPU; on a GPU its row is NaN.
@@ -51,10 +53,10 @@ def pq2_embedding(ids: Tensor, packed: Tensor, dtype: torch.dtype = torch.float3
         >>> pq2_embedding(torch.tensor([1, 1, 0]), packed)[:, 0].tolist()
         [-3.0, -3.0, 1.0]
     """
-    return torch.ops.tilewright.pq2_embedding(ids, packed, dtype, group)
+    return torch.ops.tilewright.pq2_embedding(ids, packed, dtype, group, bits)
 
 
-def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128) -> Tensor:
+def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128, bits: int = 2) -> Tensor:
     """``x @ pq2_dequantize(packed).T + bias``, differentiable in ``x`` and ``bias``.
 
     A token gives the same bits alone and in a batch of up to 8.
@@ -69,21 +71,23 @@ def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int
         [128.0, -64.0]
     """
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.pq2_linear(x, packed, bias, group)
-    return call(_linear, x, packed, bias, group)
+        return torch.ops.tilewright.pq2_linear(x, packed, bias, group, bits)
+    return call(_linear, x, packed, bias, group, bits)
 
 
-def _matrix_shape(op: str, name: str, matrix: Tensor, group: int) -> tuple[int, int, int]:
+def _matrix_shape(op: str, name: str, matrix: Tensor, group: int, bits: int = 2) -> tuple[int, int, int]:
     """With the bytes of a group. The real kernel checks the rest, when the traced program runs."""
-    if group not in GROUP_BYTES:
+    if (group, 2) not in GROUP_BYTES:
         raise RuntimeError(f"{op}: group must be 64 or 128, got {group}")
+    if (group, bits) not in GROUP_BYTES:
+        raise RuntimeError(f"{op}: bits must be 2, or 1 with a group of 128, got {bits} with {group}")
     if matrix.dim() != 2:
         raise RuntimeError(f"{op}: {name} must be 2-D, got shape {list(matrix.shape)}")
-    return matrix.shape[0], matrix.shape[1], GROUP_BYTES[group]
+    return matrix.shape[0], matrix.shape[1], GROUP_BYTES[group, bits]
 
 
-def _unpacked_shape(op: str, packed: Tensor, group: int) -> tuple[int, int]:
-    rows, width, group_bytes = _matrix_shape(op, "packed", packed, group)
+def _unpacked_shape(op: str, packed: Tensor, group: int, bits: int = 2) -> tuple[int, int]:
+    rows, width, group_bytes = _matrix_shape(op, "packed", packed, group, bits)
     return rows, width // group_bytes * group
 
 
@@ -92,49 +96,51 @@ def _quantize_fake(weight: Tensor, group: int = 128) -> Tensor:
     return weight.new_empty(rows, width // group * group_bytes, dtype=torch.uint8)
 
 
-def _dequantize_fake(packed: Tensor, dtype: torch.dtype | None = None, group: int = 128) -> Tensor:
-    return packed.new_empty(_unpacked_shape("pq2_dequantize", packed, group), dtype=dtype or torch.float32)
+def _dequantize_fake(packed: Tensor, dtype: torch.dtype | None = None, group: int = 128, bits: int = 2) -> Tensor:
+    return packed.new_empty(_unpacked_shape("pq2_dequantize", packed, group, bits), dtype=dtype or torch.float32)
 
 
-def _embedding_fake(ids: Tensor, packed: Tensor, dtype: torch.dtype | None = None, group: int = 128) -> Tensor:
-    _, width = _unpacked_shape("pq2_embedding", packed, group)
+def _embedding_fake(
+    ids: Tensor, packed: Tensor, dtype: torch.dtype | None = None, group: int = 128, bits: int = 2
+) -> Tensor:
+    _, width = _unpacked_shape("pq2_embedding", packed, group, bits)
     return packed.new_empty((*ids.shape, width), dtype=dtype or torch.float32)
 
 
 @torch.library.register_fake(_linear)
-def _linear_fake(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128) -> Tensor:
-    return x.new_empty((*x.shape[:-1], _unpacked_shape("pq2_linear", packed, group)[0]))
+def _linear_fake(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128, bits: int = 2) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _unpacked_shape("pq2_linear", packed, group, bits)[0]))
 
 
 @torch.library.register_fake(_linear_backward)
-def _linear_backward_fake(grad: Tensor, packed: Tensor, group: int) -> Tensor:
-    return grad.new_empty((*grad.shape[:-1], _unpacked_shape("pq2_linear", packed, group)[1]))
+def _linear_backward_fake(grad: Tensor, packed: Tensor, group: int, bits: int = 2) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], _unpacked_shape("pq2_linear", packed, group, bits)[1]))
 
 
 class Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, bias: Tensor | None, group: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, packed: Tensor, bias: Tensor | None, group: int, bits: int) -> Tensor:
         ctx.save_for_backward(packed)
-        ctx.group = group
-        return below_autograd(_linear, x, packed, bias, group)
+        ctx.format = group, bits
+        return below_autograd(_linear, x, packed, bias, group, bits)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wants_x, _, wants_bias, _ = ctx.needs_input_grad
-        grad_x = call(_linear_backward, grad, *ctx.saved_tensors, ctx.group) if wants_x else None
-        return grad_x, None, grad.sum_to_size(grad.shape[-1:]) if wants_bias else None, None
+        wants_x, _, wants_bias, *_ = ctx.needs_input_grad
+        grad_x = call(_linear_backward, grad, *ctx.saved_tensors, *ctx.format) if wants_x else None
+        return grad_x, None, grad.sum_to_size(grad.shape[-1:]) if wants_bias else None, None, None
 
 
 class LinearBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, grad: Tensor, packed: Tensor, group: int) -> Tensor:
+    def forward(ctx: Any, grad: Tensor, packed: Tensor, group: int, bits: int = 2) -> Tensor:
         ctx.save_for_backward(packed)
-        ctx.group = group
-        return below_autograd(_linear_backward, grad, packed, group)
+        ctx.format = group, bits
+        return below_autograd(_linear_backward, grad, packed, group, bits)
 
     @staticmethod
     def backward(ctx: Any, of_x: Tensor) -> tuple[Tensor | None, ...]:
-        return call(_linear, of_x, *ctx.saved_tensors, None, ctx.group), None, None
+        return call(_linear, of_x, *ctx.saved_tensors, None, *ctx.format), None, None, None
 
 
 register_without_gradient(torch.ops.tilewright.pq2_quantize.default, _quantize_fake)

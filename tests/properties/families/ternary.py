@@ -17,8 +17,8 @@ def matrix_of(draw, budget):
     return group, rows, draw.named("cols", steps * step * group)
 
 
-def packed_of(draw, group, rows, cols, any_scale=False):
-    groups = draw.bits([rows, cols // group, 2 + group // 4], torch.uint8)
+def packed_of(draw, group, rows, cols, any_scale=False, bits=2):
+    groups = draw.bits([rows, cols // group, 2 + group * bits // 8], torch.uint8)
     if not any_scale:
         groups[..., :2] = as_bytes((draw.normal([rows, cols // group]) / 16).half())
     # Repeating a row's first byte would make any scale at all.
@@ -61,20 +61,22 @@ def pq2_linear(draw):
     dtype, (group, rows, cols) = draw.pick("dtype", HALVES + FLOATS), matrix_of(draw, 2**16)
     tokens = draw.named("tokens", draw.size(draw.random.choice([9, 40, 300])))
     lead = draw.pick("lead", [[tokens]] * 6 + [[], [2, tokens // 2]])
+    bits = draw.pick("bits", [2, 2, 2, 1]) if group == 128 else 2
 
     def formula(x, bias, packed, of_weight=torch.positive):
+        packed = reference.in_two_bits(packed) if bits == 1 else packed
         return linear(x, of_weight(reference.dequantize(packed, group)).to(x.dtype), bias)
 
     return differentiable(
         draw,
-        lambda x, bias, packed: tw.pq2_linear(x, packed, bias, group),
+        lambda x, bias, packed: tw.pq2_linear(x, packed, bias, group, bits),
         formula,
         [
             draw.tensor([*lead, cols], dtype, specials=[torch.nan]),
             draw.tensor([rows], dtype) if draw.flag("bias") else None,
         ],
         [draw.tensor([*lead, rows], dtype, specials=[torch.nan])],
-        [packed_of(draw, group, rows, cols)],
+        [packed_of(draw, group, rows, cols, bits=bits)],
         magnitude=lambda *args: formula(*args, torch.abs),
     )
 

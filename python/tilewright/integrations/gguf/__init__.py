@@ -1,14 +1,13 @@
 """Opens GGUF files, those with ternary and rotated weights included. Needs ``pip install tilewright[gguf]``."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ...nn import TernaryEmbedding, TernaryLinear
+from ._errors import check_dtype, explained_errors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -16,20 +15,9 @@ if TYPE_CHECKING:
 __all__ = ["from_gguf", "load", "read_metadata"]
 
 
-@contextlib.contextmanager
-def _explained_errors(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        message = f"{error}. GGUF files need an extra: pip install 'tilewright[gguf]'"
-        raise ModuleNotFoundError(message, name=error.name) from error
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from error
-
-
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The file's keys, with numbers, strings and lists as their values. No weight is read."""
-    with _explained_errors(path):
+    with explained_errors(path):
         from ._reader import Reader
 
         return Reader(path).metadata
@@ -47,7 +35,7 @@ def load(
     Raises:
         ValueError: The file is damaged or unsupported. The message names the key or the tensor.
     """
-    with _explained_errors(path):
+    with explained_errors(path):
         from ._weights import Weights
 
         weights = Weights(path, torch.device(device))
@@ -57,7 +45,7 @@ def load(
 def from_gguf(
     path: str | os.PathLike[str], device: torch.device | str = "cpu", dtype: torch.dtype = torch.bfloat16
 ) -> "PreTrainedModel":
-    """A transformers causal language model, ready for inference, from a ``llama`` or ``qwen3`` file.
+    """A transformers causal language model, ready for inference, from a ``llama``, ``qwen3`` or ``qwen35`` file.
 
     Its ``save_pretrained`` raises, since ``from_pretrained`` could not rebuild the layers.
 
@@ -67,10 +55,10 @@ def from_gguf(
     Raises:
         ValueError: As for :func:`load`, or the file does not describe a whole model of those architectures.
     """
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ValueError(f"dtype must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
-    with _explained_errors(path):
+    check_dtype(dtype)
+    with explained_errors(path):
+        from ._loader import Loader
         from ._model import build_model
         from ._weights import Weights
 
-        return build_model(Weights(path, torch.device(device)), dtype)
+        return build_model(Loader(Weights(path, torch.device(device)), dtype))

@@ -1,4 +1,4 @@
-"""Turns tensors of the types that are not ternary into plain ones."""
+"""Turns tensors into plain ones."""
 
 import gguf
 import numpy as np
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.hadamard import hadamard
+from ...ops.ternary import pq2_dequantize
+from ._repack import packed_weights
 from ._rotation import Rotation
 from ._tensor_table import StoredTensor
 
@@ -38,6 +40,9 @@ def dense_weights(tensor: StoredTensor, rotation: Rotation, device: torch.device
 def _decode(tensor: StoredTensor, rows: np.ndarray) -> Tensor:
     if tensor.type.name in _DTYPES:
         return torch.from_numpy(rows).view(_DTYPES[tensor.type.name])
+    if tensor.is_ternary:
+        packed, group, bits = packed_weights(tensor._replace(rows=rows), torch.device("cpu"))
+        return pq2_dequantize(packed, group=group, bits=bits)
     try:
         return torch.from_numpy(gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor.type.name]))
     except NotImplementedError as error:

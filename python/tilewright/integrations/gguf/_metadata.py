@@ -52,3 +52,9 @@ class Metadata(dict[str, Any]):
             return type(value) is list and (not value or type(value[0]) is kind)
 
         return self.checked(key, f"an array of {kind.__name__}", accepts, default)
+
+    def numbers(self, key: str, count: int, default: Any = REQUIRED) -> list[Any]:
+        def accepts(value: Any) -> bool:
+            return type(value) is list and len(value) == count and (not value or type(value[0]) in (int, float))
+
+        return self.checked(key, f"an array of {count} numbers", accepts, default)

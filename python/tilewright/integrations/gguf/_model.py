@@ -1,27 +1,86 @@
 """Builds a transformers model on the meta device, and replaces each of its layers with one from the file."""
 
+import math
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from torch.nn import Module, Parameter
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ...nn import TernaryEmbedding, TernaryLinear
-from ._config import read_config
-from ._fused_layers import RMSNorm, SwiGLU
-from ._rotation import EMBEDDING, HEAD, NO_ROTATION, Rotation
-from ._weights import Weights, tied_head
-
-_ROPE_FACTORS = "rope_freqs.weight"
+from ._architecture import Architecture
+from ._loader import AttentionParts, DeltaParts, Loader
 
 
-def build_model(weights: Weights, dtype: torch.dtype) -> PreTrainedModel:
-    config = read_config(weights.metadata, weights.stored)
+def build_model(loader: Loader) -> PreTrainedModel:
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    _Filler(weights, model.config, dtype).fill(model)
-    model.save_pretrained = model.model.save_pretrained = _refuse_saving
+        model = AutoModelForCausalLM.from_config(_config(loader.architecture), dtype=loader.dtype)
+    body = model.model
+    body.embed_tokens = loader.embedding()
+    for index, layer in enumerate(body.layers):
+        if loader.architecture.recurrent[index]:
+            layer.input_layernorm = _fill_delta(layer.linear_attn, loader.delta(index), loader.dtype)
+        else:
+            layer.input_layernorm = _fill_attention(layer.self_attn, loader.attention(index))
+        layer.post_attention_layernorm, layer.mlp = loader.mlp(index)
+    body.norm = loader.final_norm()
+    body.rotary_emb = type(body.rotary_emb)(model.config).to(loader.weights.device)
+    body.rotary_emb.inv_freq /= loader.frequency_divisors()
+    model.lm_head = loader.head(body.embed_tokens)
+    loader.refuse_unused()
+    model.save_pretrained = body.save_pretrained = _refuse_saving
+    model.register_load_state_dict_pre_hook(_make_room_for_dense_weights)
     return model.eval().requires_grad_(False)
+
+
+def _config(sizes: Architecture) -> PreTrainedConfig:
+    options: dict[str, Any] = {"rope_parameters": sizes.rope}
+    if sizes.name == "qwen35":
+        share = sizes.rotary_dim / sizes.head_dim
+        if int(share * sizes.head_dim) < sizes.rotary_dim:  # transformers rounds down
+            share = math.nextafter(share, 1)
+        options = {
+            "rope_parameters": sizes.rope | {"partial_rotary_factor": share},
+            "layer_types": ["linear_attention" if flag else "full_attention" for flag in sizes.recurrent],
+            "linear_conv_kernel_dim": sizes.delta.taps,
+            "linear_key_head_dim": sizes.delta.head_dim,
+            "linear_value_head_dim": sizes.delta.head_dim,
+            "linear_num_key_heads": sizes.delta.key_heads,
+            "linear_num_value_heads": sizes.delta.value_heads,
+        }
+    return AutoConfig.for_model(
+        "qwen3_5_text" if sizes.name == "qwen35" else sizes.name,
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.width,
+        intermediate_size=sizes.mlp_width,
+        num_hidden_layers=len(sizes.recurrent),
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.key_heads,
+        head_dim=sizes.head_dim,
+        max_position_embeddings=sizes.context,
+        rms_norm_eps=sizes.eps,
+        bos_token_id=sizes.bos,
+        eos_token_id=sizes.stop_tokens or None,
+        tie_word_embeddings=False,  # transformers can tie only a parameter named weight; the loader shares the bytes
+        **options,
+    )
+
+
+def _fill_attention(attention: Any, parts: AttentionParts) -> Module:
+    attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj = parts.q, parts.k, parts.v, parts.out
+    if parts.q_norm is not None:
+        attention.q_norm, attention.k_norm = parts.q_norm, parts.k_norm
+    return parts.norm
+
+
+def _fill_delta(mixer: Any, parts: DeltaParts, dtype: torch.dtype) -> Module:
+    mixer.in_proj_qkv, mixer.in_proj_z, mixer.out_proj = parts.qkv, parts.gate, parts.out
+    mixer.in_proj_a, mixer.in_proj_b = parts.alpha, parts.beta
+    mixer.conv1d.weight = Parameter(parts.convolution[:, None].to(dtype))
+    mixer.A_log, mixer.dt_bias = Parameter(parts.rates.neg().log()), Parameter(parts.shifts)
+    mixer.norm.weight = parts.out_norm.weight
+    return parts.norm
 
 
 def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
@@ -31,113 +90,14 @@ def _refuse_saving(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-class _Filler:
-    """Its methods take a GGUF name without its suffix, and the meta layer whose shape the tensor must have."""
-
-    def __init__(self, weights: Weights, config: Any, dtype: torch.dtype) -> None:
-        self.weights, self.config, self.dtype = weights, config, dtype
-        self.unused = set(weights.stored)
-
-    def fill(self, model: Any) -> None:
-        body = model.model
-        body.embed_tokens = self.embedding(body.embed_tokens)
-        for index, layer in enumerate(body.layers):
-            self.fill_attention(f"blk.{index}.", layer)
-            self.fill_mlp(f"blk.{index}.", layer)
-        body.norm = self.norm("output_norm", body.norm)  # never rotates, since callers see its result
-        body.rotary_emb = self.rotary_embedding(type(body.rotary_emb))
-        if HEAD in self.weights.stored:
-            model.lm_head = self.linear("output", model.lm_head)
-        elif isinstance(body.embed_tokens, TernaryEmbedding):
-            model.lm_head = tied_head(body.embed_tokens)
-        else:
-            model.lm_head.weight = body.embed_tokens.weight
-        if self.unused:
-            raise ValueError(f"tensor {min(self.unused)} has no place in this {self.config.model_type} model")
-
-    def fill_attention(self, prefix: str, layer: Any) -> None:
-        attention = layer.self_attn
-        shared = self.shared_rotation(prefix + "attn_q", prefix + "attn_k", prefix + "attn_v")
-        layer.input_layernorm = self.norm(prefix + "attn_norm", layer.input_layernorm, shared)
-        attention.q_proj = self.linear(prefix + "attn_q", attention.q_proj, shared)
-        attention.k_proj = self.linear(prefix + "attn_k", attention.k_proj, shared)
-        attention.v_proj = self.linear(prefix + "attn_v", attention.v_proj, shared)
-        attention.o_proj = self.linear(prefix + "attn_output", attention.o_proj)
-        if self.config.model_type == "qwen3":
-            attention.q_norm = self.norm(prefix + "attn_q_norm", attention.q_norm)
-            attention.k_norm = self.norm(prefix + "attn_k_norm", attention.k_norm)
-        else:
-            _separate_rotary_pairs(attention.q_proj, self.config.head_dim)
-            _separate_rotary_pairs(attention.k_proj, self.config.head_dim)
-
-    def fill_mlp(self, prefix: str, layer: Any) -> None:
-        outer = self.shared_rotation(prefix + "ffn_gate", prefix + "ffn_up")
-        inner = self.shared_rotation(prefix + "ffn_down")
-        layer.post_attention_layernorm = self.norm(prefix + "ffn_norm", layer.post_attention_layernorm, outer)
-        projections = [
-            self.linear(prefix + "ffn_gate", layer.mlp.gate_proj, outer),
-            self.linear(prefix + "ffn_up", layer.mlp.up_proj, outer),
-            self.linear(prefix + "ffn_down", layer.mlp.down_proj, inner),
-        ]
-        layer.mlp = SwiGLU(projections, self.config.intermediate_size, inner, self.weights.device)
-
-    def shared_rotation(self, *stems: str) -> Rotation:
-        """What the producer of these layers' input can apply for them all. Equal widths have equal rotations."""
-        rotations = [self.weights.input_rotation(self.present(stem + ".weight")) for stem in stems]
-        return rotations[0] if all(rotation.block for rotation in rotations) else NO_ROTATION
-
-    def present(self, name: str) -> str:
-        if name not in self.weights.stored:
-            raise ValueError(f"tensor {name} is missing")
-        return name
-
-    def claim(self, name: str, shape: tuple[int, ...]) -> str:
-        actual = self.weights.stored[self.present(name)].shape
-        if actual != shape:
-            raise ValueError(f"tensor {name} must have shape {list(shape)}, by the file's keys, got {list(actual)}")
-        self.unused.remove(name)
-        return name
-
-    def parameter(self, name: str, shape: tuple[int, ...]) -> torch.nn.Parameter:
-        return torch.nn.Parameter(self.weights.dense(self.claim(name, shape), self.dtype))
-
-    def embedding(self, meta: torch.nn.Embedding) -> torch.nn.Module:
-        if self.weights.stored[EMBEDDING].is_ternary:
-            self.claim(EMBEDDING, meta.weight.shape)
-            return self.weights.embedding(self.dtype)
-        meta.weight = self.parameter(EMBEDDING, meta.weight.shape)
-        return meta
-
-    def linear(self, stem: str, meta: torch.nn.Linear, applied: Rotation = NO_ROTATION) -> torch.nn.Module:
-        """`applied` is the rotation that the input arrives with."""
-        name = self.present(stem + ".weight")
-        layer: torch.nn.Module = meta
-        if self.weights.stored[name].is_ternary:
-            self.claim(name, meta.weight.shape)
-            layer = self.weights.linear(name, NO_ROTATION if applied.block else self.weights.input_rotation(name))
-        else:
-            layer.weight = self.parameter(name, meta.weight.shape)
-        if stem + ".bias" in self.weights.stored:
-            layer.bias = self.parameter(stem + ".bias", (meta.out_features,))
-        return layer
-
-    def norm(self, stem: str, meta: Any, rotation: Rotation = NO_ROTATION) -> RMSNorm:
-        return RMSNorm(self.parameter(stem + ".weight", meta.weight.shape), self.config.rms_norm_eps, rotation)
-
-    def rotary_embedding(self, kind: type) -> torch.nn.Module:
-        rotary = kind(self.config).to(self.weights.device)
-        if _ROPE_FACTORS in self.weights.stored:  # Llama 3's scaling, as a divisor for each frequency
-            rotary.inv_freq /= self.weights.dense(self.claim(_ROPE_FACTORS, rotary.inv_freq.shape), torch.float32)
-        return rotary
-
-
-def _separate_rotary_pairs(layer: Any, head_dim: int) -> None:
-    """In a llama file the two rows that turn together are neighbours; transformers has them half a head apart."""
-
-    def separate(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-
-    if isinstance(layer, TernaryLinear):
-        layer.packed = separate(layer.packed)
-    for parameter in layer.parameters():
-        parameter.data = separate(parameter.data)
+def _make_room_for_dense_weights(model: Any, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+    """The state dicts of 0.1.0 hold TQ1_0 and TQ2_0 tensors dense, and may have changed them since."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, TernaryLinear | TernaryEmbedding) and f"{prefix}{name}.weight" in state:
+            options: dict[str, Any] = {"device": layer.packed.device, "dtype": model.dtype}
+            dense: Module
+            if isinstance(layer, TernaryLinear):
+                dense = torch.nn.Linear(layer.in_features, layer.out_features, layer.bias is not None, **options)
+            else:
+                dense = torch.nn.Embedding(layer.num_embeddings, layer.embedding_dim, **options)
+            model.set_submodule(name, dense.requires_grad_(False))

@@ -1,6 +1,7 @@
 """Parses a GGUF header, trusting none of its counts. The gguf package's reader does the walking."""
 
 import codecs
+import mmap
 import os
 import struct
 from typing import Any
@@ -54,6 +55,10 @@ class Reader(GGUFReader):
         self._array_items = 0
         self.metadata = Metadata()
         super().__init__(path, "c")  # copy on write: torch has no read-only tensors, and the file must not change
+
+    def release_pages(self) -> None:
+        """What has been read of the map would go on counting as the process's memory."""
+        self.data.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
 
     def _require(self, end: int) -> None:
         if end > self._size:

@@ -1,52 +1,66 @@
 """Converts each ternary type, without loss, to the blocks that the operators read."""
 
+import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._tensor_table import PQ2_0, PTQ1_0, Q1_0, Q2_0, StoredTensor, TensorType
+from ._tensor_table import PQ2_0, PTQ1_0, Q1_0, Q2_0, TQ1_0, TQ2_0, StoredTensor, TensorType
 
-_SLAB_BLOCKS = 1 << 14
+_SLAB_BLOCKS = 1 << 12
 _FOUR_ZEROS = 0x55
 
-# For each byte of Q1_0, its eight codes. For each of PTQ1_0, its five base-3 digits, with digit n in byte n.
-_CODES_OF_BITS = torch.tensor(
-    [sum((byte >> n & 1) << 2 * n + 1 for n in range(8)) for byte in range(256)], device="cpu"
-).short()
-_DIGITS = torch.tensor(
-    [sum((byte * 3**n % 256 * 3 >> 8) << 8 * n for n in range(5)) for byte in range(256)], device="cpu"
-)
+
+class Packed(NamedTuple):
+    matrix: Tensor
+    group: int
+    bits: int
 
 
-def packed_weights(tensor: StoredTensor, device: torch.device) -> tuple[Tensor, int]:
-    """The packed matrix and its group. It is always a copy: a map would follow the file's changes."""
-    rows = torch.from_numpy(tensor.rows)
-    if tensor.type == PQ2_0 or (tensor.type == Q2_0 and not _pairs_share_scales(rows)):
-        return rows.to(device, copy=True), tensor.type.block_weights
-    blocks = rows.view(-1, tensor.type.byte_count((PQ2_0.block_weights,)))
-    packed = torch.empty(len(blocks), PQ2_0.block_bytes, dtype=torch.uint8, device=device)
-    for target, slab in zip(packed.split(_SLAB_BLOCKS), blocks.split(_SLAB_BLOCKS), strict=True):
-        target[:, :2], target[:, 2:] = _SCALES_AND_CODES[tensor.type](slab.to(device))
-    return packed.view(len(rows), -1), PQ2_0.block_weights
+def packed_weights(tensor: StoredTensor, device: torch.device) -> Packed:
+    """It is always a copy: a map would follow the file's changes."""
+    rows, kind = torch.from_numpy(tensor.rows), tensor.type
+    if kind in (PQ2_0, Q1_0) or (kind == Q2_0 and not _pairs_share_scales(rows)):
+        return Packed(rows.to(device, copy=True), kind.block_weights, 1 if kind == Q1_0 else 2)
+    groups = -(-kind.block_weights // PQ2_0.block_weights)  # that one conversion gives
+    blocks = rows.view(-1, kind.byte_count((groups * PQ2_0.block_weights,)))
+    packed = torch.empty(len(blocks), groups, PQ2_0.block_bytes, dtype=torch.uint8, device=device)
+    step = _SLAB_BLOCKS if device.type == "cpu" else 32 * _SLAB_BLOCKS  # a GPU's time goes into launches
+    for target, slab in zip(packed.split(step), blocks.split(step), strict=True):
+        scales, codes = _SCALES_AND_CODES[kind](slab.to(device))
+        target[..., :2], target[..., 2:] = scales[:, None], codes.view(len(slab), groups, -1)
+    return Packed(packed.view(len(rows), -1), PQ2_0.block_weights, 2)
 
 
-def _look_up(table: Tensor, indices: Tensor) -> Tensor:
-    return table.to(indices.device).index_select(0, indices.int().flatten()).view(indices.shape)
+def held_bytes(tensor: StoredTensor, dtype: torch.dtype) -> int:
+    """At most, once it is loaded into a model."""
+    if not tensor.is_ternary:
+        return math.prod(tensor.shape) * dtype.itemsize
+    return (tensor.type if tensor.type in (Q1_0, Q2_0) else PQ2_0).byte_count(tensor.shape)
 
 
-def _from_q1_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    return blocks[:, :2], _look_up(_CODES_OF_BITS, blocks[:, 2:]).view(torch.uint8)
+def _bytes_of(codes: Tensor) -> Tensor:
+    return codes[:, 0::4].add(codes[:, 1::4], alpha=4).add_(codes[:, 2::4], alpha=16).add_(codes[:, 3::4], alpha=64)
 
 
-def _from_ptq1_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Neighbouring bytes hold neighbouring weights, so digit n of four bytes makes one byte of codes."""
-    digits = _look_up(_DIGITS, blocks[:, :26])
-    pairs = digits[:, 0::2].add(digits[:, 1::2], alpha=4)
-    fours = pairs[:, 0:12:2].add(pairs[:, 1:12:2], alpha=16).view(torch.uint8).view(-1, 6, 8)[:, :, :5]
-    last = pairs.view(torch.uint8)[:, -8:-4]  # the last two bytes have four digits, and need two for a byte of codes
-    runs = [fours[:, :4].mT.flatten(1), fours[:, 4:].mT.flatten(1), last[:, 0::2].add(last[:, 1::2], alpha=16)]
-    return blocks[:, 26:], torch.cat(runs, dim=1)
+def _from_base_three(blocks: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """A byte is a fraction of 256 with five digits. Each digit of a run of bytes is a run of weights.
+
+    A block has runs of `run` bytes and of half as many, then an eighth as many bytes with four digits, then its scale.
+    """
+    *runs, scales = blocks.split([run, run // 2, run // 8, 2], dim=1)
+    moved = [part * 3**digit for part, digits in zip(runs, (5, 5, 4), strict=True) for digit in range(digits)]
+    fractions = torch.cat(moved, dim=1)
+    return scales, _bytes_of((fractions > 85).view(torch.uint8) + (fractions > 170))
+
+
+def _from_tq2_0(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The four codes of a byte are 32 weights apart."""
+    codes = [half >> shift & 3 for half in blocks[:, :64].split(32, dim=1) for shift in (0, 2, 4, 6)]
+    return blocks[:, 64:], _bytes_of(torch.cat(codes, dim=1))
 
 
 def _scales_of_pairs(pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,7 +84,8 @@ def _from_q2_0(pairs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 _SCALES_AND_CODES: dict[TensorType, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
-    Q1_0: _from_q1_0,
     Q2_0: _from_q2_0,
-    PTQ1_0: _from_ptq1_0,
+    PTQ1_0: partial(_from_base_three, run=16),
+    TQ1_0: partial(_from_base_three, run=32),
+    TQ2_0: _from_tq2_0,
 }

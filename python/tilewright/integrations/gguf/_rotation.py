@@ -24,7 +24,7 @@ _SIGN_WIDTHS = _PREFIX + "sign_widths"
 _SIGN_VALUES = _PREFIX + "sign_values"
 _WEIGHT_NAMES = _PREFIX + "weight_names"
 _INVERSE_NAMES = _PREFIX + "inverse_weight_names"
-_GDN_V_GROUPED = _PREFIX + "gdn_v_grouped"
+GDN_V_GROUPED = _PREFIX + "gdn_v_grouped"
 
 
 class Rotation(NamedTuple):
@@ -47,7 +47,7 @@ def read_rotations(metadata: Metadata, stored: dict[str, StoredTensor]) -> dict[
     block = metadata.one_of(_BLOCK_SIZE, BLOCKS)
     metadata.one_of(_TRANSFORM, ["normalized-sylvester-walsh-hadamard"])
     metadata.one_of(_AXIS, ["input-last-dimension"])
-    metadata.one_of(_GDN_V_GROUPED, [False, True], False)
+    metadata.one_of(GDN_V_GROUPED, [False, True], False)
     explicit = metadata.one_of(_SIGN_MODE, ["identity", "explicit"]) == "explicit"
     signs = _signs_by_width(metadata, block) if explicit else {}
     listed = _listed_tensors(metadata)

@@ -20,9 +20,11 @@ Q1_0 = TensorType("Q1_0", 128, 18)
 Q2_0 = TensorType("Q2_0", 64, 18)
 PQ2_0 = TensorType("PQ2_0", 128, 34)
 PTQ1_0 = TensorType("PTQ1_0", 128, 28)
+TQ1_0 = TensorType("TQ1_0", 256, 54)
+TQ2_0 = TensorType("TQ2_0", 256, 66)
 
 _Q2_0_ID = 42
-_TERNARY_TYPES = {41: Q1_0, _Q2_0_ID: Q2_0, 142: PQ2_0, 143: PTQ1_0}
+_TERNARY_TYPES = {34: TQ1_0, 35: TQ2_0, 41: Q1_0, _Q2_0_ID: Q2_0, 142: PQ2_0, 143: PTQ1_0}
 _TYPES = {int(kind): TensorType(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | _TERNARY_TYPES
 
 

@@ -1,0 +1,104 @@
+"""Feeds prompts to the network in pieces, and then its own tokens, a CUDA graph for each step."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ._sampling import Sampler
+
+if TYPE_CHECKING:
+    from ._network import Network
+
+# Enough for the GEMMs' best speed. The activations' memory grows with them.
+PIECE_TOKENS = {"cuda": 2048, "cpu": 512}
+
+
+class Decoder:
+    """Its methods are called inside `running`. A sequence has a slot of the caches."""
+
+    def __init__(self, network: "Network") -> None:
+        self.network, device, batch = network, network.device, network.batch
+        self.sampler = Sampler(network.sizes.vocabulary, network.context, batch, device)
+        # Each sequence's newest token, which the caches do not hold yet, and its position.
+        self._tokens, self._positions = torch.zeros(2, batch, 1, dtype=torch.long, device=device)
+        self._chosen = torch.zeros_like(self._tokens)  # the same tokens, or -1 after logits that are not finite
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        if self._stream is not None:
+            self._pool = torch.cuda.graph_pool_handle()
+            self._pinned = torch.zeros(batch, 1, dtype=torch.long, device="cpu", pin_memory=True)
+            torch.cuda.synchronize(device)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The caller's stream, autocast and default device have no say in here."""
+        on_own_stream = contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+        with torch.inference_mode(), torch.autocast(self.network.device.type, enabled=False), on_own_stream:
+            yield
+
+    def wait(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def append(self, slot: int, ids: list[int], start: int) -> Iterator[Tensor]:
+        """Yields what the head reads, for each piece. A `start` of 0 begins a new sequence."""
+        network, device = self.network, self.network.device
+        if start == 0 and (states := network.recurrent_states(slot)):
+            torch._foreach_zero_(states)
+        tokens, step = torch.tensor([ids], dtype=torch.long, device=device), PIECE_TOKENS[device.type]
+        positions = torch.arange(start, start + len(ids), device=device)[None]
+        for first in range(0, len(ids), step):
+            end = min(first + step, len(ids))
+            yield network(tokens[:, first:end], slice(slot, slot + 1), positions[:, first:end], start + end, None)[0]
+
+    def last_logits(self, slot: int, ids: list[int], start: int) -> Tensor:
+        """Appends the end of a prompt."""
+        for piece in self.append(slot, ids, start):
+            last = piece[-1:]
+        self._positions[slot] = start + len(ids)
+        return self.network.head(last)
+
+    def choose(self, logits: Tensor) -> None:
+        count = len(logits)
+        tokens, largest = self.sampler(logits, self._positions[:count])
+        self._tokens[:count] = tokens
+        self._chosen[:count] = tokens.where(largest.abs() < torch.inf, -1)
+
+    def tokens(self, count: int, steps: int) -> Iterator[list[int]]:
+        """The chosen tokens of the first `count` sequences, and then those of further steps.
+
+        A GPU begins the next step before the host sees a token, so that it never waits for the host.
+        """
+        for left in reversed(range(steps)):
+            if self._stream is None:
+                yield self._chosen[:count, 0].tolist()
+                if left:
+                    self._step(count)
+                continue
+            self._pinned.copy_(self._chosen, non_blocking=True)
+            copied = self._stream.record_event()
+            if left:
+                self._replay_step(count)
+            copied.synchronize()
+            yield self._pinned[:count, 0].tolist()
+
+    def _step(self, count: int) -> None:
+        network, positions = self.network, self._positions[:count]
+        x = network(self._tokens[:count], slice(count), positions, network.context, positions[:, 0].int() + 1)
+        positions.add_(1).clamp_(max=network.context - 1)  # a full sequence treads water until the others end
+        self.choose(network.head(x[:, 0]))
+
+    def _replay_step(self, count: int) -> None:
+        """The first step of a kind runs by itself, which loads its kernels. Capturing it then runs nothing."""
+        if graph := self._graphs.get((count, self.sampler.is_greedy)):
+            return graph.replay()
+        self._step(count)
+        if os.environ.get("TILEWRIGHT_CHECK") != "1":  # its checks wait for the GPU
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                self._step(count)
+            self._graphs[count, self.sampler.is_greedy] = graph
