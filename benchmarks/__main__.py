@@ -11,7 +11,22 @@ from typing import Any
 
 import torch
 
-from . import attention, decoding, float8, fp8, gemm, graphs, hadamard, harness, moe, mxfp8, pyg, ternary
+from . import (
+    attention,
+    decoding,
+    delta,
+    float8,
+    fp8,
+    gemm,
+    generation,
+    graphs,
+    hadamard,
+    harness,
+    moe,
+    mxfp8,
+    pyg,
+    ternary,
+)
 from .harness import Row, fastest_peer
 
 # Each family's cases, and how they are measured.
@@ -24,6 +39,8 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "ternary": (ternary.cases, graphs.measure),
     "attention": (attention.cases, harness.measure),
     "decoding": (decoding.cases, graphs.measure),
+    "delta": (delta.cases, graphs.measure),
+    "generation": (generation.cases, generation.measure),
     "pyg": (pyg.cases, pyg.measure),
     "float8": (float8.cases, float8.measure),
 }

@@ -33,6 +33,7 @@ class GraphCase:
     variants: dict[str, Setting] = field(default_factory=dict)  # other settings to time ours under
     alternatives: dict[str, Function] = field(default_factory=dict)  # other ways to call ours
     roundings: int = 1  # of its largest value, by which a result may differ from the reference's
+    precision: torch.dtype | None = None  # of those roundings, if not the result's own
     rotates: bool = True  # else every call has the same inputs
     most_calls: int = 256  # in one graph
     limit_us: Callable[[], float] | None = None  # in place of a timed copy
@@ -96,7 +97,7 @@ def check(name: str, case: GraphCase, arguments: Sequence[Any]) -> None:
             wrong = torch.count_nonzero(actual.view(torch.uint8) != expected.view(torch.uint8))
             good = wrong <= case.differing_codes * actual.numel()
         else:
-            tolerance = case.roundings * torch.finfo(actual.dtype).eps
+            tolerance = case.roundings * torch.finfo(case.precision or actual.dtype).eps
             good = (actual - expected).abs().max() <= tolerance * expected.abs().max()
         if not good:
             raise AssertionError(f"{name}: a result of {actual.dtype} differs from PyTorch's")

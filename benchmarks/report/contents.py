@@ -6,6 +6,7 @@ from . import (
     float8,
     fp8,
     gemm,
+    generation,
     hadamard,
     moe,
     mxfp8,
@@ -19,5 +20,20 @@ from . import (
 )
 
 # Each has a PAGE, and a rendered_page() that returns its text with the tables filled in.
-PAGES = [readme, overview, gemm, moe, fp8, mxfp8, hadamard, ternary, attention, pyg, float8, scaling, examples]
+PAGES = [
+    readme,
+    overview,
+    gemm,
+    moe,
+    fp8,
+    mxfp8,
+    hadamard,
+    ternary,
+    attention,
+    generation,
+    pyg,
+    float8,
+    scaling,
+    examples,
+]
 CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, tile_order.chart]

@@ -13,6 +13,7 @@ HEADLINES = {
     "mxfp8/both/8192x8192": "MXFP8 cast both ways: 8192 x 8192",
     "hadamard/rms_norm/1x5120": "RMS norm and Hadamard: one token of 5120",
     "ternary/linear/17408x5120/1": "Ternary GEMM: 17408 x 5120, one token",
+    "generation/27b/decode/1": "A token of a ternary 27B model, with random weights",
     "attention/causal-8k/fwd": "Causal attention: 2 x 8192 tokens, forward",
     "attention/causal-8k/bwd": "The same, backward; only ours is deterministic",
 }

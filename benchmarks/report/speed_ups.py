@@ -20,6 +20,8 @@ TITLES = {
     "attention": "Attention",
     PORTABLE: "Attention, portable",
     "decoding": "Attention, decoding",
+    "delta": "Delta rule",
+    "generation": "Generation",
     "pyg": "PyG's layers",
     "float8": "FP8 training",
 }
