@@ -84,10 +84,9 @@ class TensorMap {
   }
 
   // To the same address and barrier in both blocks of a cluster.
-  TW_DEVICE void load_for_pair(void* tma_tile, TmaCorner at, Barrier& barrier, bool once = false) const {
-    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11,
-                                           once ? kEarlyEviction : kOrdinaryEviction, tma_tile, at.col, at.row,
-                                           at.layer, at.wrap);
+  TW_DEVICE void load_for_pair(void* tma_tile, TmaCorner at, Barrier& barrier) const {
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, reinterpret_cast<uint64_t*>(&barrier), 0b11, kOrdinaryEviction,
+                                           tma_tile, at.col, at.row, at.layer, at.wrap);
   }
 
   TW_DEVICE void store(const void* tma_tile, TmaCorner at) const {

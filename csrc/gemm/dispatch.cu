@@ -87,7 +87,14 @@ void run_on_gpu(const SegmentSum& problem, Gpu& gpu) {
 
 void run_on_gpu(const GroupedGemm& problem, Gpu& gpu) {
   const ListPlan plan = plan_for(problem, gpu.info);
-  for (const Gemm& gemm : plan.alone) run_on_gpu(gemm, gpu);
+#if TILEWRIGHT_HOPPER
+  uint32_t* counter = plan.alone.empty() ? nullptr : zeroed_counters(gpu, plan.alone.size());
+  for (const Gemm& gemm : plan.alone) {
+    const SegmentGemm one = gemm.as_one_segment();
+    const Plan own = plan_for(one, gpu.info);
+    own.kernel == Kernel::kWarpSpecialisedSm90 ? launch_ws_sm90(one, own, gpu, counter++) : run_on_gpu(one, gpu);
+  }
+#endif
 #if TILEWRIGHT_CUDA
   for (int layout = 0; layout < kLayouts; ++layout) {
     if (!plan.panels[layout].empty()) launch_cutlass(plan.panels[layout], Layout{layout}, plan.cutlass, gpu);

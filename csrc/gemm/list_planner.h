@@ -80,12 +80,12 @@ inline ListPlan plan_for(const GroupedGemm& problem, const DeviceInfo& device) {
   }
   // CUTLASS does not split K, so a tile may be no longer than two fair shares of a block.
   const double max_k = device.overrides.cutlass == 1 ? INFINITY : std::max(2048.0, 2 * total_k / cutlass->blocks);
-  // Where the GEMMs fill the GPU several times each, launches cost little. Hopper's other kernels are then the
-  // faster wherever memory bounds them, which it does with fewer multiply-adds than so many for each element moved.
-  constexpr int kMostIntensity = 256;
+  // Where the GEMMs fill the GPU several times each, launches cost little, and Hopper's other kernels are the faster
+  // if memory bounds them. Intensity is the multiply-adds for each element moved.
+  constexpr int kMostIntensity = 256, kMostAlone = 1024;  // the counters that one kernel clears
   const bool large = cutlass->kernel == Kernel::kCutlassSm90 && cutlass->math != Math::kFloat64 &&
                      device.overrides.cutlass != 1 && tiles >= 3.0 * device.sm_count * problem.gemms.size() &&
-                     work < kMostIntensity * elements;
+                     work < kMostIntensity * elements && problem.gemms.size() <= kMostAlone;
   ListPlan plan{*cutlass, {}, {}};
   GroupedGemm rest{{}, problem.allow_tf32};
   for (const Gemm& gemm : problem.gemms) {

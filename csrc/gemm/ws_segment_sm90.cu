@@ -34,12 +34,10 @@ struct SegmentPolicy : WsSegmentGemm {
 
 }  // namespace
 
-void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu) {
-  WsShape shape = WsShape::of_gemm(plan, problem.out.rows, problem.out.cols, problem.ptr.groups(), gpu);
+void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu, uint32_t* cleared_counter) {
+  WsShape shape =
+      WsShape::of_gemm(plan, problem.out.rows, problem.out.cols, problem.ptr.groups(), gpu, cleared_counter);
   shape.waits_late = !problem.ptr.data && !shape.counter;
-  // No later call could find so many rows in L2 either.
-  shape.rows_read_once = !problem.ptr.data && output_tiles(plan, 1, problem.out.cols) == 1 &&
-                         problem.inputs.rows * problem.inputs.row_stride > gpu.info.l2_bytes;
   with_constant<Math::kBFloat16, Math::kFloat16>(plan.math, [&]<Math kMath>() {
     with_constant<false, true>(problem.weights.is_transposed(), [&]<bool kTransposed>() {
       const SegmentPolicy<ElementOf<kMath>, kTransposed> policy{

@@ -114,11 +114,12 @@ struct alignas(smaller(kTileCols* element_bytes(kDType), 16)) RegTile {
     }
   }
 
-  // Reads the top left of `window`, with zeros beyond it.
-  template <int kWidth>
+  // Reads the top left of `window`, with zeros beyond it. With kAnyAlignment it reads aligned units of kUnitBytes, 4 or
+  // 16: the larger ones spare L1 four passes over each cache line, and cost three registers a row.
+  template <int kWidth, int kUnitBytes = 4>
   TW_DEVICE void load(const Window& window) {
     if constexpr (kWidth == kAnyAlignment) {
-      load_anywhere(window);
+      load_anywhere<kUnitBytes>(window);
     } else {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
@@ -243,9 +244,9 @@ struct alignas(smaller(kTileCols* element_bytes(kDType), 16)) RegTile {
 
   // Reads the aligned units around each row and shifts them into place. Where those would pass the end of the window,
   // or the row has gaps, reads elements. All loads are issued before the first shift waits for one.
+  template <int kUnitBytes>
   TW_DEVICE void load_anywhere(const Window& window) {
-    // Word by word, L1 serves each cache line five times. Only a low tile has the registers to avoid that.
-    constexpr int kUnitWords = kBytes > 1 && kWords % 4 == 0 && kRows <= 4 ? 4 : 1, kUnitBytes = 4 * kUnitWords;
+    constexpr int kUnitWords = kUnitBytes / 4;
     const bool by_units = window.col_stride == kBytes && window.cols >= kCols + kUnitBytes / kBytes - 1;
     const auto misalignment = [&](int row) -> int {
       return kBytes < kUnitBytes && by_units ? reinterpret_cast<uintptr_t>(window.at(row, 0)) % kUnitBytes : 0;

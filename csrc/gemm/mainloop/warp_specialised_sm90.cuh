@@ -59,10 +59,11 @@ struct WsShape {
   int cols;
   uint32_t* counter;
   bool cols_read_once = false;
-  bool rows_read_once = false;
   // Without offsets or a counter, nothing in front of the first loads touches memory. The blocks get that far while
   // the kernel before still ends.
   bool waits_late = false;
+  // The kernels around it are other GEMMs of its list, so the next one may take each SM that this one leaves.
+  bool in_list = false;
 
   static WsShape make(const Plan& plan, int64_t max_rows, int64_t cols, uint32_t* counter) {
     const int col_tma_tiles = cols > kTmaTile ? 2 : 1;
@@ -71,9 +72,11 @@ struct WsShape {
             static_cast<int>(cols), counter};
   }
 
-  static WsShape of_gemm(const Plan& plan, int64_t rows, int64_t cols, int groups, Gpu& gpu) {
+  static WsShape of_gemm(const Plan& plan, int64_t rows, int64_t cols, int groups, Gpu& gpu,
+                         uint32_t* cleared = nullptr) {
     const int64_t tiles = most_even_tiles(plan, rows, cols, groups);
-    WsShape shape = make(plan, rows, cols, claim_counter(tiles, plan.blocks / plan.cluster, gpu));
+    WsShape shape = make(plan, rows, cols, cleared ? cleared : claim_counter(tiles, plan.blocks / plan.cluster, gpu));
+    shape.in_list = cleared;
     shape.cols_read_once = has_few_rows(rows, groups);
     return shape;
   }
@@ -211,9 +214,9 @@ class WsBlock {
         for (int tma_tile = rank_; tma_tile < row_tma_tiles; tma_tile += shape_.cluster) {
           const TmaCorner corner = policy_.row_corner(work, tma_tile * kTmaTile, k_tile * kTileK);
           if (shape_.cluster == 1) {
-            policy_.row_map.load(tma_tiles[tma_tile], corner, full, shape_.rows_read_once);
+            policy_.row_map.load(tma_tiles[tma_tile], corner, full);
           } else {
-            policy_.row_map.load_for_pair(tma_tiles[tma_tile], corner, full, shape_.rows_read_once);
+            policy_.row_map.load_for_pair(tma_tiles[tma_tile], corner, full);
           }
         }
         if constexpr (requires { &Policy::prefetch; }) {
@@ -346,11 +349,9 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
     storage.pipeline.initialise(kConsumerWarps * shape.cluster, 1 + copiers);
     storage.queue.initialise((kConsumerWarps + 1 + copiers / 32) * shape.cluster);
   }
-  // With a counter, the kernel before is the one that clears it, and only the scheduler need wait.
-  if (!shape.counter) {
-    pdl_launch_dependents();
-    if (!shape.waits_late) pdl_wait();
-  }
+  // With a counter, the kernel before is the one that clears it or an unrelated GEMM, and only the scheduler need wait.
+  if (!shape.counter || shape.in_list) pdl_launch_dependents();
+  if (!shape.counter && !shape.waits_late) pdl_wait();
   if (!policy.begin()) return;
   sync_cluster();
 

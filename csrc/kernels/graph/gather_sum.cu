@@ -11,6 +11,8 @@ namespace {
 constexpr int kChunk = 64;
 // Loads that a thread has in flight together.
 constexpr int kAtOnce = 4;
+// Both kernels wait for memory most of the time, so their speed follows the warps that an SM holds.
+constexpr int kResidentBlocks = 4;
 
 // Unless kAligned, runs start anywhere, and the last of a row may be short.
 template <class R, bool kAligned>
@@ -30,26 +32,31 @@ struct Summing : GatherSum {
 
   // Zeros for a row below 0. Every load is on its way before the first is shifted into place.
   TW_DEVICE void load(R (&runs)[kAtOnce], const int (&rows)[kAtOnce], int64_t run) const {
-    [[maybe_unused]] uint32_t next[kAtOnce][4] = {};
-    [[maybe_unused]] int shifts[kAtOnce] = {};
+    const auto address_of = [&](int step) { return values.byte_in_row(rows[step], run * sizeof(R)); };
+    if constexpr (kAligned) {
 #pragma unroll
-    for (int step = 0; step < kAtOnce; ++step) {
-      if (rows[step] < 0) continue;
-      char* const first = values.byte_in_row(rows[step], run * sizeof(R));
-      if constexpr (kAligned) {
-        runs[step] = *reinterpret_cast<R*>(first);
-      } else if (has_room_behind(values, rows[step])) {
-        shifts[step] = reinterpret_cast<uintptr_t>(first) % 16;
-        load_words<16>(runs[step].words[0], first - shifts[step]);
-        if (shifts[step] + count_of(run) * R::kBytes > 16) load_words<16>(next[step], first - shifts[step] + 16);
-      } else {
-        runs[step] = R::template load_run<false>(first, R::kBytes, count_of(run));
+      for (int step = 0; step < kAtOnce; ++step) {
+        if (rows[step] >= 0) runs[step] = *reinterpret_cast<R*>(address_of(step));
       }
-    }
-    if constexpr (!kAligned) {
+    } else {
+      uint32_t next[kAtOnce][4] = {}, shifts = 0;
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step) {
+        const int shift = reinterpret_cast<uintptr_t>(address_of(step)) % 16;
+        const int bytes =
+            rows[step] >= 0 && has_room_behind(values, rows[step]) ? shift + count_of(run) * R::kBytes : 0;
+        if (bytes > 0) load_words<16>(runs[step].words[0], address_of(step) - shift);
+        if (bytes > 16) load_words<16>(next[step], address_of(step) - shift + 16);
+        shifts |= shift << 4 * step;
+      }
 #pragma unroll
       for (int step = 0; step < kAtOnce; ++step)
-        shift_words(runs[step].words[0], runs[step].words[0], next[step], shifts[step]);
+        shift_words(runs[step].words[0], runs[step].words[0], next[step], shifts >> 4 * step & 15);
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step) {
+        if (rows[step] >= 0 && !has_room_behind(values, rows[step]))
+          runs[step] = R::template load_run<false>(address_of(step), R::kBytes, count_of(run));
+      }
     }
   }
 
@@ -95,7 +102,7 @@ struct Summing : GatherSum {
 };
 
 template <class R, bool kAligned>
-__global__ void __launch_bounds__(kPassThreads) sum_chunks(Summing<R, kAligned> call, Spans spans) {
+__global__ void TW_LAUNCH_BOUNDS(kPassThreads, kResidentBlocks) sum_chunks(Summing<R, kAligned> call, Spans spans) {
   const auto [chunk, span, lane] = spans.begin();
   const int64_t run = span * spans.lanes + lane;
   if (chunk >= spans.rows || run >= call.runs_per_row) return;
@@ -110,7 +117,7 @@ __global__ void __launch_bounds__(kPassThreads) sum_chunks(Summing<R, kAligned> 
 }
 
 template <class R, bool kAligned>
-__global__ void __launch_bounds__(kPassThreads) sum_segments(Summing<R, kAligned> call, Spans spans) {
+__global__ void TW_LAUNCH_BOUNDS(kPassThreads, kResidentBlocks) sum_segments(Summing<R, kAligned> call, Spans spans) {
   const auto [segment, span, lane] = spans.begin();
   const int64_t run = span * spans.lanes + lane;
   if (segment >= spans.rows || run >= call.runs_per_row) return;

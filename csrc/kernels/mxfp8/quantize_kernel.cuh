@@ -75,7 +75,7 @@ class TileWorker : PatchPlace<geometry_of(kMode, kInput, kConfig)> {
     const int rows = wanted ? tile.rows - first_row() : 0, cols = at_most(view.cols - col, 2 * kPatchCols);
     char* const corner = as_base_address(view.at(tile.layer, tile.row + first_row(), col));
     Input patch;
-    patch.template load<kAnyAlignment>({corner, view.row_stride, view.col_stride, rows, cols});
+    patch.template load<kAnyAlignment, 16>({corner, view.row_stride, view.col_stride, rows, cols});
     return patch;
   }
 

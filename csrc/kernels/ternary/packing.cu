@@ -84,15 +84,13 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize p
 }
 
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, const Packed out) {
-  const auto [band, halfword] = place_of_thread(out.row_stride / 2);
-  const int64_t row = band * kRowsPerThread;
-  const int rows = at_most(packed.rows - row, kRowsPerThread);
+  const auto [row, halfword] = place_of_thread(out.row_stride / 2);
   pdl_launch_dependents();
   pdl_wait();
-  RegTile<dtype_of_size(2), kRowsPerThread, 8> patch;
-  patch.load<kAnyAlignment>(
-      {packed.row(row) + 2 * halfword, packed.row_stride, 2, rows, int(packed.row_bytes() / 2 - halfword)});
-  patch.store<16>({out.row(row) + 2 * halfword, out.row_stride, 2, rows, patch.kCols});
+  if (row >= packed.rows) return;
+  RegTile<dtype_of_size(2), 1, 8> patch;
+  patch.load<kAnyAlignment>({packed.row(row) + 2 * halfword, 0, 2, 1, int(packed.row_bytes() / 2 - halfword)});
+  store_words<16>(out.row(row) + 2 * halfword, patch.words[0]);
 }
 
 }  // namespace
@@ -101,7 +99,7 @@ Packed padded_copy(const Packed& packed, Gpu& gpu) {
   const int64_t stride = padded_row_bytes(packed);
   const Packed out{
       static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols, packed.format, true};
-  launch<pad_kernel>(gpu, shape_for(ceil_div(packed.rows, kRowsPerThread), stride / 2), packed, out);
+  launch<pad_kernel>(gpu, shape_for(packed.rows, stride / 2), packed, out);
   return out;
 }
 
