@@ -15,10 +15,13 @@ from tests.sanitizer.tour import TOUR
 
 _OURS = ["--kernel-name", "kns=tilewright"]
 _BARRIERS = ["--num-cuda-barriers", "128"]  # its own guess can be too low, which ends the check
+# CUTLASS stores its tensor maps by an atomic exchange, and drops the old value. The reports would use up the limit.
+_NOT_TENSOR_MAPS = ["--kernel-name-exclude", "kns=PointerArray"]
 TOOL_OPTIONS = {
     "memcheck": [*_OURS, "--padding", "256", "--report-api-errors", "no", "--destroy-on-device-error", "kernel"],
     "racecheck": [*_OURS, *_BARRIERS, "--racecheck-num-workers", "2"],
-    "initcheck": ["--check-api-memory-access", "no"],  # it must see torch's kernels too, to know what they wrote
+    # It must see torch's kernels too, to know what they wrote.
+    "initcheck": [*_NOT_TENSOR_MAPS, "--check-api-memory-access", "no"],
     "synccheck": [*_OURS, *_BARRIERS],
 }
 MOST_LOG_LINES = 20_000
