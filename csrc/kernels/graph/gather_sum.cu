@@ -12,7 +12,7 @@ constexpr int kChunk = 64;
 // Loads that a thread has in flight together.
 constexpr int kAtOnce = 4;
 // Both kernels wait for memory most of the time, so their speed follows the warps that an SM holds.
-constexpr int kResidentBlocks = 4;
+[[maybe_unused]] constexpr int kResidentBlocks = 4;
 
 // Unless kAligned, runs start anywhere, and the last of a row may be short.
 template <class R, bool kAligned>
