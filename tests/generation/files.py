@@ -6,12 +6,11 @@ import gguf
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.gguf_files.models import VOCABULARY, gguf_name
+from tests.gguf_files.models import BLOCK, HEAD_DIM, HEADS, KEY_HEADS, VOCABULARY, WIDTH, gguf_name, model_keys
 from tests.gguf_files.reference import random_signs, random_ternary, rotation_matrix
 from tests.gguf_files.writer import PQ2_0, rotation_keys
 
-WIDTH, MLP_WIDTH, HEADS, KEY_HEADS, HEAD_DIM, ROTARY_DIM, BLOCK, CONTEXT = 128, 256, 4, 2, 64, 16, 64, 1024
-DELTA_DIM, TAPS = 64, 4
+MLP_WIDTH, ROTARY_DIM, CONTEXT, DELTA_DIM, TAPS = 256, 16, 1024, 64, 4
 DELTA_NAMES = {
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
@@ -133,14 +132,9 @@ def hybrid(
     sizes = {
         "block_count": len(recurrent),
         "context_length": CONTEXT,
-        "embedding_length": WIDTH,
         "feed_forward_length": MLP_WIDTH,
-        "attention.head_count": HEADS,
-        "attention.head_count_kv": KEY_HEADS,
-        "attention.key_length": HEAD_DIM,
         "attention.value_length": HEAD_DIM,
         "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.freq_base": 500.0,
         "rope.dimension_count": ROTARY_DIM,
         "rope.dimension_sections": [3, 3, 2, 0],
         "ssm.conv_kernel": TAPS,
@@ -153,7 +147,7 @@ def hybrid(
         sizes["full_attention_interval"] = 3
     else:
         sizes["attention.recurrent_layers"] = list(map(bool, recurrent))
-    keys = {"general.architecture": "qwen35"} | {f"qwen35.{key}": value for key, value in sizes.items()}
+    keys = model_keys("qwen35") | {f"qwen35.{key}": value for key, value in sizes.items()}
     if rotated:
         others = {"inverse_weight_names": listed[:1], "gdn_v_grouped": grouped}
         keys |= rotation_keys(
