@@ -28,8 +28,10 @@ SHAPES = [
     (9728, 2560),
     (2560, 9728),
 ]
+# An odd number of groups, the narrow matrices of a 2B model, and a short prompt.
+AWKWARD = [(17408, 4224, 1), (6912, 2560, 1), (2560, 6912, 1), (4096, 12288, 300)]
 SWEEP = [(rows, 5120, 1) for rows in (2048, 4096, 6144, 6400, 8192, 12288, 16384, 24576, 34816, 65536)]
-SWEEP += [(17408, 5120, tokens) for tokens in (2, 4, 9, 16, 24, 32, 64, 128, 256, 512, 1024)]
+SWEEP += [(17408, 5120, tokens) for tokens in (2, 4, 9, 16, 24, 32, 48, 64, 128, 256, 512, 1024)]
 SWEEP += [(5120, 17408, tokens) for tokens in (16, 64, 256, 2048)]
 Linear = Callable[[Tensor, Weights], Tensor]
 
@@ -99,6 +101,7 @@ def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], GraphCase]]]
         yield from named("linear", [(17408, 5120, tokens) for tokens in (1, 8, 64)], False)
         return
     yield from named("linear", [(*shape, tokens) for shape in SHAPES for tokens in (1, DECODED_TOKENS)], True)
+    yield from named("linear", AWKWARD, True)
     yield "ternary/decode_chain/27b", partial(decode_chain.make_case, device)
     yield from named("linear", [(17408, 5120, 2048)], True)
     yield "ternary/linear/17408x5120/2048/train", partial(training_case, 17408, 5120, 2048, device)

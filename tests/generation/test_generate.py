@@ -65,6 +65,19 @@ def test_a_step_is_one_graph_and_memory_stays_put(path, gpu):
     assert any("mat_vec" in name or "fma_kernel" in name for name in launches(lambda: model.logits([1])))
 
 
+def test_ten_thousand_tokens_from_two_models_side_by_side(files, gpu):
+    """Each model has a stream of its own."""
+    models = [load(path, gpu, context=10_240) for path in files.values()]
+
+    def answer(model):
+        return model.generate(PROMPTS[:1], 10_000)[0]
+
+    alone, held = list(map(answer, models)), torch.cuda.memory_allocated()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, models)) == alone
+    assert [len(tokens) for tokens in alone] == [10_000] * 2 and torch.cuda.memory_allocated() == held
+
+
 def test_each_sequence_ends_at_its_own_stop_token_or_context(path, device):
     model = load(path, device, torch.float32, context=80, batch=4)
     with pytest.warns(UserWarning, match="the context of 80 tokens is full"):
@@ -139,15 +152,19 @@ def test_an_interruption_anywhere_leaves_the_model_right(path, calls):
     longer = [*PROMPTS[1], *model.stream(PROMPTS[1], 3), 1, 2, 3]
     expected, seen = load(path, "cpu").generate([longer], 6)[0], []
 
-    def interrupt(*_):
-        seen.append(None)
+    layer = model._decoder.network.branches[2]
+    name = "rule" if hasattr(layer, "rule") else "heads"  # which both a prompt and a step call
+    method = getattr(layer, name)
+
+    def interrupt(*args):
+        seen.append(method(*args))
         if len(seen) == calls:
             raise KeyboardInterrupt
+        return seen[-1]
 
-    hook = model._decoder.network.branches[2].register_forward_hook(interrupt)
+    setattr(layer, name, interrupt)
     with pytest.raises(KeyboardInterrupt):
         list(model.stream(longer, 6))
-    hook.remove()
     assert list(model.stream(longer, 6)) == expected
 
 

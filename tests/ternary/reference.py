@@ -8,6 +8,7 @@ from tests.helpers.accuracy import assert_error_rule
 from tests.helpers.promises import as_bytes
 
 either_group = pytest.mark.parametrize("group", [128, 64])
+FORMATS = [(128, 2), (64, 2), (128, 1)]  # group and bits
 
 
 def quantize(weight, group=128):

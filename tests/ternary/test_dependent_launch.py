@@ -9,6 +9,7 @@ import tilewright as tw
 from tests.hadamard.reference import every_operator, operands
 from tests.helpers.promises import assert_same_bits
 from tests.ternary.reference import random_packed
+from tilewright.ops import decoding
 
 LATE_WRITER = """
 extern "C" __global__ void write_late(int* target, const int* source, int words) {
@@ -55,10 +56,36 @@ def test_the_sum_of_ones_on_a_thousand_replays(gpu):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("tokens", "cols"), [(1, 1024), (8, 1024), (1, 512), (1, 128), (40, 512), (200, 128)])
+@pytest.mark.parametrize(
+    ("tokens", "cols"), [(1, 1024), (8, 1024), (1, 512), (1, 128), (16, 1024), (40, 512), (200, 128)]
+)
 def test_linear(gpu, dtype, tokens, cols):
     x, bias = (torch.randn(shape, device=gpu).to(dtype) for shape in ([tokens, cols], [64]))
     assert_waits(tw.pq2_linear, [x, random_packed(64, cols, gpu), bias])
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 16])
+def test_the_operators_of_a_decoding_step(gpu, tokens):
+    """Only frozen weights may be read early."""
+    packed = random_packed(64, 1024, gpu)
+    x, y, bias, gate_weight = (
+        torch.randn(shape, device=gpu).bfloat16() for shape in [(tokens, 1, 1024), (tokens, 1, 1024), (64,), (6, 1024)]
+    )
+    norm, taps, frequencies = (torch.rand(shape, device=gpu) for shape in [(128,), (1024, 4), (16,)])
+    history, cache = x.new_ones(tokens, 3, 1024), x.new_ones(2, tokens, 9, 2, 128)
+
+    def step_inputs(x, taps, hidden, gate_weight):
+        return torch.cat(decoding.delta_step_inputs(x, taps, history.clone(), hidden, gate_weight), 2)
+
+    def attend(x, norm, frequencies, positions):
+        heads = x.view(tokens, 1, 8, 128).split([4, 2, 2], dim=2)
+        return decoding.attention_step(*heads, norm, norm, 1e-6, frequencies, 1.0, positions, *cache)
+
+    assert_waits(lambda x, bias: decoding.frozen_linear(x, packed, bias, 128, 2, packed), [x, bias])
+    assert_waits(lambda *args: decoding.output_gate(*args, 1e-6, 1024, None), [x, y, norm])
+    assert_waits(step_inputs, [x, taps, y, gate_weight])
+    assert_waits(attend, [x, norm, frequencies, torch.full([tokens], 5, device=gpu)])
+    assert (cache[:, :, :5] == 1).all()
 
 
 def test_packing(gpu):

@@ -10,7 +10,7 @@ import tilewright as tw
 from tests.hadamard.reference import every_dtype
 from tests.helpers.accuracy import assert_matches_formula
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
-from tests.ternary.reference import assert_is_linear, dequantize, either_group, random_packed
+from tests.ternary.reference import FORMATS, assert_is_linear, dequantize, either_group, random_packed
 from tilewright._explain import overridden
 
 ROW_TILES = [16, 24, 32, 40, 48]
@@ -45,10 +45,32 @@ def test_row_counts_with_the_weights_at_the_end_of_their_allocation(device, dtyp
 
 @pytest.mark.parametrize("groups", [21, 22])
 def test_unaligned_rows_too_many_to_be_padded(gpu, groups):
-    for tokens in [1, 9, 129]:
+    for tokens in [1, 9, 129, 193]:
         args = operands(tokens, 70_003, groups * 128, torch.bfloat16, gpu)
-        assert tw.explain(tw.pq2_linear, *args)["forward"].name in ("mma_sm80", "slabs")
+        assert tw.explain(tw.pq2_linear, *args)["forward"].name in ("mma_sm80", "mma_sm90", "slabs")
         check(*args)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("group", "bits"), FORMATS)
+@pytest.mark.parametrize(("rows", "groups"), [(5, 3), (2000, 33), (19_001, 16), (40_000, 10)])
+def test_passes_of_many_tokens_give_the_bits_of_few(gpu, dtype, group, bits, rows, groups):
+    x, _, bias, _ = operands(61, rows, groups * group, dtype, gpu, group)
+    packed = random_packed(rows, groups * group, gpu, group, bits)
+    expected = torch.cat([tw.pq2_linear(few, packed, bias, group, bits) for few in x.split(8)])
+    for tokens in [9, 16, 17, 25, 32, 61]:
+        with poisoned_allocations(), overridden(shared_mainloop=1):
+            assert_same_bits([tw.pq2_linear(x[:tokens], packed, bias, group, bits)], [expected[:tokens]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(300, 4096, 12288), (64, 5120, 17408), (257, 1001, 8704)])
+def test_tiles_that_are_split_along_k(gpu, dtype, tokens, rows, cols):
+    args = operands(tokens, rows, cols, dtype, gpu)
+    choice = tw.explain(tw.pq2_linear, *args)["forward"]
+    assert choice.name != "wgmma_sm90" or choice.workspace_bytes > 0
+    check(*args)
+    assert_same_bits([tw.pq2_linear(*args)], [tw.pq2_linear(*args)])
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -77,7 +99,7 @@ def test_the_mat_vec_uses_every_weight_exactly(device, dtype, group):
 
 @every_dtype
 @either_group
-@pytest.mark.parametrize("groups", [3, 20, 40])
+@pytest.mark.parametrize("groups", [3, 20, 33, 40])
 def test_bits_depend_on_neither_the_batch_nor_the_other_rows(device, dtype, group, groups):
     x, packed, bias, _ = operands(8, 67 if device.type == "cpu" else 20_011, groups * group, dtype, device, group)
     x[5, 3] = torch.nan
@@ -85,7 +107,8 @@ def test_bits_depend_on_neither_the_batch_nor_the_other_rows(device, dtype, grou
     assert whole.isnan().any(1).tolist() == [token == 5 for token in range(8)]
     for tokens in [slice(1), slice(7, 8), slice(2, 5), slice(8)]:
         for rows in [slice(None), slice(1), slice(3, 60)]:
-            assert_same_bits([tw.pq2_linear(x[tokens], packed[rows], bias[rows], group)], [whole[tokens, rows]])
+            out = tw.pq2_linear(x[tokens], packed[rows].clone(), bias[rows], group)
+            assert_same_bits([out], [whole[tokens, rows]])
 
 
 @either_group
@@ -113,13 +136,13 @@ def test_tiles_that_two_blocks_share_keep_their_bits(gpu, dtype, tokens, rows_pe
     whole = tw.explain(tw.pq2_linear, *args)["forward"]
     if whole.name != "wgmma_sm90":
         pytest.skip("only Hopper's GEMM shares tiles")
-    parts = list(zip(packed.tensor_split(8), bias.tensor_split(8), strict=True))
-    part = tw.explain(tw.pq2_linear, x, *parts[0])["forward"]
+    rounds = [slice(rows - 515), slice(515, None)]
+    part = tw.explain(tw.pq2_linear, x, packed[rounds[0]])["forward"]
     assert (whole.workspace_bytes > 0, part.name, part.workspace_bytes) == (True, "wgmma_sm90", 0)
     with poisoned_allocations():
         out = tw.pq2_linear(*args)
     assert_is_linear(out, *args)
-    assert_same_bits([out], [torch.cat([tw.pq2_linear(x, *weights) for weights in parts], 1)])
+    assert_same_bits([out[:, own] for own in rounds], [tw.pq2_linear(x, packed[own], bias[own]) for own in rounds])
 
 
 def packed_layouts(packed):

@@ -26,16 +26,15 @@ def plan(rows, cols, tokens=1, gpu=tw.H100, dtype=torch.bfloat16, group=128):
         ({}, "mma_sm90"),
         ({"tokens": 16}, "mma_sm90"),
         ({"tokens": 2048}, "wgmma_sm90"),
-        ({"cols": 2560}, "mma_sm80"),
+        ({"cols": 2560}, "mma_sm90"),
         ({"cols": 2560, "tokens": 2048}, "wgmma_sm90"),
         ({"cols": 2688}, "mma_sm90"),
-        ({"cols": 2816}, "mma_sm80"),
         ({"cols": 2816, "tokens": 9}, "mma_sm90"),
         ({"cols": 2688, "tokens": 2048}, "wgmma_sm90"),
-        ({"cols": 2688, "rows": 70_003}, "mma_sm80"),
+        ({"cols": 2688, "rows": 70_003}, "mma_sm90"),
         ({"cols": 2688, "rows": 70_003, "tokens": 2048}, "slabs"),
-        ({"group": 64, "tokens": 128}, "mma_sm90"),
-        ({"group": 64, "tokens": 129}, "slabs"),
+        ({"group": 64, "tokens": 192}, "mma_sm90"),
+        ({"group": 64, "tokens": 193}, "slabs"),
         ({"dtype": torch.float32}, "fma"),
         ({"dtype": torch.float32, "tokens": 33}, "slabs"),
         ({"gpu": A100}, "mma_sm80"),
@@ -66,7 +65,7 @@ def test_up_to_eight_tokens_share_a_kernel_and_no_workspace_passes_64_mb():
         options = {"gpu": choose.choice([tw.H100, A100, MI300]), "dtype": choose.choice([torch.float16, torch.float32])}
         alone, eight, many = (plan(rows, cols, tokens, **options) for tokens in (1, 8, choose.randint(9, 5000)))
         assert alone["forward"] == eight["forward"]
-        assert alone["forward"].workspace_bytes == 0 or cols // 128 % 2
+        assert alone["forward"].workspace_bytes == 0
         assert all(choice.workspace_bytes <= 64e6 for choice in [*alone.values(), *many.values()])
 
 

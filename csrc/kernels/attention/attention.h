@@ -118,6 +118,7 @@ struct Inputs {
 struct Forward : Inputs {
   Heads out;
   void* lse;
+  bool trusts_bounds = false;  // they are key ranges that one of our kernels wrote
 };
 
 struct Backward : Forward {

@@ -180,6 +180,7 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
       LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
                         kBlockSharedBytes<typename Block::Shared>};
       shape.pdl = true;
+      shape.beside_large_blocks = kDecoding;
       launch<forward<Block>>(gpu, shape, call);
     });
   });

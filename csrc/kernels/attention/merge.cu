@@ -96,7 +96,9 @@ void merge_splits(const Forward& problem, const Partials& partials, const uint32
   check_tile_count(slots);
   const Merge call{layout, partials, problem.out, static_cast<float*>(problem.lse), bounds_valid, lanes};
   with_half_dtype(layout.dtype, [&]<DType kDType>() {
-    launch<merge<kDType>>(gpu, pdl_launch(ceil_div(slots * lanes, kThreads), kThreads), call);
+    LaunchShape shape = pdl_launch(ceil_div(slots * lanes, kThreads), kThreads);
+    shape.beside_large_blocks = true;
+    launch<merge<kDType>>(gpu, shape, call);
   });
 }
 

@@ -100,9 +100,20 @@ struct Convolution {
   }
 };
 
+// What a decoding step does between a layer's large projection and the rule, in one launch: the convolution of one
+// token, and gates = x @ weights^T, whose few rows would leave a GEMM's tiles empty.
+struct StepInputs {
+  Convolution convolution;
+  TensorView x, weights, gates;  // matrices with contiguous rows; the first two from multiples of 16 bytes
+
+  bool empty() const { return x.rows == 0; }
+};
+
+void run_on_cpu(const StepInputs& problem);
 void run_on_cpu(const DeltaRule& problem);
 void run_on_cpu(const Convolution& problem);
 
+void run_on_gpu(const StepInputs& problem, Gpu& gpu);
 void run_on_gpu(const DeltaRule& problem, Gpu& gpu);
 void run_on_gpu(const Convolution& problem, Gpu& gpu);
 

@@ -120,7 +120,7 @@ void launch_recurrent(const DeltaRule& problem, Gpu& gpu) {
   LaunchShape shape = pdl_launch(problem.parts(kRecurrentCols), threads);
   shape.beside_large_blocks = true;
   // A layer's mat-vec follows. If it started beside these blocks, it would pile up on the SMs that have fewest.
-  const bool releases_early = !problem.rates;
+  const bool releases_early = !problem.rates || (std::getenv("K_EARLY") && std::atoi(std::getenv("K_EARLY")));
   with_float_dtype(problem.v.dtype,
                    [&]<DType kDType>() { launch<recurrent_kernel<kDType>>(gpu, shape, problem, releases_early); });
 }

@@ -19,6 +19,7 @@ inline constexpr int kChunkCols = kLogicalWarpLanes * kLaneCols;
 inline constexpr int kMaxChunks = 4;
 inline constexpr int kRunCols = kMaxChunks * kChunkCols;
 inline constexpr int kMaxWarps = kMaxBlock / kRunCols;
+inline constexpr int kMaxShortBlock = kMaxWarps * kChunkCols;
 
 enum class Config {
   kShort,      // one chunk a warp: spreads a few rows over many SMs
@@ -63,8 +64,9 @@ inline bool is_aligned(const Transform& problem) {
 inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   Plan plan{};
   const bool norm = is_norm(problem.source);
-  plan.few = problem.x.rows * ceil_div(problem.x.cols, kRunCols) <= 5 * device.sm_count;
-  const bool fits_short = problem.block <= kMaxWarps * kChunkCols && (!norm || problem.x.cols <= kMaxWarps * kRunCols);
+  plan.few =
+      is_output_gate(problem.source) || problem.x.rows * ceil_div(problem.x.cols, kRunCols) <= 5 * device.sm_count;
+  const bool fits_short = problem.block <= kMaxShortBlock && (!norm || problem.x.cols <= kMaxWarps * kRunCols);
   plan.config = !is_aligned(problem) ? Config::kAnyLayout : fits_short && plan.few ? Config::kShort : Config::kLong;
   if (plan.config == Config::kLong && problem.x.cols <= 2 * kChunkCols) {
     const int slots = kNarrowThreads / lanes_of_row(problem.x.cols) * kMaxChunks / ceil_div(problem.x.cols, kChunkCols);

@@ -37,8 +37,22 @@ TW_VECTORISED void transform_row(const Transform& problem, int64_t row, const fl
   const int64_t cols = problem.x.cols;
   const auto rounded = [](float value) { return widen<kDType>(narrow<kDType>(value)); };
 
-  load_row<kDType>(values, problem.x, row, cols);
-  if (problem.source == Source::kSwiglu) {
+  const auto normalise = [&](float* first, int64_t count) {
+    const float factor = math::reciprocal_root(dot(first, first, count) / count + problem.eps);
+    for (int64_t col = 0; col < count; ++col) first[col] = rounded(first[col] * factor * weights[col]);
+  };
+
+  load_row<kDType>(values, problem.source == Source::kGatedNorm ? problem.other : problem.x, row, cols);
+  if (problem.source == Source::kGatedNorm) {
+    for (int64_t first = 0; first < cols; first += problem.weight.cols) normalise(values + first, problem.weight.cols);
+    for_each_value<kDType>(problem.x, row, cols, [=](int64_t col, float gate) {
+      values[col] = rounded(Swiglu().forward(gate, values[col]));
+    });
+  } else if (problem.source == Source::kSigmoidGate) {
+    for_each_value<kDType>(problem.other, row, cols, [=](int64_t col, float value) {
+      values[col] = rounded(sigmoid_gated<kDType>(values[col], value));
+    });
+  } else if (problem.source == Source::kSwiglu) {
     for_each_value<kDType>(problem.other, row, cols,
                            [=](int64_t col, float up) { values[col] = rounded(Swiglu().forward(values[col], up)); });
   } else if (problem.source == Source::kAddNorm) {
@@ -46,10 +60,7 @@ TW_VECTORISED void transform_row(const Transform& problem, int64_t row, const fl
                            [=](int64_t col, float residual) { values[col] = rounded(values[col] + residual); });
     store_row<kDType>(values, problem.sum, row, cols);
   }
-  if (is_norm(problem.source)) {
-    const float factor = math::reciprocal_root(dot(values, values, cols) / cols + problem.eps);
-    for (int64_t col = 0; col < cols; ++col) values[col] = rounded(values[col] * factor * weights[col]);
-  }
+  if (is_norm(problem.source)) normalise(values, cols);
   if (problem.block > 1) {
     const float scale = problem.scale();
     const bool inverse = problem.inverse;
@@ -64,7 +75,8 @@ TW_VECTORISED void transform_row(const Transform& problem, int64_t row, const fl
 
 void run_on_cpu(const Transform& problem) {
   const int64_t cols = problem.x.cols;
-  std::vector<float> weights(is_norm(problem.source) ? cols : 0), signs(problem.block > 1 ? cols : 0, 1.f);
+  std::vector<float> weights(has_weight(problem.source) ? problem.weight.cols : 0),
+      signs(problem.block > 1 ? cols : 0, 1.f);
   with_float_dtype(problem.weight.dtype,
                    [&]<DType kDType>() { load_row<kDType>(weights.data(), problem.weight, 0, weights.size()); });
   for (int64_t col = 0; problem.signs.data && col < cols; ++col) signs[col] = problem.signs[col];

@@ -12,19 +12,20 @@ class Factors {
   TW_DEVICE Factors(const Job& job, int64_t col) : job_(job) {
     const Transform& problem = job.problem;
     const Signs& signs = problem.signs;
-    weights_ = computed_here(problem.weight.at(0, 0, col));
+    weights_ =
+        computed_here(problem.weight.at(0, 0, kSource == Source::kGatedNorm ? col & (problem.weight.cols - 1) : col));
     more_weights_ = computed_here(weights_ + (problem.weight.dtype == DType::kFloat32 ? 16 : 0));
     signs_ = computed_here(signs.data + col * signs.bytes);
   }
 
   // For few blocks only: L2 serves requests for one line one after another.
   TW_DEVICE void prefetch() const {
-    if (is_norm(kSource)) prefetch_to_l2(weights_);
+    if (has_weight(kSource)) prefetch_to_l2(weights_);
     if (job_.problem.signs.data) prefetch_to_l2(signs_);
   }
 
   TW_DEVICE void load() {
-    if constexpr (is_norm(kSource)) {
+    if constexpr (has_weight(kSource)) {
       load_words<16>(weight_words_, weights_);
       load_words<16>(weight_words_ + 4, more_weights_);
     }
@@ -36,7 +37,7 @@ class Factors {
   TW_DEVICE ChunkValues values() const {
     const DType stored = job_.problem.weight.dtype;
     ChunkValues factors;
-    if constexpr (!is_norm(kSource)) {
+    if constexpr (!has_weight(kSource)) {
       for (float& factor : factors.values) factor = factor_without_norm<kSource>(job_);
     } else if (stored == DType::kFloat16) {
       factors = widened<DType::kFloat16>();

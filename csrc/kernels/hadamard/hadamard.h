@@ -18,11 +18,20 @@ enum class Source {
   kNorm,     // the RMS norm of x
   kAddNorm,  // that of x + other, which is also written to `sum`
   kSwiglu,   // silu(x) * other
+  // These two end a model's mixers in a decoding step, and have only the kernel for few rows.
+  kSigmoidGate,  // sigmoid(x) * other
+  kGatedNorm,    // silu(x) * the RMS norm of each head of other, which is as wide as the weight
 };
 
 TW_HOST_DEVICE constexpr bool is_norm(Source source) { return source == Source::kNorm || source == Source::kAddNorm; }
-TW_HOST_DEVICE constexpr bool has_other(Source source) {
-  return source == Source::kAddNorm || source == Source::kSwiglu;
+TW_HOST_DEVICE constexpr bool has_weight(Source source) { return is_norm(source) || source == Source::kGatedNorm; }
+TW_HOST_DEVICE constexpr bool has_other(Source source) { return source != Source::kPlain && source != Source::kNorm; }
+constexpr bool is_output_gate(Source source) { return source == Source::kSigmoidGate || source == Source::kGatedNorm; }
+
+// The first of its two roundings is that of a tensor of the sigmoids.
+template <DType kDType>
+TW_HOST_DEVICE float sigmoid_gated(float gate, float value) {
+  return math::multiply(widen<kDType>(narrow<kDType>(1 / (1 + expf(-gate)))), value);
 }
 
 template <class Body>

@@ -219,7 +219,7 @@ void run_on_gpu(const Transform& problem, Gpu& gpu) {
                 static_cast<uint32_t>(plan.pieces),
                 plan.row_blocks * plan.slots,
                 problem.scale(),
-                1.f / problem.x.cols,
+                1.f / (has_weight(problem.source) ? problem.weight.cols : 1),
                 plan.overlaps_wait};
   if (plan.config == Config::kShort) return launch_short(job, shape, gpu);
   if (plan.config == Config::kNarrow) return launch_narrow(job, shape, gpu);

@@ -44,7 +44,7 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
     }
   }
   Elements own[] = {Elements::template load_run<true>(x, kBytes, kLaneCols)};
-  const Elements own_other = Elements::template load_run<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
+  Elements own_other = Elements::template load_run<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
   stored.load();
 
   float norm_factor = 1;
@@ -62,9 +62,18 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
     for (const float part : Vector<float, kMaxWarps>(run_sums[slot]).values) total += part;
     norm_factor = reciprocal_rms(job, total);
   }
+  const ChunkValues factors[] = {stored.values()};
+  if constexpr (kSource == Source::kGatedNorm) {
+    const float head_factor =
+        reciprocal_rms(job, sum_over_lanes(own_squares(own_other), problem.weight.cols / kLaneCols));
+    ChunkValues values = own_other.widened();
+#pragma unroll
+    for (int index = 0; index < kLaneCols; ++index)
+      values[index] = math::multiply(math::multiply(values[index], head_factor), factors[0][index]);
+    own_other = Elements::nearest(values);
+  }
   own[0] = combined<kSource>(own[0], own_other);
   if constexpr (kSource == Source::kAddNorm) own[0].template store_run<true>(problem.sum + out_offset, present);
-  const ChunkValues factors[] = {stored.values()};
   transform<kSource>(own, factors, {norm_factor}, job, warp);
   own[0].template store_run<true>(out, present);
 }
@@ -73,7 +82,9 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu) {
   with_float_dtype(job.problem.x.dtype, [&]<DType kDType>() {
-    with_source(job.problem.source, [&]<Source kSource>() { launch<short_kernel<kDType, kSource>>(gpu, shape, job); });
+    const auto launch_for = [&]<Source kSource>() { launch<short_kernel<kDType, kSource>>(gpu, shape, job); };
+    if (!is_output_gate(job.problem.source)) return with_source(job.problem.source, launch_for);
+    with_constant<Source::kSigmoidGate, Source::kGatedNorm>(job.problem.source, launch_for);
   });
 }
 

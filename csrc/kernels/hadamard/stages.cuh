@@ -30,7 +30,9 @@ TW_DEVICE Chunk<kDType> combined(const Chunk<kDType>& x, const Chunk<kDType>& ot
   const ChunkValues others = other.widened();
 #pragma unroll
   for (int col = 0; col < kLaneCols; ++col) {
-    values[col] = kSource == Source::kSwiglu ? Swiglu().forward(values[col], others[col]) : values[col] + others[col];
+    values[col] = kSource == Source::kAddNorm       ? values[col] + others[col]
+                  : kSource == Source::kSigmoidGate ? sigmoid_gated<kDType>(values[col], others[col])
+                                                    : Swiglu().forward(values[col], others[col]);
   }
   return Chunk<kDType>::nearest(values);
 }
@@ -90,7 +92,7 @@ TW_DEVICE void transform(Chunk<kDType> (&elements)[kChunks], const ChunkValues (
   if (job.problem.block == 1) return;
   const bool inverse = kSource == Source::kPlain && job.problem.inverse;
   widen_all();
-  if (is_norm(kSource) || inverse) {
+  if (has_weight(kSource) || inverse) {
     scale([&](int) { return job.scale; });
   } else {
     scale(by_column);

@@ -3,10 +3,8 @@
 
 namespace tilewright::ternary {
 
-void run_on_gpu(const Linear& given, Gpu& gpu) {
-  const auto [kernel, mat_vec, gemm] = plan_for(given, gpu.info);
-  Linear problem = given;
-  if (kernel != Kernel::kFma && padded_copy_bytes(given)) problem.packed = padded_copy(given.packed, gpu);
+void run_on_gpu(const Linear& problem, Gpu& gpu) {
+  const auto [kernel, mat_vec, gemm] = plan_for(problem, gpu.info);
 #if TILEWRIGHT_HOPPER
   if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec, gpu);
   if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm, gpu);

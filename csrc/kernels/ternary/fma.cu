@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
   const Packed& packed = problem.packed;
   const int lane = threadIdx.x % kLanes, cols = packed.cols;
   const int first_row = (blockIdx.x * kFmaWarps + threadIdx.x / kLanes) * kFmaWarpRows;
-  const int first_token = blockIdx.y * kPassTokens, tokens = at_most(problem.tokens() - first_token, kTokens);
+  const int first_token = blockIdx.y * kFmaTokens, tokens = at_most(problem.tokens() - first_token, kTokens);
   // Rows and tokens past the end repeat the last, and are not stored.
   char* rows[kFmaWarpRows];
 #pragma unroll
@@ -72,10 +72,10 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(const Linear problem) {
 
 void launch_fma(const Linear& problem, Gpu& gpu) {
   LaunchShape shape = pdl_launch(ceil_div(problem.packed.rows, kFmaRows), kThreads);
-  shape.blocks.y = ceil_div(problem.tokens(), kPassTokens);
+  shape.blocks.y = ceil_div(problem.tokens(), kFmaTokens);
   const auto launch_for = [&]<DType kDType>() {
-    with_constant<1, kPassTokens>(problem.tokens() == 1 ? 1 : kPassTokens,
-                                  [&]<int kTokens>() { launch<fma_kernel<kDType, kTokens>>(gpu, shape, problem); });
+    with_constant<1, kFmaTokens>(problem.tokens() == 1 ? 1 : kFmaTokens,
+                                 [&]<int kTokens>() { launch<fma_kernel<kDType, kTokens>>(gpu, shape, problem); });
   };
 #if TILEWRIGHT_HIP
   with_float_dtype(problem.x.dtype, launch_for);

@@ -1,21 +1,24 @@
 // The mat-vec on tensor cores. A block takes its share of the rows in tiles, and a tile in steps of eight groups.
 //
-//   loaders (up to two warps)   pass the steps through a pipeline in shared memory
+//   loaders (two warps)         pass the steps through a pipeline in shared memory: one the weights, and one x
 //   multipliers (eight warps)   warp w sums groups w, w + 8, ... of every row
 //   finishers (two warps)       send the first steps to L2 while the kernel in front still runs; then add each tile's
 //                               eight partials in order, so that a row's bits depend on nothing but its length
 //
-// Unpacking bounds the kernel, so the multipliers do nothing else. A Loader has:
-//   job, kArrivals                        the MatVecJob, and the arrivals that fill a stage
-//   void prepare()                        follows the barriers' initialisation
-//   void run(warp, for_each_step)         for each loader warp: passes fill(stage, place, barrier), which pads the rows
-//                                         with zeros, to for_each_step
+// Frozen weights fill the pipeline while the kernel in front still runs. A Loader has:
+//   job, int arrivals()                         the MatVecJob, and the arrivals that fill a stage
+//   void prepare(share)                         follows the barriers' initialisation
+//   void load_weights(share, for_each_step)     for a loader warp each: passes fill(stage, place, barrier), which pads
+//   void load_x(for_each_step)                  the rows with zeros, to for_each_step
+// Multipliers, which are made from a MatVecBlock, have:
+//   kRegisters                                  see RegisterBudget
+//   void multiply(warp), void finish(thread)
 #pragma once
 
+#include "arch/cp_async_sm80.cuh"
 #include "arch/mbarrier_sm80.cuh"
 #include "arch/pdl.cuh"
 #include "kernels/ternary/launchers.cuh"
-#include "kernels/ternary/mma_group_sm80.cuh"
 #include "tile/pipeline_state.cuh"
 
 namespace tilewright::ternary {
@@ -23,30 +26,50 @@ namespace tilewright::ternary {
 inline constexpr int kLoaderWarps = 2, kFinisherWarps = 2;
 inline constexpr int kMatVecThreads = 32 * (kMatVecWarps + kLoaderWarps + kFinisherWarps);
 
+// A block's rows, counted within their class.
+struct RowShare {
+  int row_class;
+  int begin;
+  int end;
+  int shift;  // of each row from a multiple of 16 bytes
+};
+
 struct MatVecJob {
   MatVecJob(const Linear& problem, const MatVecPlan& plan)
-      : problem(problem),
-        plan(plan),
-        block_rows(problem.packed.rows / plan.blocks),
-        longer_blocks(problem.packed.rows % plan.blocks),
-        row_bytes(problem.packed.row_bytes()),
-        tokens(tokens_of_pass(problem)) {}
+      : problem(problem), plan(plan), row_bytes(problem.packed.row_bytes()), groups(problem.packed.groups()) {
+    for (int row_class = 0; row_class < smaller(plan.classes, plan.blocks); ++row_class) {
+      const int blocks = ceil_div(plan.blocks - row_class, plan.classes), rows = rows_of(row_class);
+      classes[row_class] = {rows / blocks, rows % blocks,
+                            static_cast<int>(reinterpret_cast<uintptr_t>(problem.packed.row(row_class)) % 16)};
+    }
+  }
 
-  TW_DEVICE int first_row_of(int block) const { return block * block_rows + smaller(block, longer_blocks); }
-  TW_DEVICE int first_row() const { return first_row_of(blockIdx.x); }
-  TW_DEVICE int end_row() const { return first_row_of(blockIdx.x + 1); }
+  int rows_of(int row_class) const { return ceil_div(problem.packed.rows - row_class, plan.classes); }
+
+  TW_DEVICE RowShare share() const {
+    const int row_class = blockIdx.x & (plan.classes - 1), block = blockIdx.x >> (__ffs(plan.classes) - 1);
+    const auto [rows, longer, shift] = classes[row_class];
+    const int begin = block * rows + smaller(block, longer);
+    return {row_class, begin, begin + rows + (block < longer), shift};
+  }
+  TW_DEVICE int row_of(const RowShare& share, int index) const { return index * plan.classes + share.row_class; }
   // The last pass may repeat some tokens of the one before, and stores the same bits for them.
-  TW_DEVICE int first_token() const { return at_most(problem.tokens() - tokens, blockIdx.y * tokens); }
+  TW_DEVICE int first_token() const { return at_most(problem.tokens() - plan.tokens, blockIdx.y * plan.tokens); }
+
+  struct RowClass {
+    int block_rows;
+    int longer_blocks;  // which have one row more
+    int shift;
+  };
 
   Linear problem;
   MatVecPlan plan;
-  int block_rows;
-  int longer_blocks;  // which have one row more
   int row_bytes;
-  int tokens;  // of a pass
+  int groups;
+  RowClass classes[kMaxRowClasses] = {};
 };
 
-// A step of the tile that starts at `row`.
+// A step of the tile that starts at `row` of its class.
 struct Place {
   int row;
   int step;
@@ -60,170 +83,174 @@ struct MatVecBarriers {
   ArrivalBarrier partials_empty;
 };
 
-template <DType kDType, Format kFormat, int kRowTile>
-class MatVecBlock {
- public:
-  TW_DEVICE MatVecBlock(const MatVecJob& job, char* shared, MatVecBarriers& barriers)
-      : job_(job), plan_(job.plan), shared_(shared), barriers_(barriers) {}
-
-  template <class Fill>
-  TW_DEVICE void load(Fill fill) const {
-    PipelineState at;
-    Place place{job_.first_row(), 0};
-    pdl_wait();
-#pragma unroll 1
-    for (int left = plan_.tiles * plan_.steps; left > 0; --left, at.advance(plan_.stages)) {
-      barriers_.empty[at.stage].wait(at.phase ^ 1);
-      fill(shared_ + at.stage * plan_.stage_bytes, place, barriers_.full[at.stage]);
-      if (left <= plan_.overlap_steps) pdl_launch_dependents();
-      if (++place.step == plan_.steps) place = {place.row + plan_.tile_rows, 0};
-    }
-  }
-
-  // Each iteration finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
-  TW_DEVICE void multiply(int warp) const {
-    const WarpMma mma(warp, threadIdx.x % 32, job_.tokens);
-    typename WarpMma::Accumulator accumulator = {}, group_accumulator = {};
-    typename WarpMma::Scales scales;
-    typename WarpMma::Part second;
-    PipelineState at;
-    uint32_t shown_tiles = 0;
-
-    const auto finish_step = [&] {
-      if constexpr (WarpMma::kParts == 2) WarpMma::multiply(group_accumulator, second);
-      WarpMma::add_scaled(accumulator, group_accumulator, scales);
-    };
-    const auto begin_step = [&](auto meanwhile) {
-      const uint32_t stage = shared_address(shared_) + at.stage * plan_.stage_bytes;
-      barriers_.full[at.stage].wait(at.phase);
-      const typename WarpMma::Part first = mma.template load<0>(stage);
-      meanwhile();
-      if constexpr (WarpMma::kParts == 2) second = mma.template load<1>(stage);
-      mma.load_scales(scales, stage);
-      barriers_.empty[at.stage].arrive();
-      WarpMma::multiply(group_accumulator, first);
-      at.advance(plan_.stages);
-    };
-
-    // Asleep, where polling a barrier would take issue slots from the kernel in front.
-    pdl_wait();
-    begin_step([] {});
-    for (int tiles_left = plan_.tiles; tiles_left > 0; --tiles_left) {
-#pragma unroll 1
-      for (int left = plan_.steps - (tiles_left == 1); left > 0; --left) begin_step(finish_step);
-      if (tiles_left == 1) finish_step();
-      show(accumulator, warp, shown_tiles++);
-    }
-  }
-
-  // A thread for each row.
-  TW_DEVICE void finish(int thread) const {
-    static_assert(kRowTile <= 32 * kFinisherWarps);
-    const Linear& problem = job_.problem;
-    const int tokens = job_.tokens;
-    int row = job_.first_row() + thread;
-    if (thread < plan_.tile_rows && row < job_.end_row()) {
-      for (int byte = 0; byte < plan_.prefetch_bytes; byte += 128) prefetch_to_l2(problem.packed.row(row) + byte);
-    }
-    pdl_wait();
-    for (int tile = 0; tile < plan_.tiles; ++tile, row += plan_.tile_rows) {
-      const bool present = thread < plan_.tile_rows && row < job_.end_row();
-      const float bias = present ? problem.bias_of<kDType>(row) : 0;
-      char* out = as_base_address(problem.out_at(job_.first_token(), row, 2));
-      barriers_.partials_full.wait(tile % 2);
-#pragma unroll 2
-      for (int token = 0; token < (present ? tokens : 0); ++token, out += 2 * problem.packed.rows) {
-        float total = 0;
-#pragma unroll
-        for (int warp = 0; warp < kMatVecWarps; ++warp) total += shown(warp, token)[thread];
-        store_element<kDType>(out, math::multiply_add(total, 1 / WarpMma::Levels::kUnit, bias));
-      }
-      barriers_.partials_empty.arrive();
-    }
-  }
-
- private:
-  using WarpMma = GroupMma<kDType, kFormat, kRowTile>;
-
-  TW_DEVICE float* shown(int warp, int token) const {
-    return reinterpret_cast<float*>(shared_ + plan_.stages * plan_.stage_bytes) + token * partials_pitch(kRowTile) +
-           warp * kRowTile;
-  }
-
-  // Passes a tile's accumulator to the finishers, and leaves it zero.
-  TW_DEVICE void show(typename WarpMma::Accumulator& accumulator, int warp, uint32_t tile) const {
-    const int lane = threadIdx.x % 32;
-    barriers_.partials_empty.wait(~tile % 2);
-#pragma unroll
-    for (int index = 0; index < 2 * WarpMma::kEights; ++index) {
-      const int token = lane % 4 * 2 + index % 2;
-      if (token < job_.tokens) shown(warp, token)[index / 2 * 8 + lane / 4] = accumulator[index / 2][index % 2];
-      accumulator[index / 2][index % 2] = 0;
-    }
-    barriers_.partials_full.arrive();
-  }
-
-  const MatVecJob& job_;
-  const MatVecPlan& plan_;
-  char* shared_;
-  MatVecBarriers& barriers_;
+// On Hopper the helpers pass registers to the multipliers. Elsewhere every warp has the multipliers'.
+struct RegisterBudget {
+  int at_launch;
+  int multiplier;
+  int helper;
 };
 
-// On Hopper the helpers pass registers to the multipliers. Two blocks then leave room for one of a norm.
+TW_DEVICE void prefetch_span(const char* start, int bytes, int mode) {
+#if __CUDA_ARCH__ >= 900
+  if (mode == 1) {
+    if (bytes >= 16)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(reinterpret_cast<uintptr_t>(start) & ~15ull),
+                   "r"(bytes & ~15));
+    return;
+  }
+#endif
+  for (int byte = 0; byte < bytes; byte += mode ? 64 : 128) prefetch_to_l2(start + byte);
+}
+
+// A warp copies a step of x for kGroups groups, and zeros past the end of its rows.
+template <Format kFormat, int kGroups>
+TW_DEVICE void copy_x(const MatVecJob& job, uint32_t target, int first_group) {
+  constexpr int kUnits = kFormat.group / 8, kAtOnce = 32 / kUnits;
+  const int lane = threadIdx.x % 32, tokens = job.plan.tokens;
+  const int group = kGroups > 1 ? lane / kUnits : 0, first_token = kGroups > 1 ? 0 : lane / kUnits;
+  const TensorView& x = job.problem.x;
+  const char* source =
+      x.at(0, job.first_token() + first_token, 0) + ((first_group + group) * kUnits + lane % kUnits) * 16;
+  target += ((group * tokens + first_token) * kUnits + lane % kUnits) * 16;
+  constexpr int kDown = kGroups > 1 ? 1 : kAtOnce;
+#pragma unroll 1
+  for (int token = first_token; token < tokens;
+       token += kDown, source += kDown * x.row_stride, target += kDown * kUnits * 16) {
+#pragma unroll
+    for (int later = 0; later < kGroups; later += kAtOnce) {
+      copy_async_if<16>(target + later * tokens * kUnits * 16, source + later * kUnits * 16,
+                        first_group + group + later < job.groups);
+    }
+  }
+}
+
+// What a block's warps have in common.
+struct MatVecBlock {
+  template <class Fill>
+  TW_DEVICE void load(bool weights, Fill fill) const {
+    PipelineState at;
+    Place place{share.begin, 0};
+    if (!weights || !job.problem.frozen) pdl_wait();
+    int pauses = job.plan.pause ? job.plan.stages - 1 : 0;
+#pragma unroll 1
+    for (int left = job.plan.tiles * job.plan.steps; left > 0; --left, at.advance(job.plan.stages)) {
+      barriers.empty[at.stage].wait(at.phase ^ 1);
+      fill(shared + at.stage * job.plan.stage_bytes, place, barriers.full[at.stage]);
+      if (weights && left <= job.plan.overlap_steps) pdl_launch_dependents();
+      if (++place.step == job.plan.steps) place = {place.row + job.plan.tile_rows, 0};
+      if (pauses == 0) continue;
+      --pauses;
+      for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < job.plan.pause;) continue;
+    }
+  }
+
+  TW_DEVICE void prefetch_first_rows(int thread) const {
+    const int tile_rows = job.plan.tile_rows;
+    for (int left = job.plan.prefetch_bytes, first = share.begin; left > 0 && first < share.end;
+         left -= job.row_bytes, first += tile_rows) {
+      for (int row = first + thread; row < smaller(first + tile_rows, share.end); row += 32 * kFinisherWarps)
+        prefetch_span(job.problem.packed.row(job.row_of(share, row)), smaller(left, job.row_bytes),
+                      job.plan.prefetch_mode);
+    }
+  }
+
+  // The start of what this block's namesake in the next layer will read. Memory then has work while small kernels run.
+  TW_DEVICE void prefetch_following() const {
+    const TensorView& following = job.problem.following;
+    const int bytes = job.plan.following_bytes / 32;
+    if (bytes == 0 || blockIdx.y + 1 < gridDim.y) return;
+    const int64_t row = static_cast<uint32_t>(following.rows) / gridDim.x * blockIdx.x +
+                        smaller(blockIdx.x, static_cast<uint32_t>(following.rows) % gridDim.x);
+    const int64_t offset = row * following.row_stride + threadIdx.x % 32 * bytes;
+    prefetch_span(following.data + offset, at_most(following.rows * following.row_stride - offset, bytes),
+                  job.plan.prefetch_mode);
+  }
+
+  // A warp has no group in the last step of a tile if the rows end before it.
+  TW_DEVICE bool skips_last_step(int warp) const {
+    return job.plan.steps > 1 && (job.plan.steps - 1) * kMatVecWarps + warp >= job.groups;
+  }
+
+  TW_DEVICE uint32_t wait_for_stage(const PipelineState& at) const {
+    barriers.full[at.stage].wait(at.phase);
+    return shared_address(shared) + at.stage * job.plan.stage_bytes;
+  }
+
+  TW_DEVICE void release_stage(PipelineState& at) const {
+    barriers.empty[at.stage].arrive();
+    at.advance(job.plan.stages);
+  }
+
+  TW_DEVICE void skip_stage(PipelineState& at) const {
+    wait_for_stage(at);
+    release_stage(at);
+  }
+
+  // What follows the stages.
+  TW_DEVICE uint32_t own_bytes() const { return shared_address(shared) + job.plan.stages * job.plan.stage_bytes; }
+  TW_DEVICE float* partials() const { return reinterpret_cast<float*>(shared + job.plan.partials_offset); }
+
+  const MatVecJob& job;
+  RowShare share;
+  char* shared;
+  MatVecBarriers& barriers;
+};
+
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-#define TW_REGISTERS_AT_LAUNCH 64
-#define TW_SET_REGISTERS(how) asm volatile("setmaxnreg." how ";")
+#define TW_REGISTERS_AT_LAUNCH at_launch
+#define TW_SET_REGISTERS(how, count) asm volatile("setmaxnreg." how ".sync.aligned.u32 %0;" ::"n"(count))
 #else
-#define TW_REGISTERS_AT_LAUNCH 80
-#define TW_SET_REGISTERS(how)
+#define TW_REGISTERS_AT_LAUNCH multiplier
+#define TW_SET_REGISTERS(how, count)
 #endif
 
-// nvcc cannot make a Format the argument of a kernel template.
-template <DType kDType, int kGroup, int kBits, int kRowTile, class Loader>
-__global__ void __maxnreg__(TW_REGISTERS_AT_LAUNCH) mat_vec_kernel(const __grid_constant__ Loader loader) {
+template <class Multipliers, class Loader>
+__global__ void __maxnreg__(Multipliers::kRegisters.TW_REGISTERS_AT_LAUNCH)
+    mat_vec_kernel(const __grid_constant__ Loader loader) {
   alignas(256) extern __shared__ char shared[];
   __shared__ MatVecBarriers barriers;
+  const MatVecBlock block{loader.job, loader.job.share(), shared, barriers};
   const int warp = warp_index();
   if (threadIdx.x < kMaxStages) {
-    barriers.full[threadIdx.x].initialise(Loader::kArrivals);
+    barriers.full[threadIdx.x].initialise(loader.arrivals());
     barriers.empty[threadIdx.x].initialise(32 * kMatVecWarps);
     if (threadIdx.x == 0) barriers.partials_full.initialise(32 * kMatVecWarps);
     if (threadIdx.x == 0) barriers.partials_empty.initialise(32 * kFinisherWarps);
-    loader.prepare();
+    loader.prepare(block.share);
   }
   __syncthreads();
 
-  const MatVecBlock<kDType, Format{kGroup, kBits}, kRowTile> block(loader.job, shared, barriers);
+  constexpr RegisterBudget kRegisters = Multipliers::kRegisters;
   if (warp < kMatVecWarps) {
-    TW_SET_REGISTERS("inc.sync.aligned.u32 80");
-    block.multiply(warp);
+    if constexpr (kRegisters.multiplier > kRegisters.at_launch) TW_SET_REGISTERS("inc", kRegisters.multiplier);
+    return Multipliers{block}.multiply(warp);
+  }
+  if constexpr (kRegisters.helper < kRegisters.at_launch) TW_SET_REGISTERS("dec", kRegisters.helper);
+  if (warp == kMatVecWarps) {
+    loader.load_weights(block.share, [&](auto fill) { block.load(true, fill); });
+    __syncwarp();
+    block.prefetch_following();
+  } else if (warp == kMatVecWarps + 1) {
+    if (!block.job.plan.is_wide()) loader.load_x([&](auto fill) { block.load(false, fill); });
   } else {
-    TW_SET_REGISTERS("dec.sync.aligned.u32 32");
-    if (const int thread = threadIdx.x - 32 * (kMatVecWarps + kLoaderWarps); warp >= kMatVecWarps + kLoaderWarps) {
-      block.finish(thread);
-    } else {
-      loader.run(warp - kMatVecWarps, [&](auto fill) { block.load(fill); });
-    }
+    const int thread = threadIdx.x - 32 * (kMatVecWarps + kLoaderWarps);
+    block.prefetch_first_rows(thread);
+    Multipliers{block}.finish(thread);
   }
 }
 
 #undef TW_REGISTERS_AT_LAUNCH
 #undef TW_SET_REGISTERS
 
-template <Format kFormat, class Loader>
-void launch_mat_vec(const Loader& loader, Gpu& gpu) {
-  const MatVecJob& job = loader.job;
-  LaunchShape shape = pdl_launch(job.plan.blocks, kMatVecThreads);
-  shape.blocks.y = ceil_div(job.problem.tokens(), kPassTokens);
-  shape.shared_bytes = mat_vec_shared_bytes(gpu.info);
-  with_half_dtype(job.problem.x.dtype, [&]<DType kDType>() {
-    const auto launch_for = [&]<int kRowTile>() {
-      launch<mat_vec_kernel<kDType, kFormat.group, kFormat.bits, kRowTile, Loader>>(gpu, shape, loader);
-    };
-    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      with_constant<kRowTiles[kIndex]...>(job.plan.row_tile, launch_for);
-    }(std::make_index_sequence<kRowTiles.size()>{});
+// Loads x for a Loader, with 32 arrivals.
+template <Format kFormat, class ForEachStep>
+TW_DEVICE void copy_x_steps(const MatVecJob& job, ForEachStep for_each_step) {
+  for_each_step([&](char* stage, const Place& place, ArrivalBarrier& full) {
+    copy_x<kFormat, kMatVecWarps>(job, shared_address(stage), place.step * kMatVecWarps);
+    full.arrive_after_copies();
   });
+  commit_copies();
+  wait_for_copies<0>();  // a thread must outlive its copies
 }
 
 }  // namespace tilewright::ternary

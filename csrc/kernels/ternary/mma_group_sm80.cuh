@@ -1,15 +1,12 @@
-// One warp's MMAs on one group of a tile's rows with up to 8 tokens, straight from the GGUF bytes in shared memory.
+// One warp's MMAs in 16 bits, on one group of some rows with tiles of 8 tokens.
 //
-// Eight groups make a whole number of 16-byte units, and the codes of the w'th start w + 1 halfwords into a unit. The
-// warp loads whole units, and fills the start of its first from the start of the one after its last. That rotates the
-// group's columns, and x is read with the same rotation. A word then yields pairs of codes that are eight columns
-// apart, or sixteen with one bit to a weight, and x is paired likewise.
+// A word yields pairs of codes that are eight columns apart, or sixteen with one bit to a weight, and x is paired
+// likewise. An MMA sums the same columns however a unit is rotated, so a row's address changes no bit.
 #pragma once
 
 #include "arch/mma_sm80.cuh"
 #include "arch/prmt_sm80.cuh"
-#include "arch/shared_memory_sm80.cuh"
-#include "kernels/ternary/config.h"
+#include "kernels/ternary/group_reader_sm80.cuh"
 
 namespace tilewright::ternary {
 
@@ -37,78 +34,53 @@ struct LevelPairs {
 
 // A group of 128 weights is multiplied in two parts, so that each can be loaded while the other is being multiplied.
 // A part is a unit of codes or, with one bit to a weight, a byte of each halfword.
-template <DType kDType, Format kFormat, int kRows>
-class GroupMma {
+template <DType kDType, Format kFormat>
+class GroupMma : public GroupReader<kFormat> {
  public:
   using Levels = LevelPairs<kDType, kFormat.bits>;
-  static constexpr int kParts = kFormat.group / 64, kUnits = kParts * kFormat.bits / 2;
-  static constexpr int kEights = kRows / 8;
+  static constexpr int kParts = kFormat.group / 64;
 
   // Element [i][j] belongs to row 8 * i + lane / 4 and token lane % 4 * 2 + j, in units of Levels::kUnit.
+  template <int kEights>
   using Accumulator = float[round_up(kEights, 2)][2];
-  using Scales = uint16_t[kEights];
+  using XPart = uint32_t[kHalfwordCodes];
 
-  struct Part {
-    uint32_t x[kHalfwordCodes];
-    uint32_t codes[kEights];
-  };
-
-  TW_DEVICE GroupMma(int warp, int lane, int tokens)
-      : codes_offset_(stage_x_bytes(kFormat, tokens) + lane % 16 * kPitch + (warp + lane / 16) * kUnits * 16),
-        scale_offset_(stage_x_bytes(kFormat, tokens) + lane / 4 * kPitch + warp * kFormat.group_bytes()) {
-    const int halfword = lane % 4 * 2 - (warp + 1);
-    from_after_ = (halfword < 0 ? 0xffff : 0) | (halfword + 1 < 0 ? 0xffff0000 : 0);
-    // Tokens that are not there repeat the last; each has its own column of the accumulator. Odd ones load the two
-    // halfwords' columns in the other order, which puts them in other banks.
-    const int token = smaller(lane / 4, tokens - 1), odd = token % 2;
+  TW_DEVICE GroupMma(const MatVecPlan& plan, int shift, int warp)
+      : GroupReader<kFormat>(plan, shift, warp), tokens_(plan.tokens) {
+    // Odd tokens load the two halfwords' columns in the other order, which puts them in other banks.
+    const int odd = token_of(0) % 2;
     pairing_ = odd ? 0x1054 : 0x5410;
+    byte_selector_ = first_byte(this->halfword(0)) | (2 + first_byte(this->halfword(1))) << 8;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
-      const int own = (halfword + (index ^ odd)) & (8 * kUnits - 1);
-      x_offsets_[index] = (warp * tokens + token) * kFormat.group * 2 + (kOneBit ? 2 * own + first_byte() : own) * 16;
+      const int own = this->halfword(index ^ odd);
+      x_offsets_[index] =
+          (warp * tokens_ + token_of(0)) * kFormat.group * 2 + (kOneBit ? 2 * own + first_byte(own) : own) * 16;
     }
   }
 
-  // Stages start on multiples of 256 bytes.
-  template <int kPart>
-  TW_DEVICE Part load(uint32_t stage) const {
-    constexpr int kUnit = kOneBit ? 0 : kPart;
-    Part part;
+  // From a step of x, which starts on a multiple of 256 bytes.
+  TW_DEVICE void load_x(XPart& x, uint32_t step, int part, int token_tile = 0) const {
     uint32_t first[4], second[4];
-    load_shared((stage + x_offsets_[0]) ^ kPart * (kOneBit ? 16 : 128), first);
-    load_shared((stage + x_offsets_[1]) ^ kPart * (kOneBit ? 16 : 128), second);
+    step += (token_of(token_tile) - token_of(0)) * kFormat.group * 2;
+    load_shared((step + x_offsets_[0]) ^ part * (kOneBit ? 16 : 128), first);
+    load_shared((step + x_offsets_[1]) ^ part * (kOneBit ? 16 : 128), second);
 #pragma unroll
-    for (int eight = 0; eight < kEights; eight += 2) {
-      const uint32_t address = stage + codes_offset_ + eight * 8 * kPitch + kUnit * 16;
-      uint32_t units[4];
-      if (eight + 1 == kEights) {
-        load_matrix(units[0], address);
-        if (kUnit == 0) load_matrix(units[2], address + kUnits * 16);
-      } else if (kUnit == 0) {
-        load_matrices<false>(units, address);
-      } else {
-        load_matrices(reinterpret_cast<uint32_t (&)[2]>(units), address);
-      }
-#pragma unroll
-      for (int half = 0; half < smaller(kEights - eight, 2); ++half) {
-        part.codes[eight + half] = kUnit ? units[half] : (units[half] & ~from_after_) | (units[2 + half] & from_after_);
-        if (kOneBit) part.codes[eight + half] >>= 8 * (kPart ^ first_byte());
-      }
-    }
-#pragma unroll
-    for (int index = 0; index < kHalfwordCodes; ++index) {
-      part.x[index] = permute_bytes(first[index / 2], second[index / 2], pairing_ + index % 2 * 0x2222);
-    }
-    return part;
+    for (int index = 0; index < kHalfwordCodes; ++index)
+      x[index] = permute_bytes(first[index / 2], second[index / 2], pairing_ + index % 2 * 0x2222);
   }
 
-  TW_DEVICE void load_scales(Scales& scales, uint32_t stage) const {
+  template <int kEights>
+  TW_DEVICE void load_part(uint32_t (&codes)[kEights], uint32_t stage, int part, int first_eight = 0) const {
+    this->load_codes(codes, stage, kOneBit ? 0 : part, first_eight);
 #pragma unroll
-    for (int eight = 0; eight < kEights; ++eight)
-      scales[eight] = load_shared_halfword(stage + scale_offset_ + eight * 8 * kPitch);
+    for (int eight = 0; kOneBit && eight < kEights; ++eight)
+      codes[eight] = permute_bytes(codes[eight], 0, byte_selector_ ^ part * 0x101);
   }
 
-  TW_DEVICE static void multiply(Accumulator& group_accumulator, const Part& part) {
+  template <int kEights, int kTokenTiles>
+  TW_DEVICE static void multiply(Accumulator<kEights> (&group_sums)[kTokenTiles], const uint32_t (&codes)[kEights],
+                                 const XPart (&x)[kTokenTiles]) {
 #pragma unroll
     for (int index = 0; index < kHalfwordCodes; index += 2) {
 #pragma unroll
@@ -116,36 +88,101 @@ class GroupMma {
         uint32_t levels[4];
 #pragma unroll
         for (int at = 0; at < 4; ++at) {
-          levels[at] = eight + at % 2 < kEights ? Levels::at(part.codes[eight + at % 2], index + at / 2) : 0;
+          levels[at] = eight + at % 2 < kEights ? Levels::at(codes[eight + at % 2], index + at / 2) : 0;
         }
-        warp_mma<T>(reinterpret_cast<float (&)[4]>(group_accumulator[eight]), levels, part.x[index], part.x[index + 1]);
+#pragma unroll
+        for (int tile = 0; tile < kTokenTiles; ++tile) {
+          warp_mma<TypeOf<kDType>>(reinterpret_cast<float (&)[4]>(group_sums[tile][eight]), levels, x[tile][index],
+                                   x[tile][index + 1]);
+        }
       }
     }
   }
 
-  // Leaves `group_accumulator` zero.
-  TW_DEVICE static void add_scaled(Accumulator& accumulator, Accumulator& group_accumulator, const Scales& scales) {
+  // Leaves `group_sums` zero.
+  template <int kEights>
+  TW_DEVICE static void add_scaled(Accumulator<kEights>& sums, Accumulator<kEights>& group_sums,
+                                   const uint16_t (&scales)[kEights]) {
 #pragma unroll
     for (int index = 0; index < 2 * round_up(kEights, 2); ++index) {
-      float &sum = accumulator[index / 2][index % 2], &group_sum = group_accumulator[index / 2][index % 2];
+      float &sum = sums[index / 2][index % 2], &group_sum = group_sums[index / 2][index % 2];
       if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<DType::kFloat16>(scales[index / 2]), sum);
       group_sum = 0;
     }
   }
 
  private:
-  static constexpr int kPitch = line_bytes(kFormat);
   static constexpr bool kOneBit = kFormat.bits == 1;
-  using T = TypeOf<kDType>;
 
-  // Half the lanes take the parts in the other order, which puts their x in other banks.
-  TW_DEVICE static int first_byte() { return threadIdx.x / 2 % 2; }
+  // Half the halfwords give their bytes in the other order, which puts their x in other banks.
+  TW_DEVICE static int first_byte(int halfword) { return halfword / 4; }
 
-  int codes_offset_;
-  int scale_offset_;
-  uint32_t from_after_;
+  // Tokens that are not there repeat the last; each has its own column of the accumulator.
+  TW_DEVICE int token_of(int token_tile) const {
+    return smaller<int>(token_tile * kMmaTokens + threadIdx.x % 32 / 4, tokens_ - 1);
+  }
+
+  int tokens_;
   uint32_t pairing_;
+  uint32_t byte_selector_;
   int x_offsets_[2];
+};
+
+// The steps of FewTokenMultipliers, for up to 8 tokens. nvcc cannot make a Format part of a kernel's name.
+template <DType kType, int kGroup, int kBits, int kRows>
+class ExactSteps {
+ public:
+  using Mma = GroupMma<kType, Format{kGroup, kBits}>;
+  static constexpr DType kDType = kType;
+  static constexpr int kRowTile = kRows;
+  static constexpr float kUnit = Mma::Levels::kUnit;
+
+  TW_DEVICE ExactSteps(const MatVecPlan& plan, int shift, int warp, uint32_t) : mma_(plan, shift, warp) {}
+
+  template <class Meanwhile, class Release>
+  TW_DEVICE void begin(uint32_t stage, Meanwhile meanwhile, Release release) {
+    const Part first = load(stage, 0);
+    meanwhile();
+    if constexpr (Mma::kParts == 2) second_ = load(stage, 1);
+    mma_.load_scales(scales_, stage);
+    release();
+    Mma::multiply(group_sums_, first.codes, first.x);
+  }
+
+  TW_DEVICE void finish() {
+    if constexpr (Mma::kParts == 2) Mma::multiply(group_sums_, second_.codes, second_.x);
+    Mma::add_scaled(sums_, group_sums_[0], scales_);
+  }
+
+  template <class Store>
+  TW_DEVICE void drain(Store store) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int index = 0; index < 2 * kEights; ++index) {
+      store(lane % 4 * 2 + index % 2, index / 2 * 8 + lane / 4, sums_[index / 2][index % 2]);
+      sums_[index / 2][index % 2] = 0;
+    }
+  }
+
+ private:
+  static constexpr int kEights = kRows / 8;
+
+  struct Part {
+    typename Mma::XPart x[1];
+    uint32_t codes[kEights];
+  };
+
+  TW_DEVICE Part load(uint32_t stage, int index) const {
+    Part part;
+    mma_.load_x(part.x[0], stage, index);
+    mma_.load_part(part.codes, stage, index);
+    return part;
+  }
+
+  const Mma mma_;
+  typename Mma::template Accumulator<kEights> sums_ = {}, group_sums_[1] = {};
+  uint16_t scales_[kEights];
+  Part second_;
 };
 
 }  // namespace tilewright::ternary

@@ -1,63 +1,70 @@
-// Feeds the mat-vec of mat_vec_sm80.cuh by TMA: one thread loads a tile of the weights and one of x for each stage.
+// Feeds the mat-vec of mat_vec_sm80.cuh by TMA: one thread loads a tile of the weights for each stage, and one of x.
 #include "arch/tma_sm90.cuh"
-#include "kernels/ternary/mat_vec_sm80.cuh"
+#include "kernels/ternary/multipliers_sm80.cuh"
 
 namespace tilewright::ternary {
 namespace {
 
-// Between the loads that first fill the pipeline. All at once, they would delay the other blocks' first stage.
-constexpr int kPauseCycles = 400;
-
+template <int kGroup, int kBits>
 struct TmaLoader {
-  static constexpr int kArrivals = 1;
+  static constexpr Format kFormat{kGroup, kBits};
 
-  TW_DEVICE void prepare() const {
+  TmaLoader(const Linear& problem, const MatVecPlan& plan) : job(problem, plan) {
+    const Packed& packed = problem.packed;
+    for (int row_class = 0; row_class < smaller(plan.classes, plan.blocks); ++row_class) {
+      const int shift = job.classes[row_class].shift;
+      weights[row_class] =
+          TensorMap::unswizzled({packed.row(row_class) - shift, dtype_of_size(2), job.rows_of(row_class),
+                                 (shift + job.row_bytes) / 2, round_up(plan.classes * packed.row_stride, 16), 2},
+                                plan.pitch / 2, plan.tile_rows, 1);
+    }
+    if (plan.is_wide() || plan.copies_x) return;
+    x = TensorMap::unswizzled({problem.x.data, dtype_of_size(4), problem.tokens(), kGroup / 2, problem.x.row_stride, 4,
+                               packed.groups(), 2 * kGroup},
+                              kGroup / 2, plan.tokens, kMatVecWarps);
+  }
+
+  TW_DEVICE int arrivals() const { return job.plan.is_wide() ? 1 : job.plan.copies_x ? 33 : 2; }
+
+  TW_DEVICE void prepare(const RowShare& share) const {
     cutlass::arch::fence_barrier_init();
-    x.prefetch();
-    weights.prefetch();
+    if (!job.plan.is_wide() && !job.plan.copies_x) x.prefetch();
+    weights[share.row_class].prefetch();
   }
 
   template <class ForEachStep>
-  TW_DEVICE void run(int warp, ForEachStep for_each_step) const {
-    if (warp > 0 || !cute::elect_one_sync()) return;
-    int pauses = job.plan.stages - 1;
+  TW_DEVICE void load_weights(const RowShare& share, ForEachStep for_each_step) const {
+    if (!cute::elect_one_sync()) return;
     for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
       Barrier& full = reinterpret_cast<Barrier&>(arrivals);
-      weights.load(stage + x_bytes, {place.step * line_words, place.row, 0}, full, /*once=*/true);
+      weights[share.row_class].load(stage + job.plan.stage_x_bytes,
+                                    {place.step * (line_bytes(kFormat) / 2), place.row, 0}, full, /*once=*/true);
+      full.arrive_and_expect_tx(job.plan.tile_rows * job.plan.pitch);
+    });
+  }
+
+  template <class ForEachStep>
+  TW_DEVICE void load_x(ForEachStep for_each_step) const {
+    if (job.plan.copies_x) return copy_x_steps<kFormat>(job, for_each_step);
+    if (!cute::elect_one_sync()) return;
+    for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
+      Barrier& full = reinterpret_cast<Barrier&>(arrivals);
       x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
-      full.arrive_and_expect_tx(x_bytes + weight_bytes);
-      if (pauses == 0) return;
-      --pauses;
-      for (const uint32_t start = clock(); static_cast<uint32_t>(clock()) - start < kPauseCycles;) continue;
+      full.arrive_and_expect_tx(job.plan.stage_x_bytes);
     });
   }
 
   MatVecJob job;
-  int line_words;
-  int x_bytes;
-  int weight_bytes;
-  TensorMap weights;
   TensorMap x;  // a layer for each group
+  TensorMap weights[kMaxRowClasses];
 };
 
 }  // namespace
 
 void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
-  const Packed& packed = problem.packed;
-  const MatVecJob job(problem, plan);
-  const int line_words = line_bytes(packed.format) / 4, group_words = packed.format.group / 2;
-  constexpr DType kWord = dtype_of_size(4);
-  const TmaLoader loader{
-      job,
-      line_words,
-      stage_x_bytes(packed.format, job.tokens),
-      plan.tile_rows * line_bytes(packed.format),
-      TensorMap::unswizzled({packed.data, kWord, packed.rows, ceil_div(job.row_bytes, 4), packed.row_stride, 4},
-                            line_words, plan.tile_rows, 1),
-      TensorMap::unswizzled({problem.x.data, kWord, problem.tokens(), group_words, problem.x.row_stride, 4,
-                             packed.groups(), 4 * group_words},
-                            group_words, job.tokens, kMatVecWarps)};
-  with_format(packed.format, [&]<Format kFormat>() { launch_mat_vec<kFormat>(loader, gpu); });
+  with_format(problem.packed.format, [&]<Format kFormat>() {
+    launch_mat_vec<32>(TmaLoader<kFormat.group, kFormat.bits>(problem, plan), gpu);
+  });
 }
 
 }  // namespace tilewright::ternary

@@ -35,6 +35,10 @@ struct Linear {
   Packed packed;
   TensorView bias;  // one row, or absent
   char* out;        // contiguous
+  // A layer of a loaded model. No kernel in flight writes its weights, and one token need not have the bits that it has
+  // in a batch.
+  bool frozen = false;
+  TensorView following = {};  // the bytes of the weights that the model reads next, if they are known
 
   bool empty() const { return x.rows == 0 || packed.rows == 0; }
   TW_HOST_DEVICE int64_t tokens() const { return x.rows; }

@@ -6,7 +6,7 @@
 // one fragment while the tensor cores multiply the one before it.
 // Pipeline: 4 or 8 stages of 64 columns of x.
 // Order: K runs from first to last. Under stream-K a block goes on from its neighbour's accumulator, so the bits are
-// those of a whole tile.
+// those of a whole tile. Under split-K the last block adds the others' in order.
 // On an H100, unpacking slabs for the shared mainloop takes 1.4 to 4 times as long.
 #include "arch/atomics.cuh"
 #include "arch/cp_async_sm80.cuh"
@@ -37,7 +37,7 @@ struct Job {
   TensorMap x;
   Linear problem;
   GemmPlan plan;
-  float4* partials;          // a tile's accumulator for each block, under stream-K
+  float4* partials;          // a tile's accumulator for each block that passes one on
   uint32_t* partials_ready;  // by how many of each block's warps
 };
 
@@ -87,7 +87,7 @@ class GemmBlock {
       const Piece next = job_.plan.piece(blockIdx.x, index);
       const int next_row = first_row(next);
       float accumulator[kTokens / 2] = {};
-      if (piece.begin > 0) load_partial(accumulator);
+      if (piece.begin > 0 && job_.plan.splits == 1) add_partial(accumulator, blockIdx.x - 1);
       pin_registers<kTokens / 2>(accumulator);
       // The assembler would serialise the wgmmas of a loop that it sees a way around.
 #pragma unroll 1
@@ -106,6 +106,9 @@ class GemmBlock {
       if (piece.end < job_.plan.k_tiles) {
         store_partial(accumulator);
       } else {
+#pragma unroll 1
+        for (int split = 0; split + 1 < job_.plan.splits; ++split)
+          add_partial(accumulator, split * job_.plan.tiles + piece.tile);
         store(accumulator, row + lane() / 4 * 2, first_token(piece.tile));
       }
       piece = next;
@@ -143,16 +146,16 @@ class GemmBlock {
     __syncwarp();
   }
 
-  // The block before started no later than this one, and waits for no other until it has stored its partial.
-  TW_DEVICE void load_partial(float (&accumulator)[kTokens / 2]) const {
-    wait_for_count(job_.partials_ready + blockIdx.x - 1, 4 * job_.plan.warpgroups);
+  // That block started no later than this one, and waits for no other until it has stored its partial.
+  TW_DEVICE void add_partial(float (&accumulator)[kTokens / 2], int block) const {
+    wait_for_count(job_.partials_ready + block, 4 * job_.plan.warpgroups);
     __syncwarp();
-    const float4* const runs = partial_of(blockIdx.x - 1);
+    const float4* const runs = partial_of(block);
 #pragma unroll
     for (int run = 0; run < kTokens / 8; ++run) {
       const float4 four = __ldcg(runs + run * 32);
-      accumulator[4 * run] = four.x, accumulator[4 * run + 1] = four.y, accumulator[4 * run + 2] = four.z,
-                      accumulator[4 * run + 3] = four.w;
+      accumulator[4 * run] += four.x, accumulator[4 * run + 1] += four.y, accumulator[4 * run + 2] += four.z,
+          accumulator[4 * run + 3] += four.w;
     }
   }
 
@@ -256,7 +259,7 @@ __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThr
     cutlass::arch::warpgroup_reg_dealloc<32>();
     if (warp == consumer_warps && cute::elect_one_sync()) block.produce();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(kTokens > 128 ? 232 : 112)>();
+    cutlass::arch::warpgroup_reg_alloc<(kTokens > 160 ? 232 : kTokens > 128 ? 160 : 112)>();
     block.consume();
   }
 }
@@ -266,8 +269,9 @@ __global__ void __launch_bounds__((most_warpgroups(kTokens) + 1) * kWarpgroupThr
 void launch_wgmma_sm90(const Linear& problem, const GemmPlan& plan, Gpu& gpu) {
   check_tile_count(plan.tiles);
   Job job{TensorMap::of_stack(problem.x, plan.loaded_tokens), problem, plan, nullptr, nullptr};
-  if (plan.stream_k_tiles) {
-    job.partials = static_cast<float4*>(gpu.scratch(plan.stream_k_bytes()));
+  if (padded_copy_bytes(problem.packed)) job.problem.packed = padded_copy(problem.packed, gpu);
+  if (plan.partials_bytes()) {
+    job.partials = static_cast<float4*>(gpu.scratch(plan.partials_bytes()));
     job.partials_ready = zeroed_counters(gpu, plan.blocks);
   }
   LaunchShape shape = pdl_launch(plan.blocks, (plan.warpgroups + 1) * kWarpgroupThreads);

@@ -2,6 +2,7 @@
 #include "kernels/attention/config.h"
 
 #include <cmath>
+#include "kernels/attention/append.h"
 #include "ops/call.h"
 
 namespace tilewright::ops {
@@ -63,6 +64,14 @@ class AttentionCall : public Call {
     dtype(argument, lse_type());
     device(argument, q_);
     return data_of(kept_.emplace_back(as_contiguous(argument.tensor)));
+  }
+
+  template <class T>
+  const T* vector(const Argument& argument, ScalarType type, int64_t count) {
+    shape(argument, {count}, "of a vector");
+    dtype(argument, type);
+    device(argument, q_);
+    return data_of<T>(kept_.emplace_back(as_contiguous(argument.tensor)));
   }
 
   // Layouts that the kernels cannot read are copied.
@@ -248,6 +257,46 @@ std::tuple<Tensor, Tensor> attention_varlen_with_lse(const Tensor& q, const Tens
                  {scale, causal, window, softcap});
 }
 
+// One token of each sequence, from its projections: see append.h.
+Tensor attention_step(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& q_weight,
+                      const OptionalTensor& k_weight, double eps, const Tensor& frequencies, double amplitude,
+                      const Tensor& positions, const Tensor& keys, const Tensor& values) {
+  const OptionalTensor none;
+  const Tensor turned = dense_like(q);
+  AttentionCall call(turned, keys, values, {none, none}, {std::nullopt, false, {-1, -1}, 0});
+  const int64_t batch = q.size(0), dim = q.size(3), pairs = frequencies.numel();
+  call.narrow_floating({"q", q});
+  call.shape({"q", q}, {batch, 1, q.size(2), dim}, "[B, 1, H, D]");
+  call.operand("k", k, {batch, 1, keys.size(2), dim}, "[B, 1, Hk, D]");
+  call.operand("v", v, {batch, 1, keys.size(2), dim}, "[B, 1, Hk, D]");
+  if (2 * pairs > dim) call.fail("frequencies must have at most ", dim / 2, " values, got ", pairs);
+  const auto weights = [&](const char* name, const OptionalTensor& weight) {
+    return weight ? call.vector<float>({name, *weight}, ScalarType::Float, dim) : nullptr;
+  };
+  Tensor out = dense_like(q), lse = call.allocator.of(call.lse_type()).shaped(call.lse_shape());
+  const Tensor key_ends = call.allocator.of(ScalarType::Int).empty(batch);
+  if (call.skips("forward")) return torch::stable::zero_(out);
+
+  attention::Inputs inputs = call.inputs();
+  if (inputs.k.data != data_of(keys) || inputs.v.data != data_of(values))
+    call.fail("the caches must have contiguous features from multiples of 16 bytes, got strides ",
+              shape_text(keys.strides()), " and ", shape_text(values.strides()));
+  call.run(attention::Append{inputs.layout,
+                             {call.heads(q), call.heads(k), call.heads(v)},
+                             {inputs.q, inputs.k, inputs.v},
+                             {weights("q_weight", q_weight), weights("k_weight", k_weight)},
+                             static_cast<float>(eps),
+                             call.vector<float>({"frequencies", frequencies}, ScalarType::Float, pairs),
+                             static_cast<int>(pairs),
+                             static_cast<float>(amplitude),
+                             call.vector<int64_t>({"positions", positions}, ScalarType::Long, batch),
+                             data_of<int32_t>(key_ends)},
+           "append");
+  inputs.layout.key_ends = data_of<int32_t>(key_ends);
+  call.run(attention::Forward{inputs, call.heads(out), data_of(lse), /*trusts_bounds=*/true});
+  return out;
+}
+
 template <auto kWithLse>
 struct WithoutLse;
 
@@ -299,6 +348,9 @@ const Operators operators{
     {"attention_with_lse" + kPadded + " -> (Tensor, Tensor)", TORCH_BOX(&attention_with_lse)},
     {"attention_varlen" + kPacked + " -> Tensor", TORCH_BOX(&WithoutLse<attention_varlen_with_lse>::call)},
     {"attention_varlen_with_lse" + kPacked + " -> (Tensor, Tensor)", TORCH_BOX(&attention_varlen_with_lse)},
+    {"_attention_step(Tensor q, Tensor k, Tensor v, Tensor? q_weight, Tensor? k_weight, float eps, Tensor frequencies, "
+     "float amplitude, Tensor positions, Tensor(a!) keys, Tensor(b!) values) -> Tensor",
+     TORCH_BOX(&attention_step)},
     // The bounds are cu_seqlens if q is 3-D, and else key ranges.
     {"_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
      "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +

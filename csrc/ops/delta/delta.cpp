@@ -143,18 +143,40 @@ Tensor gated_delta_layer(const Tensor& q, const Tensor& k, const Tensor& v, cons
   return run(call, problem, v, state);
 }
 
-Tensor causal_conv_silu(const Tensor& x, const Tensor& weight, const OptionalTensor& state) {
-  DeltaCall call("causal_conv_silu", {"x", x}, 3, "[B, T, C]");
+delta::Convolution convolution(DeltaCall& call, const Tensor& x, const Tensor& weight, const OptionalTensor& state,
+                               const Tensor& out) {
   call.rank({"weight", weight}, 2, "[C, taps]");
   const int64_t channels = x.size(2), taps = weight.size(1);
   if (taps < 1 || taps > delta::kMaxTaps) call.fail("weight must have 1 to ", delta::kMaxTaps, " taps, got ", taps);
   const float* const weights = call.floats({"weight", weight}, {channels, taps}, "[C, taps]");
   call.operand("state", state, {x.size(0), taps - 1, channels}, "[B, taps - 1, C]");
   if (state) call.updates({"state", *state});
+  return {call.tokens({"x", x}, x.element_size()), DeltaCall::joined(out), weights, static_cast<int>(taps),
+          state && taps > 1 ? DeltaCall::joined(*state) : TensorView{}};
+}
+
+Tensor causal_conv_silu(const Tensor& x, const Tensor& weight, const OptionalTensor& state) {
+  DeltaCall call("causal_conv_silu", {"x", x}, 3, "[B, T, C]");
   Tensor out = dense_like(x);
-  call.run(delta::Convolution{call.tokens({"x", x}, x.element_size()), DeltaCall::joined(out), weights,
-                              static_cast<int>(taps), state && taps > 1 ? DeltaCall::joined(*state) : TensorView{}});
+  call.run(convolution(call, x, weight, state, out));
   return out;
+}
+
+std::tuple<Tensor, Tensor> delta_step_inputs(const Tensor& x, const Tensor& weight, const Tensor& state,
+                                             const Tensor& hidden, const Tensor& gate_weight) {
+  DeltaCall call("delta_step_inputs", {"x", x}, 3, "[B, 1, C]");
+  call.shape({"x", x}, {x.size(0), 1, x.size(2)}, "[B, 1, C]");
+  call.rank({"gate_weight", gate_weight}, 2, "[N, K]");
+  const int64_t gates = gate_weight.size(0), width = gate_weight.size(1);
+  if (width % 8 || width > (1 << 24))
+    call.fail("gate_weight must have a multiple of 8 columns, up to 2^24, got ", width);
+  call.operand("gate_weight", gate_weight, {gates, width}, "[N, K]");
+  call.operand("hidden", hidden, {x.size(0), 1, width}, "[B, 1, K]");
+  Tensor out = dense_like(x), projected = call.allocator.empty(x.size(0), 1, gates);
+  call.run(delta::StepInputs{convolution(call, x, weight, state, out), call.aligned_input({"hidden", hidden}, 16),
+                             call.aligned_input({"gate_weight", gate_weight}, 16),
+                             dense_view(projected, x.size(0), gates)});
+  return {out, projected};
 }
 
 const Operators operators{
@@ -165,6 +187,10 @@ const Operators operators{
      "Tensor(a!) state) -> Tensor",
      TORCH_BOX(&gated_delta_layer)},
     {"causal_conv_silu(Tensor x, Tensor weight, Tensor(a!)? state=None) -> Tensor", TORCH_BOX(&causal_conv_silu)},
+    // causal_conv_silu of one token, and hidden @ gate_weight^T.
+    {"_delta_step_inputs(Tensor x, Tensor weight, Tensor(a!) state, Tensor hidden, Tensor gate_weight) -> (Tensor, "
+     "Tensor)",
+     TORCH_BOX(&delta_step_inputs)},
 };
 
 }  // namespace

@@ -32,11 +32,21 @@ class TransformCall : Call {
       fail(model_, " must be at most ", hadamard::kMaxNormWidth, " wide, got shape ",
            shape_text(model_.tensor.sizes()));
     }
-    if (!(eps >= 0 && eps < INFINITY)) fail("eps must be finite and not negative, got ", eps);
-    problem_.weight = per_column({"weight", weight});
-    narrow_floating({"weight", weight});
-    problem_.eps = eps;
+    shape({"weight", weight}, {problem_.x.cols}, "[width]");
+    take_weight(weight, eps);
     if (problem_.source == Source::kPlain) problem_.source = Source::kNorm;
+    return *this;
+  }
+
+  TransformCall& with_head_norm(const Tensor& weight, double eps) {
+    rank({"weight", weight}, 1, "[head]");
+    const int64_t head = weight.size(0);
+    if (head < hadamard::kLaneCols || head > hadamard::kChunkCols || !std::has_single_bit(uint64_t(head)) ||
+        problem_.x.cols % head) {
+      fail("weight must have a power of two from ", hadamard::kLaneCols, " to ", hadamard::kChunkCols,
+           " values that divides ", problem_.x.cols, ", got ", head);
+    }
+    take_weight(weight, eps);
     return *this;
   }
 
@@ -63,6 +73,14 @@ class TransformCall : Call {
     return out;
   }
 
+  Tensor run_short() {
+    if (problem_.block > hadamard::kMaxShortBlock)
+      fail("block must be at most ", hadamard::kMaxShortBlock, ", got ", problem_.block);
+    if (!is_aligned(problem_))
+      fail("every row must be contiguous from a multiple of 16 bytes, and hold a multiple of 8 values");
+    return run();
+  }
+
   std::tuple<Tensor, Tensor> run_keeping_sum() {
     Tensor sum = new_output(problem_.sum);
     return {run(), sum};
@@ -86,6 +104,13 @@ class TransformCall : Call {
   }
 
  private:
+  void take_weight(const Tensor& weight, double eps) {
+    if (!(eps >= 0 && eps < INFINITY)) fail("eps must be finite and not negative, got ", eps);
+    problem_.weight = input({"weight", weight});
+    narrow_floating({"weight", weight});
+    problem_.eps = eps;
+  }
+
   TensorView like_x(const Argument& argument) {
     same_dtype_and_device(argument, model_);
     shape(argument, model_.tensor.sizes(), (std::string(model_.name) + ".shape").c_str());
@@ -176,6 +201,22 @@ std::tuple<Tensor, Tensor> add_rms_norm_hadamard(const Tensor& x, const Tensor& 
       .run_keeping_sum();
 }
 
+std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
+  return TransformCall("add_rms_norm", {"x", x})
+      .with_other(Source::kAddNorm, {"residual", residual})
+      .with_norm(weight, eps)
+      .run_keeping_sum();
+}
+
+Tensor output_gate(const Tensor& gate, const Tensor& x, const OptionalTensor& weight, double eps,
+                   std::optional<int64_t> block, const OptionalTensor& signs) {
+  TransformCall call("output_gate", {"gate", gate});
+  call.with_other(weight ? Source::kGatedNorm : Source::kSigmoidGate, {"x", x});
+  if (weight) call.with_head_norm(*weight, eps);
+  if (block) call.with_hadamard(*block, signs);
+  return call.run_short();
+}
+
 Tensor swiglu(const Tensor& gate, const Tensor& up) {
   return TransformCall("swiglu", {"gate", gate}).with_other(Source::kSwiglu, {"up", up}).run();
 }
@@ -213,6 +254,11 @@ const Operators operators{
     {"swiglu(Tensor gate, Tensor up) -> Tensor", TORCH_BOX(&swiglu)},
     {"swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor",
      TORCH_BOX(&swiglu_hadamard)},
+    {"_add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
+     TORCH_BOX(&add_rms_norm)},
+    // With a weight, silu(gate) times the norm of each head of x. Without, sigmoid(gate) * x.
+    {"_output_gate(Tensor gate, Tensor x, Tensor? weight, float eps, int? block, Tensor? signs) -> Tensor",
+     TORCH_BOX(&output_gate)},
     // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
     {"_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)",
      TORCH_BOX(&rms_norm_backward)},

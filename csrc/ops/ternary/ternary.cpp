@@ -38,6 +38,16 @@ class PackedCall : public Call {
     return {bytes.data, bytes.row_stride, rows, cols, format};
   }
 
+  TensorView contiguous_bytes(const Argument& argument) {
+    dtype(argument, ScalarType::Byte);
+    rank(argument, 2, "[N, bytes]");
+    if (!argument.tensor.is_contiguous())
+      fail(argument, " must be contiguous, got strides ", shape_text(argument.tensor.strides()));
+    TensorView bytes = input(argument);
+    bytes.row_stride = bytes.cols;
+    return bytes;
+  }
+
   // The rows of an activation that must be `width` wide.
   TensorView tokens(const Argument& argument, int64_t width, const char* what) {
     has_rows(argument);
@@ -134,7 +144,8 @@ void multiply_in_slabs(Call& call, TensorView x, const Packed& packed, const Ten
   }
 }
 
-Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits) {
+Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits,
+              bool frozen, const OptionalTensor& following) {
   PackedCall call("pq2_linear", {"x", x}, group, bits);
   call.narrow_floating({"x", x});
   const Packed weights = call.packed(packed);
@@ -142,7 +153,9 @@ Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& b
   const TensorView tokens = call.tokens({"x", x}, weights.cols, "weights in a row");
 
   Tensor out = new_with_width(x, weights.rows);
-  const ternary::Linear problem{tokens, weights, as_view(bias), data_of(out)};
+  // A copy of the weights would still be on its way.
+  ternary::Linear problem{tokens, weights, as_view(bias), data_of(out), frozen && weights.data == data_of(packed)};
+  if (following) problem.following = call.contiguous_bytes({"following", *following});
   const Executor& executor = call.executor;
   if (!problem.empty() &&
       (executor.on_gpu() ? takes_slabs_on_gpu(problem, executor.info) : takes_slabs_on_cpu(problem))) {
@@ -152,6 +165,15 @@ Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& b
     call.run(problem);
   }
   return out;
+}
+
+Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits) {
+  return linear(x, packed, bias, group, bits, /*frozen=*/false, std::nullopt);
+}
+
+Tensor pq2_frozen_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits,
+                         const OptionalTensor& following) {
+  return linear(x, packed, bias, group, bits, /*frozen=*/true, following);
 }
 
 Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t group, int64_t bits) {
@@ -178,6 +200,9 @@ const Operators operators{
      TORCH_BOX(&pq2_embedding)},
     {"pq2_linear(Tensor x, Tensor packed, Tensor? bias=None, int group=128, int bits=2) -> Tensor",
      TORCH_BOX(&pq2_linear)},
+    // For a loaded model: see Linear::frozen.
+    {"_pq2_frozen_linear(Tensor x, Tensor packed, Tensor? bias, int group, int bits, Tensor? following) -> Tensor",
+     TORCH_BOX(&pq2_frozen_linear)},
     {"_pq2_linear_backward(Tensor grad, Tensor packed, int group, int bits=2) -> Tensor",
      TORCH_BOX(&pq2_linear_backward)},
 };

@@ -3,15 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from ._network import Network
 from ._sampling import Sampler
-
-if TYPE_CHECKING:
-    from ._network import Network
+from ._step import Step
 
 # Enough for the GEMMs' best speed. The activations' memory grows with them.
 PIECE_TOKENS = {"cuda": 2048, "cpu": 512}
@@ -20,8 +18,9 @@ PIECE_TOKENS = {"cuda": 2048, "cpu": 512}
 class Decoder:
     """Its methods are called inside `running`. A sequence has a slot of the caches."""
 
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, network: Network) -> None:
         self.network, device, batch = network, network.device, network.batch
+        self.next_logits = Step(network)
         self.sampler = Sampler(network.sizes.vocabulary, network.context, batch, device)
         # Each sequence's newest token, which the caches do not hold yet, and its position.
         self._tokens, self._positions = torch.zeros(2, batch, 1, dtype=torch.long, device=device)
@@ -87,10 +86,10 @@ class Decoder:
             yield self._pinned[:count, 0].tolist()
 
     def _step(self, count: int) -> None:
-        network, positions = self.network, self._positions[:count]
-        x = network(self._tokens[:count], slice(count), positions, network.context, positions[:, 0].int() + 1)
-        positions.add_(1).clamp_(max=network.context - 1)  # a full sequence treads water until the others end
-        self.choose(network.head(x[:, 0]))
+        positions = self._positions[:count]
+        logits = self.next_logits(self._tokens[:count], positions)
+        positions.add_(1).clamp_(max=self.network.context - 1)  # a full sequence treads water until the others end
+        self.choose(logits)
 
     def _replay_step(self, count: int) -> None:
         """The first step of a kind runs by itself, which loads its kernels. Capturing it then runs nothing."""

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..integrations.gguf._architecture import Architecture
 from ..integrations.gguf._fused_layers import rotated_swiglu
-from ..integrations.gguf._loader import Loader
+from ..integrations.gguf._loader import Loader, reorder_rows
 from ..ops.attention import attention
 from ..ops.delta import causal_conv_silu, gated_delta_layer
 from ..ops.hadamard import swiglu
@@ -33,14 +33,16 @@ class Attention(Module):
         super().__init__()
         parts, self.sizes = loader.attention(index), loader.architecture
         self.norm, self.q_norm, self.k_norm = parts.norm, parts.q_norm, parts.k_norm
+        if self.sizes.gates_attention:  # so that the gates are contiguous, behind the queries
+            rows = torch.arange(2 * self.sizes.heads * self.sizes.head_dim)
+            reorder_rows(parts.q, rows.view(-1, 2, self.sizes.head_dim).transpose(0, 1).flatten())
         self.qkv, self.out = Projections([parts.q, parts.k, parts.v]), on_our_gemm(parts.out)
         shape = (2, batch, context, self.sizes.key_heads, self.sizes.head_dim)
         self.cache = torch.zeros(shape, dtype=loader.dtype, device=loader.weights.device)
 
     def forward(self, x: Tensor, at: Pass) -> Tensor:
         sizes = self.sizes
-        q, k, v = (part.unflatten(2, (-1, sizes.head_dim)) for part in self.qkv(x))
-        q, gate = (q[:, :, 0::2], q[:, :, 1::2]) if sizes.gates_attention else (q, None)
+        q, k, v, gate = self.heads(self.qkv(x))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         both = torch.cat([q, k], dim=2)
@@ -50,12 +52,23 @@ class Attention(Module):
 
         keys, values = self.cache[:, at.slots, : at.keys]
         places = at.positions[:, :, None, None].expand_as(k)
-        y = _attend(q, keys.scatter_(1, places, k), values.scatter_(1, places, v), at)
-        return self.out((y if gate is None else y * gate.sigmoid()).flatten(2))
+        y = _attend(q, keys.scatter_(1, places, k), values.scatter_(1, places, v), at).flatten(2)
+        return self.out(y if gate is None else y * gate.sigmoid())
+
+    def heads(self, projected: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """q, k and v by heads, and the gate."""
+        q, k, v = projected
+        q, gate = q.chunk(2, dim=2) if self.sizes.gates_attention else (q, None)
+        q, k, v = (part.unflatten(2, (-1, self.sizes.head_dim)) for part in (q, k, v))
+        return q, k, v, gate
+
+
+def has_attention_kernel(head_dim: int, dtype: torch.dtype, device: torch.device) -> bool:
+    return head_dim % 8 == 0 and head_dim <= 256 and (device.type == "cpu" or dtype.itemsize == 2)
 
 
 def _attend(q: Tensor, keys: Tensor, values: Tensor, at: Pass) -> Tensor:
-    if q.shape[3] % 8 == 0 and q.shape[3] <= 256 and (q.is_cpu or q.itemsize == 2):
+    if has_attention_kernel(q.shape[3], q.dtype, q.device):
         return attention(q, keys, values, causal=True, key_end=at.key_ends)
     # Beyond that operator's limits, such as in float32 on a GPU.
     seen = torch.arange(at.keys, device=q.device) <= at.positions[:, None, :, None]
@@ -67,8 +80,9 @@ class DeltaRule(Module):
     def __init__(self, loader: Loader, index: int, batch: int) -> None:
         super().__init__()
         parts, sizes, device = loader.delta(index), loader.architecture.delta, loader.weights.device
-        self.sizes, self.norm, self.out_norm, self.out = sizes, parts.norm, parts.out_norm, on_our_gemm(parts.out)
+        self.sizes, self.norm, self.out_norm = sizes, parts.norm, parts.out_norm
         self.qkv_gate, self.alpha_beta = Projections([parts.qkv, parts.gate]), Projections([parts.alpha, parts.beta])
+        self.out = on_our_gemm(parts.out)
         self.convolution, self.rates, self.shifts = parts.convolution, parts.rates, parts.shifts
         self.history = torch.zeros(batch, sizes.taps - 1, sizes.channels, dtype=loader.dtype, device=device)
         self.state = torch.zeros(
@@ -76,13 +90,18 @@ class DeltaRule(Module):
         )
 
     def forward(self, x: Tensor, at: Pass) -> Tensor:
-        sizes = self.sizes
-        # In this order, since a mat-vec that starts beside another GEMM piles up on the SMs that it leaves.
         (qkv, gate), (alpha, beta) = self.qkv_gate(x), self.alpha_beta(x)
-        heads = causal_conv_silu(qkv, self.convolution, self.history[at.slots]).unflatten(2, (-1, sizes.head_dim))
-        q, k, v = heads.split([sizes.key_heads, sizes.key_heads, sizes.value_heads], dim=2)
-        y = gated_delta_layer(q, k, v, alpha, beta, self.rates, self.shifts, self.state[at.slots])
+        y = self.rule(self.convolve(qkv, at.slots), alpha, beta, at.slots)
         return self.out(swiglu(gate, self.out_norm(y).flatten(2)))
+
+    def convolve(self, qkv: Tensor, slots: slice) -> Tensor:
+        return causal_conv_silu(qkv, self.convolution, self.history[slots])
+
+    def rule(self, convolved: Tensor, alpha: Tensor, beta: Tensor, slots: slice) -> Tensor:
+        sizes = self.sizes
+        heads = convolved.unflatten(2, (-1, sizes.head_dim))
+        q, k, v = heads.split([sizes.key_heads, sizes.key_heads, sizes.value_heads], dim=2)
+        return gated_delta_layer(q, k, v, alpha, beta, self.rates, self.shifts, self.state[slots])
 
 
 class Mlp(Module):

@@ -39,7 +39,9 @@ class Projections(Module):
         self.layers = torch.nn.ModuleList([_stacked(layers)] if len(kinds) == 1 else map(on_our_gemm, layers))
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        results = [layer(x) for layer in self.layers]
+        return self.split([layer(x) for layer in self.layers])
+
+    def split(self, results: list[Tensor]) -> list[Tensor]:
         return results if len(results) > 1 else list(results[0].split(self.widths, dim=-1))
 
 

@@ -80,7 +80,7 @@ class Loader:
             return AttentionParts(norm, q, k, v, out, q_norm, k_norm)
         # In a llama file the two rows that turn together are neighbours.
         for layer, heads in ((q, sizes.heads), (k, sizes.key_heads)):
-            _reorder_rows(layer, torch.arange(heads * sizes.head_dim).view(heads, -1, 2).mT.flatten())
+            reorder_rows(layer, torch.arange(heads * sizes.head_dim).view(heads, -1, 2).mT.flatten())
         return AttentionParts(norm, q, k, v, out, None, None)
 
     def delta(self, index: int) -> DeltaParts:
@@ -105,7 +105,7 @@ class Loader:
         values = torch.arange(sizes.value_width).view(-1, sizes.head_dim)[heads].flatten()
         channels = torch.cat([torch.arange(2 * sizes.key_width), 2 * sizes.key_width + values])
         for layer, order in ((qkv, channels), (gate, values), (alpha, heads), (beta, heads)):
-            _reorder_rows(layer, order)
+            reorder_rows(layer, order)
         is_grouped = self.weights.metadata.get(GDN_V_GROUPED) and prefix + "ssm_out.weight" in self.weights.rotations
         if not is_grouped and 1 < sizes.key_heads < sizes.value_heads:
             out = TiledHeads(out, sizes.key_heads, sizes.head_dim)
@@ -224,7 +224,7 @@ def _dense_linear(weight: Parameter) -> Module:
     return layer
 
 
-def _reorder_rows(layer: Module, order: Tensor) -> None:
+def reorder_rows(layer: Module, order: Tensor) -> None:
     if isinstance(layer, TernaryLinear):
         layer.packed = layer.packed[order]
     for parameter in layer.parameters():
