@@ -16,8 +16,9 @@ TW_DEVICE void warp_mma(float (&accumulator)[4], const uint32_t (&a)[4], uint32_
             accumulator[0], accumulator[1], accumulator[2], accumulator[3]);
 }
 
-TW_DEVICE void warp_mma_int8(uint32_t (&accumulator)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  cute::SM80_16x8x32_S32S8S8S32_TN::fma(accumulator[0], accumulator[1], accumulator[2], accumulator[3], a[0], a[1],
+// Of unsigned bytes in A with signed ones in B.
+TW_DEVICE void warp_mma_bytes(uint32_t (&accumulator)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  cute::SM80_16x8x32_S32U8S8S32_TN::fma(accumulator[0], accumulator[1], accumulator[2], accumulator[3], a[0], a[1],
                                         a[2], a[3], b0, b1, accumulator[0], accumulator[1], accumulator[2],
                                         accumulator[3]);
 }

@@ -12,6 +12,7 @@ from tests.helpers.accuracy import assert_error_rule
 from tests.helpers.promises import assert_same_bits, poisoned_allocations
 from tilewright.generation import load
 from tilewright.ops import decoding
+from tilewright.ops.decoding import Source
 
 from .files import hybrid
 
@@ -49,6 +50,11 @@ def test_the_logits_are_the_plain_paths_within_the_error_rule(tmp_path, device, 
     assert_error_rule(fused, exact, decoded(plain), exact.abs())
 
 
+def output_gate(gate, x, weight, *rest):
+    source = Source.SIGMOID_GATE if weight is None else Source.GATED_NORM
+    return decoding.layer_input(source, gate, x, weight, *rest, 0, 0)[0]
+
+
 @every_dtype
 @pytest.mark.parametrize(
     ("rows", "head", "cols", "block"),
@@ -62,9 +68,9 @@ def test_output_gates(device, dtype, rows, head, cols, block):
         return tw.hadamard(values, block, signs) if block else values
 
     with poisoned_allocations():
-        normed = decoding.output_gate(gate, x, weight, 1e-5, block, signs)
-        gated = decoding.output_gate(gate, x, None, 0.0, block, signs)
-        unrotated = decoding.output_gate(gate, x, None, 0.0, None, None)
+        normed = output_gate(gate, x, weight, 1e-5, block, signs)
+        gated = output_gate(gate, x, None, 0.0, block, signs)
+        unrotated = output_gate(gate, x, None, 0.0, None, None)
     heads = tw.rms_norm(x.view(rows, -1, head), weight, 1e-5).flatten(1)
     assert_same_bits([normed, gated], [rotated(tw.swiglu(gate, heads)), rotated(unrotated)])
     exact = gate.double().sigmoid() * x.double()
@@ -75,7 +81,8 @@ def test_output_gates(device, dtype, rows, head, cols, block):
 def test_the_norm_of_a_sum(device, dtype):
     x, residual, weight, _ = operands([3, 1000], dtype, device)
     total = x + residual
-    assert_same_bits(decoding.add_rms_norm(x, residual, weight, 0.1), [tw.rms_norm(total, weight, 0.1), total])
+    results = decoding.layer_input(Source.ADD_NORM, x, residual, weight, 0.1, None, None, 0, 0)
+    assert_same_bits(results[:2], [tw.rms_norm(total, weight, 0.1), total])
 
 
 @every_dtype
@@ -142,9 +149,9 @@ def test_bad_arguments_are_named():
     with pytest.raises(
         RuntimeError, match="weight must have a power of two from 8 to 256 values that divides 96, got 24"
     ):
-        decoding.output_gate(x, x, torch.ones(24), 0.0, None, None)
+        output_gate(x, x, torch.ones(24), 0.0, None, None)
     with pytest.raises(RuntimeError, match="every row must be contiguous"):
-        decoding.output_gate(x[..., ::2], x[..., :48], None, 0.0, None, None)
+        output_gate(x[..., ::2], x[..., :48], None, 0.0, None, None)
     with pytest.raises(RuntimeError, match=r"hidden must have shape .*got \[2, 1, 96\]"):
         decoding.delta_step_inputs(x, torch.ones(96, 2), x.clone(), x, torch.ones(3, 8))
     with pytest.raises(RuntimeError, match="frequencies must have at most 8 values, got 9"):

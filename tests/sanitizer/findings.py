@@ -7,8 +7,8 @@ from tests.sanitizer.kernels import template_of
 
 PREFIX = "========="
 _NO_REPORT = re.compile(r"COMPUTE-SANITIZER|(ERROR|RACECHECK) SUMMARY|Target application returned an error")
-# mma_sm80 asks cp.async for the part of a piece that lies in the tensor, and memcheck counts the whole piece.
-_PARTIAL_COPY = re.compile(r"Invalid __global__ read .*TensorCoreMma.* is inside the nearest allocation")
+# These kernels ask cp.async for the part of a piece that lies in the tensor, and memcheck counts the whole piece.
+_PARTIAL_COPY = re.compile(r"Invalid __global__ read .*(TensorCoreMma|CopyLoader).* is inside the nearest allocation")
 
 
 @dataclass

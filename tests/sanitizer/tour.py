@@ -146,7 +146,8 @@ def ternary():
     yield from linear(BF16, 3, 40, 3072, BOTH_PATHS, bits=1)
     for rows in [2200, 4300, 5300, 6400]:  # each row tile, and then two tiles a block
         yield from linear(BF16, 5, rows, 1024, BOTH_PATHS)
-    yield from linear(BF16, 3, 77, 384)
+    yield from linear(BF16, 3, 77, 384, BOTH_PATHS)
+    yield from linear(BF16, 13, 19_100, 1152, BOTH_PATHS, bits=1)  # a wide pass
     for tokens in [1, 7]:
         yield from linear(FP32, tokens, 77, 384)
     for tokens, rows, cols in [
@@ -155,6 +156,7 @@ def ternary():
         (300, 4000, 512),
         (1100, 4000, 512),
         (2048, 2048, 1024),
+        (40, 300, 8192),  # tiles are split
         (250, 17_000, 1536),  # blocks share tiles
     ]:
         yield from linear(BF16, tokens, rows, cols)
@@ -187,7 +189,17 @@ def delta():
         yield from stops("causal_conv_silu", dtype=BF16, taps=4, tokens=tokens, channels=channels, state=True)
 
 
-TOUR = [stop for family in (attention, delta, gemm, moe, ternary, hadamard, fp8, mxfp8) for stop in family()]
+def decoding():
+    yield from stops(
+        "decoding_step", BOTH_PATHS, dtype=BF16, sequences=1, rows=7000, cols=8320
+    )  # two laps of the stages
+    yield from stops("decoding_step", dtype=FP16, sequences=1, rows=77, cols=384, bits=1)
+    for sequences in [3, 11]:
+        yield from stops("decoding_step", dtype=BF16, sequences=sequences, rows=300, cols=2048, group=64)
+
+
+FAMILIES = [attention, delta, decoding, gemm, moe, ternary, hadamard, fp8, mxfp8]
+TOUR = [stop for family in FAMILIES for stop in family()]
 
 
 def in_other_dtypes():
@@ -195,5 +207,7 @@ def in_other_dtypes():
     for swaps in ({BF16: FP16, FP16: BF16, "bf16": "fp16"}, {BF16: FP32}):
         for stop in TOUR:
             changed = {name: swaps[value] for name, value in stop.fixed.items() if value in tuple(swaps)}
-            if changed and not (FP32 in changed.values() and stop.operator.startswith(("attention", "pq2_linear"))):
+            if changed and not (
+                FP32 in changed.values() and stop.operator.startswith(("attention", "pq2_linear", "decoding"))
+            ):
                 yield replace(stop, fixed=stop.fixed | changed)

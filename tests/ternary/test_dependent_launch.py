@@ -81,8 +81,12 @@ def test_the_operators_of_a_decoding_step(gpu, tokens):
         heads = x.view(tokens, 1, 8, 128).split([4, 2, 2], dim=2)
         return decoding.attention_step(*heads, norm, norm, 1e-6, frequencies, 1.0, positions, *cache)
 
-    assert_waits(lambda x, bias: decoding.frozen_linear(x, packed, bias, 128, 2, packed), [x, bias])
-    assert_waits(lambda *args: decoding.output_gate(*args, 1e-6, 1024, None), [x, y, norm])
+    def gated_linear(gate, x, norm, bias):
+        x, _, digits = decoding.layer_input(decoding.Source.GATED_NORM, gate, x, norm, 1e-6, 1024, None, 128, 2)
+        return decoding.frozen_linear(x, packed, bias, 128, 2, digits, packed)
+
+    assert_waits(lambda x, bias: decoding.frozen_linear(x, packed, bias, 128, 2, None, packed), [x, bias])
+    assert_waits(gated_linear, [x, y, norm, bias])
     assert_waits(step_inputs, [x, taps, y, gate_weight])
     assert_waits(attend, [x, norm, frequencies, torch.full([tokens], 5, device=gpu)])
     assert (cache[:, :, :5] == 1).all()

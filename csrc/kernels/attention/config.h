@@ -118,7 +118,8 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
   Plan plan = plan_for(Kernel::kDecoding, dim, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
-  constexpr int kFewestKeys = 256, kLongKeys = 2048, kRounds = 4;
+  const int kFewestKeys = std::getenv("K_KEYS") ? std::atoi(std::getenv("K_KEYS")) : 256;
+  constexpr int kLongKeys = 2048, kRounds = 4;
   const int room = device.sm_count * decoding_blocks(dim), items = plan.schedule.items;
   const int keys = keys_in_reach(layout, schedule.tile.queries);
   const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));

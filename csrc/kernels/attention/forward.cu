@@ -17,6 +17,8 @@ struct Parameters {
   Scoring scoring;
   const uint32_t* bounds_valid;
   Partials partials;
+  bool releases_at_once;
+  bool prefetches;
 };
 
 template <class T, int kDim, bool kDecoding>
@@ -47,6 +49,8 @@ class ForwardBlock {
       return call_.q.at(item_.sequence.batch, item_.sequence.query_begin + query_of(row), head_of(row));
     });
     if (keys.begin < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, keys.begin, mask.keys);
+    if (kDecoding && call_.prefetches && keys.size() <= 4 * kKeys)
+      prefetch(k, v, {keys.begin, smaller(keys.end, mask.keys)});
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys) {
       const bool busy = key < seen.end && key + kKeys > seen.begin;
@@ -82,6 +86,18 @@ class ForwardBlock {
 
   TW_DEVICE const char* first_key(const Heads& tensor) const {
     return tensor.at(item_.sequence.batch, item_.sequence.key_begin, item_.key_head);
+  }
+
+  // A short split would spend its time waiting for one block after another.
+  TW_DEVICE void prefetch(const char* k, const char* v, Span keys) const {
+    constexpr int kAcross = kDim * 2 / 64;
+    const int byte = threadIdx.x % kAcross * 64;
+    if (byte >= call_.layout.dim * 2) return;
+#pragma unroll 1
+    for (int key = keys.begin + threadIdx.x / kAcross; key < keys.end; key += kThreads / kAcross) {
+      prefetch_to_l2(v + key * call_.v.row_stride + byte);
+      if (key >= keys.begin + kKeys) prefetch_to_l2(k + key * call_.k.row_stride + byte);
+    }
   }
 
   TW_DEVICE void start_key_block(SmemTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key, int keys) {
@@ -155,6 +171,7 @@ class ForwardBlock {
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
+  if (call.releases_at_once) pdl_launch_dependents();
   pdl_wait();
   pdl_launch_dependents();
   if (threadIdx.x == 0) {
@@ -170,9 +187,18 @@ __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(cons
 void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
                     Gpu& gpu) {
   const Scoring scoring = Scoring::of(problem.scale, problem.softcap).for_maximum();
-  const Parameters call{
-      problem.layout, plan.schedule, problem.q, problem.k, problem.v, problem.out, static_cast<float*>(problem.lse),
-      scoring,        bounds_valid,  partials};
+  const Parameters call{problem.layout,
+                        plan.schedule,
+                        problem.q,
+                        problem.k,
+                        problem.v,
+                        problem.out,
+                        static_cast<float*>(problem.lse),
+                        scoring,
+                        bounds_valid,
+                        partials,
+                        problem.trusts_bounds && std::getenv("K_ATT") && std::atoi(std::getenv("K_ATT")) > 1,
+                        std::getenv("K_KV") && std::atoi(std::getenv("K_KV"))};
   with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
     with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
       using Block = ForwardBlock<T, kDim, kDecoding>;

@@ -43,7 +43,7 @@ struct Products {
 
 template <DType kDType>
 __global__ void TW_LAUNCH_BOUNDS(kMaxKeyDim / kPatchRows * kLanesAcross, 3)
-    recurrent_kernel(const __grid_constant__ DeltaRule given, bool releases_early) {
+    recurrent_kernel(const __grid_constant__ DeltaRule given, bool releases_early, bool at_once) {
   using Features = RegTile<kDType, 1, kPatchRows>;
   using Values = RegTile<kDType, 1, kPatchCols>;
   const DeltaRule& problem = held_in_memory(given);
@@ -62,6 +62,7 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxKeyDim / kPatchRows * kLanesAcross, 3)
 #pragma unroll
     for (int below = threadIdx.x % 4; below < kPatchRows; below += 4) prefetch_to_l2(first + below * pitch);
   }
+  if (at_once) pdl_launch_dependents();
   pdl_wait();
   if (releases_early) pdl_launch_dependents();
   StateRow state[kPatchRows] = {};
@@ -121,8 +122,10 @@ void launch_recurrent(const DeltaRule& problem, Gpu& gpu) {
   shape.beside_large_blocks = true;
   // A layer's mat-vec follows. If it started beside these blocks, it would pile up on the SMs that have fewest.
   const bool releases_early = !problem.rates || (std::getenv("K_EARLY") && std::atoi(std::getenv("K_EARLY")));
-  with_float_dtype(problem.v.dtype,
-                   [&]<DType kDType>() { launch<recurrent_kernel<kDType>>(gpu, shape, problem, releases_early); });
+  with_float_dtype(problem.v.dtype, [&]<DType kDType>() {
+    launch<recurrent_kernel<kDType>>(gpu, shape, problem, releases_early,
+                                     std::getenv("K_EARLY") && std::atoi(std::getenv("K_EARLY")) == 2);
+  });
 }
 
 }  // namespace tilewright::delta

@@ -97,6 +97,12 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   return plan;
 }
 
+// Only NVIDIA's mat-vec reads them, for one token of 16 bits.
+inline bool makes_digits(const Transform& problem, int group, const DeviceInfo& device) {
+  return !device.amd && problem.x.rows == 1 && problem.x.bytes() == 2 && problem.x.cols > 0 &&
+         problem.x.cols % group == 0 && plan_for(problem, device).config == Config::kShort;
+}
+
 inline void describe(const Transform& problem, const DeviceInfo& device, Report& report) {
   constexpr const char* kConfigs[] = {"short", "long", "any layout", "narrow"};
   const Plan plan = plan_for(problem, device);

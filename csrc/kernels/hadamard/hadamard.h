@@ -4,6 +4,7 @@
 #include "core/gating.h"
 #include "core/tensor_view.h"
 #include "core/with_constant.h"
+#include "kernels/common/digits.h"
 #include "runtime/gpu.h"
 
 namespace tilewright::hadamard {
@@ -69,6 +70,7 @@ struct Transform {
   bool inverse;  // for kPlain: the signs come last
   char* out;     // this and `sum` are contiguous
   char* sum;
+  Digits digits = {};  // a further form of the result, where the plan can make it
 
   bool empty() const { return x.empty(); }
   float scale() const { return static_cast<float>(1 / std::sqrt(static_cast<double>(block))); }

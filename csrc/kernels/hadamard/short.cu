@@ -1,5 +1,6 @@
 // The kernel for few rows, whose time is all latency. So it works out every address before it waits for the kernel in
 // front, and then issues every load before it uses the first.
+#include "kernels/hadamard/digits.cuh"
 #include "kernels/hadamard/factors.cuh"
 
 namespace tilewright::hadamard {
@@ -76,6 +77,8 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
   if constexpr (kSource == Source::kAddNorm) own[0].template store_run<true>(problem.sum + out_offset, present);
   transform<kSource>(own, factors, {norm_factor}, job, warp);
   own[0].template store_run<true>(out, present);
+  if (kBytes == 2 && !kForAmd && problem.digits.data)
+    store_digits(problem.digits, own[0].widened(), wanted_col, present);
 }
 
 }  // namespace

@@ -1,85 +1,43 @@
-// One token on the integer tensor cores, where a shift and a mask unpack four weights.
-//
-// A warp scales its group of x so that the largest value has 30 bits, and writes each as four signed digits of 8 bits.
-// Those take four of the MMA's columns. So a bfloat16 that is 2^22 times below its group's largest is still exact, and
-// so is a group's sum.
+// One token on the integer tensor cores, where one mask unpacks four weights. The four digits of x take four of the
+// MMA's columns: see kernels/common/digits.h. Integer sums have no order, so a whole group is rotated as one.
 #pragma once
 
 #include "arch/mma_sm80.cuh"
+#include "arch/prmt_sm80.cuh"
 #include "arch/shuffle.cuh"
 #include "kernels/ternary/group_reader_sm80.cuh"
 
 namespace tilewright::ternary {
 
 // The steps of FewTokenMultipliers.
-template <DType kType, int kGroup, int kBits, int kRows>
+template <DType kDType, Format kFormat, int kRows, int kPitch>
 class DigitSteps {
  public:
-  static constexpr DType kDType = kType;
-  static constexpr int kRowTile = kRows;
-  static constexpr float kUnit = -1;
-
-  // Lane 4 * w + t makes the digits that lanes 4 * d + t need as word w of their operand.
-  TW_DEVICE DigitSteps(const MatVecPlan& plan, int shift, int warp, uint32_t own_bytes) : reader_(plan, shift, warp) {
-    const int lane = threadIdx.x % 32, word = lane / 4 % kWords;
+  TW_DEVICE DigitSteps(const MatVecPlan& plan, int shift, int warp) : reader_(plan, shift, warp) {
+    // Half the lanes load the two halfwords' digits in the other order, which puts them in other banks.
+    const int lane = threadIdx.x % 32, swapped = lane / 2 % 2, slot = warp * Digits::slot_bytes(kGroup);
+    pairing_ = swapped ? 0x1054 : 0x5410;
+    scale_offset_ = slot + 4 * kGroup + lane % 2 * sizeof(DigitScale);
 #pragma unroll
-    for (int high = 0; high < 2; ++high)
-      x_offsets_[high] =
-          2 * (warp * kGroup + (word / kByteCodes * 8 + reader_.halfword(high)) * 2 * kByteCodes + word % kByteCodes);
-    const uint32_t digits = own_bytes + warp * kWarpDigitBytes;
-    made_ = digits + lane / 16 * kHalfBytes + lane % 4 * 16 + lane / 4 % 4 * 4;
-    needed_ = digits + lane % 16 * 16;
+    for (int index = 0; index < 2 * kParts; ++index) {
+      const int high = index % 2 ^ swapped, part = index / 2;
+      const int run = kBits == 1 ? reader_.halfword(high) + 8 * part : reader_.halfword(high, part, 8 * kParts);
+      digit_offsets_[index] = slot + run * 32 + lane / 4 % 4 * 8;
+    }
   }
 
-  template <class Meanwhile, class Release>
-  TW_DEVICE void begin(uint32_t stage, Meanwhile meanwhile, Release release) {
-    float x[4];
-    uint32_t largest = 0;
-#pragma unroll
-    for (int byte = 0; byte < 4; ++byte) {
-      x[byte] = widen<kDType>(load_shared_halfword(stage + x_offsets_[byte / 2] + byte % 2 * 2 * kByteCodes));
-      largest = max(largest, bit_cast<uint32_t>(x[byte]) & 0x7f800000);
-    }
-    // The floor keeps both powers of two within range.
-    const uint32_t exponent = max(warp_max(largest), 36u << 23);
-    uint32_t digits[4];
-    make_digits(digits, x, from_bits(((127u + 127 + 29) << 23) - exponent));
-    meanwhile();
-
-    __syncwarp();
-#pragma unroll
-    for (int digit = 0; digit < 4; ++digit) store_shared(made_ + digit * 64, digits[digit]);
-#pragma unroll
-    for (int unit = 0; unit < Reader::kUnits; ++unit) reader_.load_codes(codes_[unit], stage, unit);
+  template <bool kFollows, class Release>
+  TW_DEVICE void begin(uint32_t stage, Release release) {
+    if (kFollows) finish();
+    load(stage, 0);
+    load(stage, 1);
     reader_.load_scales(scales_, stage);
+    load_shared(stage + scale_offset_, unit_, offset_);
     release();
-    __syncwarp();
-#pragma unroll
-    for (int half = 0; half < kWords / 4; ++half) load_shared(needed_ + half * kHalfBytes, digits_[half]);
-    // Odd lanes sum the upper two digits. An infinity or a NaN makes every row NaN.
-    unit_ = from_bits(exponent == 0x7f800000 ? kMagnitudeBits : exponent - ((29 + 6 - threadIdx.x % 2 * 16) << 23));
+    multiply(0);
   }
 
-  TW_DEVICE void finish() {
-#pragma unroll
-    for (int eight = 0; eight < kEights; eight += 2) {
-      uint32_t products[4] = {};
-#pragma unroll
-      for (int word = 0; word < kWords; word += 2) {
-        uint32_t levels[4];
-#pragma unroll
-        for (int at = 0; at < 4; ++at)
-          levels[at] = levels_at(codes_[word / kByteCodes][eight + at % 2], word % kByteCodes + at / 2);
-        warp_mma_int8(products, levels, digits_[word / 4][word % 4], digits_[word / 4][word % 4 + 1]);
-      }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float group_sum = static_cast<int>(products[2 * half] + 256 * products[2 * half + 1]);
-        sums_[eight + half] = math::multiply_add(math::multiply(group_sum, unit_),
-                                                 widen<DType::kFloat16>(scales_[eight + half]), sums_[eight + half]);
-      }
-    }
-  }
+  TW_DEVICE void finish() { multiply(1), add_scaled(); }
 
   template <class Store>
   TW_DEVICE void drain(Store store) {
@@ -92,45 +50,59 @@ class DigitSteps {
   }
 
  private:
-  using Reader = GroupReader<Format{kGroup, kBits}>;
-  static constexpr int kEights = kRows / 8, kByteCodes = 8 / kBits, kWords = kGroup / 16;
-  static constexpr int kHalfBytes = kWarpDigitBytes / 2;  // four words of each lane, padded to other banks
+  using Reader = GroupReader<kFormat, kPitch>;
+  static constexpr int kGroup = kFormat.group, kBits = kFormat.bits;
+  // A part is a unit of codes or, with one bit to a weight, half of each byte.
+  static constexpr int kEights = kRows / 8, kParts = kGroup / 64;
 
-  // -64 * (c - 1) for the code at `index` of each byte.
-  TW_DEVICE static uint32_t levels_at(uint32_t codes, int index) {
-    constexpr uint32_t kTopBits = kBits == 2 ? 0xc0c0c0c0 : 0x80808080;
-    uint32_t levels;
-    asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
-        : "=r"(levels)
-        : "r"(codes * (1 << (8 - kBits * (index + 1)))), "n"(kTopBits), "r"(0x40404040));
-    return levels;
+  TW_DEVICE void load(uint32_t stage, int part) {
+    if (part >= kParts) return;
+    if (part < Reader::kUnits) reader_.load_codes(codes_[part], stage, part, part ? 0 : Reader::kUnits);
+#pragma unroll
+    for (int index = 0; index < 2; ++index)
+      load_shared(stage + digit_offsets_[2 * part + index], digits_[part][index][0], digits_[part][index][1]);
   }
 
-  // Byte b of word d is digit d of x[b].
-  TW_DEVICE static void make_digits(uint32_t (&digits)[4], const float (&x)[4], float factor) {
-    constexpr uint32_t kCarries = 0x00808080;
-    uint32_t whole[4];
+  TW_DEVICE void multiply(int part) {
+    if (part >= kParts) return;
 #pragma unroll
-    for (int byte = 0; byte < 4; ++byte)
-      whole[byte] = (__float2int_rn(math::multiply(x[byte], factor)) + kCarries) ^ kCarries;
+    for (int pair = 0; pair < 2; ++pair) {
+      const uint32_t first = digits_[part][0][pair], second = digits_[part][1][pair];
+      const uint32_t x[] = {permute_bytes(first, second, pairing_), permute_bytes(first, second, pairing_ + 0x2222)};
 #pragma unroll
-    for (int upper = 0; upper < 2; ++upper) {
-      const uint32_t selector = upper ? 0x7362 : 0x5140;
-      const uint32_t first = __byte_perm(whole[0], whole[1], selector),
-                     second = __byte_perm(whole[2], whole[3], selector);
-      digits[2 * upper] = __byte_perm(first, second, 0x5410);
-      digits[2 * upper + 1] = __byte_perm(first, second, 0x7632);
+      for (int eight = 0; eight < kEights; eight += 2) {
+        uint32_t masked[4];
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          const uint32_t codes = kBits == 1 ? codes_[0][eight + at % 2] >> 4 * part : codes_[part][eight + at % 2];
+          masked[at] = codes & (2 * kBits - 1) * 0x01010101u << kBits * (2 * pair + at / 2);
+        }
+        warp_mma_bytes(products_[eight / 2], masked, x[0], x[1]);
+      }
+    }
+  }
+
+  // Odd lanes sum the upper two digits.
+  TW_DEVICE void add_scaled() {
+#pragma unroll
+    for (int eight = 0; eight < kEights; ++eight) {
+      uint32_t* const pair = products_[eight / 2] + eight % 2 * 2;
+      const float group_sum =
+          math::multiply_add(static_cast<int>(pair[0] + 256 * pair[1]), from_bits(unit_), from_bits(offset_));
+      sums_[eight] = math::multiply_add(group_sum, widen<DType::kFloat16>(scales_[eight]), sums_[eight]);
+      pair[0] = pair[1] = 0;
     }
   }
 
   const Reader reader_;
-  int x_offsets_[2];
-  uint32_t made_;
-  uint32_t needed_;
-  uint32_t digits_[kWords / 4][4];
+  uint32_t pairing_;
+  int scale_offset_;
+  int digit_offsets_[2 * kParts];
+  uint32_t digits_[kParts][2][2];
   uint32_t codes_[Reader::kUnits][kEights];
+  uint32_t products_[kEights / 2][4] = {};
   uint16_t scales_[kEights];
-  float unit_;
+  uint32_t unit_, offset_;
   float sums_[kEights] = {};
 };
 

@@ -15,29 +15,25 @@ inline int knob(const char* name, int value) {
 }
 
 inline constexpr int kMatVecWarps = 8;
-inline constexpr int kMaxStages = 16;
+inline constexpr int kMaxStages = 12;
 inline constexpr int kMmaRows = 16, kMmaTokens = 8;
 
-// A pass over the weights takes up to 1, 8, 16 or 32 tokens. One is multiplied as integer digits.
-inline constexpr int kDigitTokens = 1;
+// A pass over the weights takes one token that comes as digits, up to 8, or in a wide pass up to 16.
+inline constexpr int kDigitTokens = 1, kWideTokens = 16;
 // Unpacking bounds the kernel, so half an mma's rows cost little more than half. Larger tiles run out of registers.
 inline constexpr std::array kRowTiles = {16, 24, 32, 40, 48};
 inline constexpr std::array kDigitRowTiles = {32, 48, 64};
-TW_HOST_DEVICE constexpr int most_wide_rows(int token_tile) { return token_tile > 16 ? 80 : 144; }
+inline constexpr int kWideChunkRows = 48, kMostWideRows = 3 * kWideChunkRows;
 
 TW_HOST_DEVICE constexpr int line_bytes(Format format) { return kMatVecWarps * format.group_bytes(); }
-TW_HOST_DEVICE constexpr int step_x_bytes(Format format, int tokens) {
-  return kMatVecWarps * tokens * format.group * 2;
-}
 
 // In floats, between the tokens of a tile's partials. The padding spreads them over the banks.
 TW_HOST_DEVICE constexpr int partials_pitch(int row_tile) { return kMatVecWarps * row_tile + 4; }
 
-inline constexpr int kWarpDigitBytes = 640;
-
 // Asynchronous copies start on multiples of 16 bytes, and rows on any even address. Rows that are so many apart lie
 // alike within 16 bytes, and form a class. A block serves one class.
 inline constexpr int kMaxRowClasses = 8;
+inline constexpr int kShiftPadding = 32;  // of a line, unless every row starts on such a multiple
 inline int row_classes(const Packed& packed) { return packed.rows > 1 ? 16 / std::gcd(packed.row_stride, 16) : 1; }
 
 // Shared memory holds the stages, the multipliers' own bytes, and the partials. A stage holds a step of x, unless the
@@ -53,6 +49,8 @@ struct MatVecPlan {
   int tile_rows;  // as even as can be, and at most row_tile
   int steps;      // of a tile
   int pitch;      // of the lines: an odd multiple of 16 bytes, so that eight of them cover every bank
+  int group_x_bytes;
+  int x_buffers;  // the steps of x that a wide pass holds
   int stage_x_bytes;
   int stage_bytes;
   int stages;
@@ -61,7 +59,7 @@ struct MatVecPlan {
   int prefetch_bytes;   // of each row of the first tile, and then of the next tiles
   int following_bytes;  // for each block to prefetch, of the next layer's weights
   int overlap_steps;    // a block lets the next kernel start when it has so many steps left to load
-  int pause, prefetch_mode, copies_x;
+  int pause, prefetch_mode, following_pause, window, forwards, copies_x;
   int64_t nanoseconds;  // as an H100 takes it
 
   TW_HOST_DEVICE bool is_wide() const { return token_tile > kMmaTokens; }
@@ -81,16 +79,22 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   const int block_rows = ceil_div(ceil_div(packed.rows, plan.classes), larger(plan.blocks / plan.classes, 1));
   plan.tiles = ceil_div(block_rows, row_tile);
   plan.tile_rows = ceil_div(block_rows, plan.tiles);
-  plan.row_tile = plan.is_wide() ? round_up(plan.tile_rows, kMmaRows) : row_tile;
+  plan.row_tile = plan.is_wide() ? round_up(plan.tile_rows, kWideChunkRows) : row_tile;
   plan.steps = ceil_div(packed.groups(), kMatVecWarps);
 
   const bool shifted = plan.classes > 1 || reinterpret_cast<uintptr_t>(packed.data) % 16;
-  plan.pitch = line_bytes(packed.format) + 32 * shifted;
-  const int x_bytes = step_x_bytes(packed.format, plan.tokens);
+  plan.pitch = line_bytes(packed.format) + kShiftPadding * shifted;
+  plan.group_x_bytes =
+      token_tile == kDigitTokens ? Digits::slot_bytes(packed.format.group) : plan.tokens * packed.format.group * 2;
+  const int x_bytes = kMatVecWarps * plan.group_x_bytes;
+  plan.x_buffers = !plan.is_wide() ? 0 : device.shared_bytes >= 160 << 10 ? knob("XBUF", 2) : 1;
   plan.stage_x_bytes = plan.is_wide() ? 0 : x_bytes;
-  plan.stage_bytes = round_up(plan.stage_x_bytes + plan.row_tile * plan.pitch, 256);
-  const int own_bytes = plan.is_wide() ? x_bytes : token_tile == kDigitTokens ? kMatVecWarps * kWarpDigitBytes : 0;
-  const int partials_bytes = smaller(plan.tokens, kMmaTokens) * partials_pitch(plan.row_tile) * 4;
+  plan.stage_bytes = round_up(
+      plan.stage_x_bytes + (knob("TIGHT", 1) && !plan.is_wide() ? plan.tile_rows : plan.row_tile) * plan.pitch, 256);
+  const int own_bytes =
+      plan.x_buffers * x_bytes + round_up((plan.row_tile - plan.tile_rows) * plan.pitch, 256) * !plan.is_wide();
+  const int partials_bytes =
+      smaller(plan.tokens, kMmaTokens) * partials_pitch(plan.is_wide() ? kMostWideRows : row_tile) * 4;
   // With 104 KB, a Hopper SM holds one block of the next mat-vec too, and one of a norm between them.
   plan.shared_bytes = smaller((plan.is_wide()   ? 226
                                : problem.frozen ? knob("FSMEM", 104)
@@ -99,22 +103,28 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
                               device.shared_bytes - 2048);
   plan.stages = smaller((plan.shared_bytes - own_bytes - partials_bytes) / plan.stage_bytes,
                         problem.frozen ? knob("FSTAGES", kMaxStages) : knob("STAGES", 4));
+  plan.stages = smaller(plan.stages, plan.tiles * plan.steps);
   plan.partials_offset = plan.stages * plan.stage_bytes + own_bytes;
 
+  if (problem.frozen && knob("FIT", 1))
+    plan.shared_bytes = smaller(plan.shared_bytes, larger(plan.partials_offset + partials_bytes, 114 << 10));
+
   // This covers the time in which no block loads; more would delay the loads of the kernel in front.
-  plan.prefetch_bytes = ((problem.frozen ? knob("FPF", 0) : knob("PF", 48)) << 10) / plan.tile_rows;
+  plan.prefetch_bytes = ((problem.frozen || plan.is_wide() ? knob("FPF", 0) : knob("PF", 48)) << 10) / plan.tile_rows;
   plan.following_bytes =
       at_most(problem.following.rows * problem.following.row_stride / plan.blocks, knob("NEXT", 48) << 10);
   plan.overlap_steps = larger(problem.frozen ? knob("FOVERLAP", 5) : knob("OVERLAP", 5), plan.tiles * plan.steps / 8);
-  plan.pause = problem.frozen ? knob("FPAUSE", 0) : knob("PAUSE", 400);
+  plan.pause = problem.frozen ? knob("FPAUSE", 0) : knob("PAUSE", 400) * !plan.is_wide();
+  plan.window = plan.is_wide() ? knob("WWINDOW", 1) : problem.frozen ? knob("FWINDOW", 3) : knob("WINDOW", 99);
+  plan.forwards = problem.frozen && !plan.is_wide() && plan.window < 99 ? (device.hopper_kernels ? 1 : 32) : 0;
+  plan.copies_x = token_tile == kDigitTokens && knob("COPYX", 1);
   plan.prefetch_mode = knob("MODE", 0);
-  plan.copies_x = plan.tokens <= (problem.frozen ? knob("FCOPYX", 1) : knob("COPYX", 0));
+  plan.following_pause = knob("NPAUSE", 700);
 
-  // Each tile reads x again, which costs as much as 8 rows. With 8 tokens a row takes a third longer than with one.
-  const int64_t step =
-      plan.is_wide() ? plan.row_tile * (6 + token_tile * 15 / 32) + token_tile * 8 : (row_tile + 8) * 40 / 3;
+  // Each tile reads x again, which costs as much as 8 rows. A wide step with few rows waits for x.
+  const int64_t step = plan.is_wide() ? larger(plan.row_tile * 16, 1150) : (row_tile + 8) * 25 / 2;
   plan.nanoseconds =
-      plan.passes * (plan.tiles * (plan.steps * step + plan.is_wide() * token_tile * 20) + plan.is_wide() * 2000);
+      plan.passes * (plan.tiles * (plan.steps * step + plan.is_wide() * 1500) + (plan.is_wide() ? 3000 : 500));
   return plan;
 }
 
@@ -124,21 +134,18 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device) 
   const int pinned = device.overrides.row_tile;
   const auto consider = [&](int token_tile, int row_tile) {
     const MatVecPlan plan = mat_vec_plan(problem, device, token_tile, row_tile);
-    if (plan.stages < 2 || (knob("PASS", 0) && knob("PASS", 0) != token_tile)) return;
+    if (plan.stages < smaller(plan.tiles * plan.steps, 2) || (knob("PASS", 0) && knob("PASS", 0) != token_tile)) return;
     if (!best.blocks || (pinned >= 0 ? row_tile <= pinned && !plan.is_wide() : plan.nanoseconds < best.nanoseconds))
       best = plan;
   };
-  if (problem.frozen && problem.tokens() == kDigitTokens && knob("DIGITS", 1)) {
+  if (problem.digits && knob("DIGITS", 1)) {
     for (const int row_tile : kDigitRowTiles)
       if (row_tile <= knob("DROWS", 64)) consider(kDigitTokens, row_tile);
     return best;
   }
   for (const int row_tile : kRowTiles) consider(kMmaTokens, row_tile);
-  for (int token_tile = 16; token_tile <= (device.hopper_kernels ? 32 : 16); token_tile *= 2) {
-    if (problem.tokens() <= token_tile / 2) break;
-    for (int rows = most_wide_rows(token_tile); rows > 0; rows -= kMmaRows)
-      if (rows <= knob("WROWS", 999)) consider(token_tile, rows);
-  }
+  for (int rows = kMostWideRows; rows > 0 && problem.tokens() > kMmaTokens; rows -= kWideChunkRows)
+    consider(kWideTokens, rows);
   return best;
 }
 

@@ -34,8 +34,8 @@ struct LevelPairs {
 
 // A group of 128 weights is multiplied in two parts, so that each can be loaded while the other is being multiplied.
 // A part is a unit of codes or, with one bit to a weight, a byte of each halfword.
-template <DType kDType, Format kFormat>
-class GroupMma : public GroupReader<kFormat> {
+template <DType kDType, Format kFormat, int kPitch>
+class GroupMma : public GroupReader<kFormat, kPitch> {
  public:
   using Levels = LevelPairs<kDType, kFormat.bits>;
   static constexpr int kParts = kFormat.group / 64;
@@ -46,7 +46,7 @@ class GroupMma : public GroupReader<kFormat> {
   using XPart = uint32_t[kHalfwordCodes];
 
   TW_DEVICE GroupMma(const MatVecPlan& plan, int shift, int warp)
-      : GroupReader<kFormat>(plan, shift, warp), tokens_(plan.tokens) {
+      : GroupReader<kFormat, kPitch>(plan, shift, warp), tokens_(plan.tokens) {
     // Odd tokens load the two halfwords' columns in the other order, which puts them in other banks.
     const int odd = token_of(0) % 2;
     pairing_ = odd ? 0x1054 : 0x5410;
@@ -72,7 +72,7 @@ class GroupMma : public GroupReader<kFormat> {
 
   template <int kEights>
   TW_DEVICE void load_part(uint32_t (&codes)[kEights], uint32_t stage, int part, int first_eight = 0) const {
-    this->load_codes(codes, stage, kOneBit ? 0 : part, first_eight);
+    this->load_codes(codes, stage, kOneBit ? 0 : part, 1, first_eight);
 #pragma unroll
     for (int eight = 0; kOneBit && eight < kEights; ++eight)
       codes[eight] = permute_bytes(codes[eight], 0, byte_selector_ ^ part * 0x101);
@@ -128,21 +128,18 @@ class GroupMma : public GroupReader<kFormat> {
   int x_offsets_[2];
 };
 
-// The steps of FewTokenMultipliers, for up to 8 tokens. nvcc cannot make a Format part of a kernel's name.
-template <DType kType, int kGroup, int kBits, int kRows>
+// The steps of FewTokenMultipliers, for up to 8 tokens.
+template <DType kDType, Format kFormat, int kRows, int kPitch>
 class ExactSteps {
  public:
-  using Mma = GroupMma<kType, Format{kGroup, kBits}>;
-  static constexpr DType kDType = kType;
-  static constexpr int kRowTile = kRows;
-  static constexpr float kUnit = Mma::Levels::kUnit;
+  using Mma = GroupMma<kDType, kFormat, kPitch>;
 
-  TW_DEVICE ExactSteps(const MatVecPlan& plan, int shift, int warp, uint32_t) : mma_(plan, shift, warp) {}
+  TW_DEVICE ExactSteps(const MatVecPlan& plan, int shift, int warp) : mma_(plan, shift, warp) {}
 
-  template <class Meanwhile, class Release>
-  TW_DEVICE void begin(uint32_t stage, Meanwhile meanwhile, Release release) {
+  template <bool kFollows, class Release>
+  TW_DEVICE void begin(uint32_t stage, Release release) {
     const Part first = load(stage, 0);
-    meanwhile();
+    if (kFollows) finish();
     if constexpr (Mma::kParts == 2) second_ = load(stage, 1);
     mma_.load_scales(scales_, stage);
     release();

@@ -9,8 +9,10 @@ struct CopyLoader {
   static constexpr Format kFormat{kGroup, kBits};
   static constexpr int kLineBytes = line_bytes(kFormat);
 
-  TW_DEVICE int arrivals() const { return job.plan.is_wide() ? 32 : 64; }
-  TW_DEVICE static void prepare(const RowShare&) {}
+  static constexpr int kArrivals = 32;
+
+  TW_DEVICE static void prefetch(const RowShare&) {}
+  TW_DEVICE static void prepare() {}
 
   // Sixteen or eight lanes go down the rows side by side. That leaves a line's last unit, and one more if it is
   // shifted.
@@ -42,7 +44,24 @@ struct CopyLoader {
 
   template <class ForEachStep>
   TW_DEVICE void load_x(ForEachStep for_each_step) const {
-    copy_x_steps<kFormat>(job, for_each_step);
+    if (job.plan.token_tile == kDigitTokens) return copy_digits<kGroup>(job, for_each_step);
+    constexpr int kUnits = kGroup / 8;
+    const Linear& problem = job.problem;
+    const int lane = threadIdx.x % 32, group = lane / kUnits;
+    for_each_step([&](char* stage, int first_group, ArrivalBarrier& full) {
+      const char* source = problem.x.at(0, job.first_token(), 0) + (first_group * kUnits + lane) * 16;
+      uint32_t target = shared_address(stage) + group * job.plan.group_x_bytes + lane % kUnits * 16;
+#pragma unroll 1
+      for (int token = 0; token < job.plan.tokens; ++token, source += problem.x.row_stride, target += kUnits * 16) {
+#pragma unroll
+        for (int later = 0; later < kMatVecWarps; later += 32 / kUnits)
+          copy_async_if<16>(target + later * job.plan.group_x_bytes, source + later * kUnits * 16,
+                            first_group + group + later < job.groups);
+      }
+      full.arrive_after_copies();
+    });
+    commit_copies();
+    wait_for_copies<0>();
   }
 
   MatVecJob job;
@@ -51,9 +70,8 @@ struct CopyLoader {
 }  // namespace
 
 void launch_mma_sm80(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
-  with_format(problem.packed.format, [&]<Format kFormat>() {
-    launch_mat_vec<16>(CopyLoader<kFormat.group, kFormat.bits>{{problem, plan}}, gpu);
-  });
+  with_format(problem.packed.format,
+              [&]<Format kFormat>() { launch_mat_vec(CopyLoader<kFormat.group, kFormat.bits>{{problem, plan}}, gpu); });
 }
 
 }  // namespace tilewright::ternary

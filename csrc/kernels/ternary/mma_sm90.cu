@@ -8,6 +8,7 @@ namespace {
 template <int kGroup, int kBits>
 struct TmaLoader {
   static constexpr Format kFormat{kGroup, kBits};
+  static constexpr int kArrivals = 1;
 
   TmaLoader(const Linear& problem, const MatVecPlan& plan) : job(problem, plan) {
     const Packed& packed = problem.packed;
@@ -18,24 +19,26 @@ struct TmaLoader {
                                  (shift + job.row_bytes) / 2, round_up(plan.classes * packed.row_stride, 16), 2},
                                 plan.pitch / 2, plan.tile_rows, 1);
     }
-    if (plan.is_wide() || plan.copies_x) return;
-    x = TensorMap::unswizzled({problem.x.data, dtype_of_size(4), problem.tokens(), kGroup / 2, problem.x.row_stride, 4,
-                               packed.groups(), 2 * kGroup},
-                              kGroup / 2, plan.tokens, kMatVecWarps);
+    if (plan.is_wide()) return;
+    const bool digits = plan.token_tile == kDigitTokens;
+    const int group_bytes = digits ? Digits::slot_bytes(kGroup) : 2 * kGroup;
+    x = TensorMap::unswizzled({digits ? problem.digits : problem.x.data, dtype_of_size(4), problem.tokens(),
+                               group_bytes / 4, problem.x.row_stride, 4, packed.groups(), group_bytes},
+                              group_bytes / 4, plan.tokens, kMatVecWarps);
   }
 
-  TW_DEVICE int arrivals() const { return job.plan.is_wide() ? 1 : job.plan.copies_x ? 33 : 2; }
-
-  TW_DEVICE void prepare(const RowShare& share) const {
-    cutlass::arch::fence_barrier_init();
-    if (!job.plan.is_wide() && !job.plan.copies_x) x.prefetch();
+  TW_DEVICE void prefetch(const RowShare& share) const {
     weights[share.row_class].prefetch();
+    if (!job.plan.is_wide()) x.prefetch();
   }
 
+  TW_DEVICE static void prepare() { cutlass::arch::fence_barrier_init(); }
+
+  // The whole warp runs these loops, so that their values stay in the uniform registers that TMA reads.
   template <class ForEachStep>
   TW_DEVICE void load_weights(const RowShare& share, ForEachStep for_each_step) const {
-    if (!cute::elect_one_sync()) return;
     for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
+      if (!cute::elect_one_sync()) return;
       Barrier& full = reinterpret_cast<Barrier&>(arrivals);
       weights[share.row_class].load(stage + job.plan.stage_x_bytes,
                                     {place.step * (line_bytes(kFormat) / 2), place.row, 0}, full, /*once=*/true);
@@ -45,11 +48,12 @@ struct TmaLoader {
 
   template <class ForEachStep>
   TW_DEVICE void load_x(ForEachStep for_each_step) const {
-    if (job.plan.copies_x) return copy_x_steps<kFormat>(job, for_each_step);
-    if (!cute::elect_one_sync()) return;
-    for_each_step([&](char* stage, const Place& place, ArrivalBarrier& arrivals) {
+    if (job.plan.copies_x) return copy_digits<kGroup>(job, for_each_step);
+    const int first_token = job.first_token();
+    for_each_step([&](char* stage, int first_group, ArrivalBarrier& arrivals) {
+      if (!cute::elect_one_sync()) return;
       Barrier& full = reinterpret_cast<Barrier&>(arrivals);
-      x.load(stage, {0, job.first_token(), place.step * kMatVecWarps}, full);
+      x.load(stage, {0, first_token, first_group}, full);
       full.arrive_and_expect_tx(job.plan.stage_x_bytes);
     });
   }
@@ -62,9 +66,8 @@ struct TmaLoader {
 }  // namespace
 
 void launch_mma_sm90(const Linear& problem, const MatVecPlan& plan, Gpu& gpu) {
-  with_format(problem.packed.format, [&]<Format kFormat>() {
-    launch_mat_vec<32>(TmaLoader<kFormat.group, kFormat.bits>(problem, plan), gpu);
-  });
+  with_format(problem.packed.format,
+              [&]<Format kFormat>() { launch_mat_vec(TmaLoader<kFormat.group, kFormat.bits>(problem, plan), gpu); });
 }
 
 }  // namespace tilewright::ternary

@@ -16,29 +16,33 @@ TW_DEVICE float total_of(const float* partials, int row_tile) {
 }
 
 // For up to 8 tokens. Unpacking bounds the kernel, so the multipliers do nothing else. Steps has:
-//   kDType, kRowTile, kUnit                 the last is what the sums count in
-//   void begin(stage, meanwhile, release)   reads a stage, calling meanwhile() before it overwrites the last step's
-//   void finish()                           completes that step
+//   void begin<kFollows>(stage, release)    reads a stage, and meanwhile finishes the step that it follows
+//   void finish()                           completes the last step
 //   void drain(store)                       calls store(token, row, sum), and starts again from zero
-template <class Steps>
+// nvcc cannot make a Format part of a kernel's name.
+template <DType kDType, int kGroup, int kBits, int kRowTile, bool kDigits>
 struct FewTokenMultipliers {
-  // Two blocks leave room for one of a norm.
-  static constexpr RegisterBudget kRegisters{64, 80, 32};
-  static constexpr int kRowTile = Steps::kRowTile;
+  static constexpr Format kFormat{kGroup, kBits};
+  static constexpr float kUnit = kDigits ? 1 : LevelPairs<kDType, kBits>::kUnit;
+  static constexpr bool kCopiesX = false;
+  static constexpr RegisterBudget kRegisters{64, 80, 32};  // two blocks leave room for one of a norm
 
   // Each iteration finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
+  template <int kPitch>
   TW_DEVICE void multiply(int warp) const {
     const MatVecPlan& plan = block.job.plan;
-    Steps steps(plan, block.share.shift, warp, block.own_bytes());
+    using Steps = std::conditional_t<kDigits, DigitSteps<kDType, kFormat, kRowTile, kPitch>,
+                                     ExactSteps<kDType, kFormat, kRowTile, kPitch>>;
+    Steps steps(plan, block.share.shift, warp);
     PipelineState at;
     const bool skips = block.skips_last_step(warp);
-    const auto begin_step = [&](auto meanwhile) {
-      steps.begin(block.wait_for_stage(at), meanwhile, [&] { block.release_stage(at); });
-    };
+    const auto release = [&] { block.release_stage(at); };
 
     // Asleep, where polling a barrier would take issue slots from the kernel in front.
     pdl_wait();
-    begin_step([] {});
+    block.job.mark(2, threadIdx.x == 0);  // TRACE
+    steps.template begin<false>(block.wait_for_stage(at), release);
+    block.job.mark(3, threadIdx.x == 0);  // TRACE
     for (int tile = 0; tile < plan.tiles; ++tile) {
       const bool last = tile + 1 == plan.tiles;
       // A second lap begins the next tile, after the stage that this warp skips.
@@ -47,14 +51,15 @@ struct FewTokenMultipliers {
         if (lap) block.skip_stage(at);
 #pragma unroll 1
         for (int left = lap ? 1 : plan.steps - (skips ? 2 : last); left > 0; --left)
-          begin_step([&] { steps.finish(); });
+          steps.template begin<true>(block.wait_for_stage(at), release);
       }
-      if (last) steps.finish();
+      if (last) block.barriers.done.arrive(), steps.finish();
       block.barriers.partials_empty.wait(~tile % 2u);
       steps.drain([&](int token, int row, float sum) {
         if (token < plan.tokens) block.partials()[token * partials_pitch(kRowTile) + warp * kRowTile + row] = sum;
       });
       block.barriers.partials_full.arrive();
+      block.job.mark(last ? 4 : 8 + tile, threadIdx.x == 0);  // TRACE
     }
   }
 
@@ -67,13 +72,13 @@ struct FewTokenMultipliers {
     for (int tile = 0, index = block.share.begin + thread; tile < job.plan.tiles; ++tile, index += job.plan.tile_rows) {
       const bool present = thread < job.plan.tile_rows && index < block.share.end;
       const int row = job.row_of(block.share, index);
-      const float bias = present ? problem.bias_of<Steps::kDType>(row) : 0;
+      const float bias = present ? problem.bias_of<kDType>(row) : 0;
       char* out = as_base_address(problem.out_at(job.first_token(), row, 2));
       block.barriers.partials_full.wait(tile % 2);
 #pragma unroll 2
       for (int token = 0; token < (present ? job.plan.tokens : 0); ++token, out += 2 * problem.packed.rows) {
         const float total = total_of(block.partials() + token * partials_pitch(kRowTile) + thread, kRowTile);
-        store_element<Steps::kDType>(out, math::multiply_add(total, 1 / Steps::kUnit, bias));
+        store_element<kDType>(out, math::multiply_add(total, 1 / kUnit, bias));
       }
       block.barriers.partials_empty.arrive();
     }
@@ -82,105 +87,120 @@ struct FewTokenMultipliers {
   const MatVecBlock& block;
 };
 
-// For 16 or 32 tokens, with the same bits. A step of x then outweighs one of a small tile's weights. So tiles are tall,
+// For up to 16 tokens, with the same bits. A step of x then outweighs one of a small tile's weights. So tiles are tall,
 // and a warp copies its own group of x and holds it in registers while it goes down the rows. There are too many sums
 // for the finishers.
-template <DType kDType, int kGroup, int kBits, int kTokenTile>
+template <DType kDType, int kGroup, int kBits>
 struct ManyTokenMultipliers {
-  static constexpr RegisterBudget kRegisters =
-      kTokenTile > 16 ? RegisterBudget{168, 232, 40} : RegisterBudget{168, 168, 168};
+  static constexpr RegisterBudget kRegisters{168, 168, 168};
+  static constexpr bool kCopiesX = true;
   static constexpr Format kFormat{kGroup, kBits};
-  static constexpr int kTokenTiles = kTokenTile / kMmaTokens, kStrips = most_wide_rows(kTokenTile) / kMmaRows;
-  using Mma = GroupMma<kDType, kFormat>;
-  using StripSums = typename Mma::template Accumulator<2>[kTokenTiles];
-  using X = typename Mma::XPart[Mma::kParts][kTokenTiles];
+  static constexpr int kTokenTiles = kWideTokens / kMmaTokens, kChunks = kMostWideRows / kWideChunkRows,
+                       kEights = kWideChunkRows / 8;
+  using ChunkSums = float[kTokenTiles][kEights][2];
+  using X = uint32_t[kGroup / 64][kTokenTiles][kHalfwordCodes];
 
+  template <int kPitch>
   TW_DEVICE void multiply(int warp) const {
     const MatVecPlan& plan = block.job.plan;
+    using Mma = GroupMma<kDType, kFormat, kPitch>;
     const Mma mma(plan, block.share.shift, warp);
     const int steps = plan.steps - block.skips_last_step(warp);
-    const auto copy_step = [&](int step) {
-      copy_x<kFormat, 1>(block.job, block.own_bytes() + warp * plan.tokens * kGroup * 2, step * kMatVecWarps + warp);
+    const uint32_t buffer_bytes = kMatVecWarps * plan.group_x_bytes;
+    int next_step = 0, copies_left = plan.tiles * steps;
+    const auto copy_next = [&](int buffer) {
+      if (copies_left-- > 0)
+        copy_group_of_x<kGroup>(block.job, block.own_bytes() + buffer * buffer_bytes + warp * plan.group_x_bytes,
+                                next_step * kMatVecWarps + warp);
       commit_copies();
+      if (++next_step == steps) next_step = 0;
     };
     PipelineState at;
     pdl_wait();
-    copy_step(0);
+    block.job.mark(2, threadIdx.x == 0);  // TRACE
+#pragma unroll 1
+    for (int buffer = 0; buffer < plan.x_buffers; ++buffer) copy_next(buffer);
+    int buffer = 0;
 #pragma unroll 1
     for (int tile = 0; tile < plan.tiles; ++tile) {
-      StripSums sums[kStrips] = {};
+      ChunkSums sums[kChunks] = {};
       const bool last = tile + 1 == plan.tiles;
 #pragma unroll 1
       for (int step = 1; step <= steps; ++step) {
         X x;
-        wait_for_copies<0>();
+        plan.x_buffers == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
         __syncwarp();
 #pragma unroll
         for (int index = 0; index < Mma::kParts * kTokenTiles; ++index)
-          mma.load_x(x[index / kTokenTiles][index % kTokenTiles], block.own_bytes(), index / kTokenTiles,
-                     index % kTokenTiles);
+          mma.load_x(x[index / kTokenTiles][index % kTokenTiles], block.own_bytes() + buffer * buffer_bytes,
+                     index / kTokenTiles, index % kTokenTiles);
         __syncwarp();
-        if (step < steps || !last) copy_step(step < steps ? step : 0);
+        copy_next(buffer);
+        buffer ^= plan.x_buffers - 1;
         multiply_step(sums, mma, x, block.wait_for_stage(at));
         block.release_stage(at);
+        block.job.mark(8 + tile * steps + step - 1, threadIdx.x == 0);  // TRACE
       }
       if (steps < plan.steps) block.skip_stage(at);
+      if (last) block.barriers.done.arrive();
       store(sums, warp, block.share.begin + tile * plan.tile_rows);
+      block.job.mark(4, threadIdx.x == 0);  // TRACE
     }
   }
 
   TW_DEVICE void finish(int) const {}
 
-  // Each strip of 16 rows is loaded while the one before it is multiplied.
-  TW_DEVICE void multiply_step(StripSums (&sums)[kStrips], const Mma& mma, const X& x, uint32_t stage) const {
-    const int strips = block.job.plan.row_tile / kMmaRows;
-    uint32_t codes[2];
+  // Each part of a chunk is loaded while the one before it is multiplied.
+  template <class Mma>
+  TW_DEVICE void multiply_step(ChunkSums (&sums)[kChunks], const Mma& mma, const X& x, uint32_t stage) const {
+    const int chunks = block.job.plan.row_tile / kWideChunkRows;
+    uint32_t codes[kEights];
     mma.load_part(codes, stage, 0);
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      if (strip > 0 && strip == strips) break;
-      StripSums group_sums = {};
-      uint16_t scales[2];
-      mma.load_scales(scales, stage, 2 * strip);
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk > 0 && chunk == chunks) break;
+      ChunkSums group_sums = {};
+      uint16_t scales[kEights];
+      mma.load_scales(scales, stage, kEights * chunk);
 #pragma unroll
       for (int part = 0; part < Mma::kParts; ++part) {
-        const uint32_t loaded[] = {codes[0], codes[1]};
-        const bool same_strip = part + 1 < Mma::kParts;
-        if (same_strip || strip + 1 < kStrips)
-          mma.load_part(codes, stage, same_strip, 2 * (same_strip ? strip : smaller(strip + 1, strips - 1)));
+        uint32_t loaded[kEights];
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight) loaded[eight] = codes[eight];
+        const bool same_chunk = part + 1 < Mma::kParts;
+        if (same_chunk || chunk + 1 < kChunks)
+          mma.load_part(codes, stage, same_chunk, kEights * (same_chunk ? chunk : smaller(chunk + 1, chunks - 1)));
         Mma::multiply(group_sums, loaded, x[part]);
       }
 #pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) Mma::add_scaled(sums[strip][tile], group_sums[tile], scales);
+      for (int tile = 0; tile < kTokenTiles; ++tile) Mma::add_scaled(sums[chunk][tile], group_sums[tile], scales);
     }
   }
 
-  // Eight tokens at a time, a warp for each.
-  TW_DEVICE void store(const StripSums (&sums)[kStrips], int warp, int first) const {
+  // Eight tokens at a time, a warp for each. Code that runs once waits for its instructions, so little is unrolled.
+  TW_DEVICE void store(const ChunkSums (&sums)[kChunks], int warp, int first) const {
     const MatVecJob& job = block.job;
-    const int lane = threadIdx.x % 32, row_tile = job.plan.row_tile, pitch = partials_pitch(row_tile);
-    const int rows = smaller(job.plan.tile_rows, block.share.end - first);
-    float* const own = block.partials() + lane % 4 * 2 * pitch + warp * row_tile + lane / 4;
+    constexpr int kRowTile = kMostWideRows, kPitch = partials_pitch(kRowTile);
+    const int lane = threadIdx.x % 32, rows = smaller(job.plan.tile_rows, block.share.end - first);
+    float* const own = block.partials() + lane % 4 * 2 * kPitch + warp * kRowTile + lane / 4;
     const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(32 * kMatVecWarps) : "memory"); };
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      if (tile * kMmaTokens >= job.plan.tokens) break;
-      meet();
-#pragma unroll
-      for (int index = 0; index < 4 * kStrips; ++index) {
-        if (index / 4 * kMmaRows < row_tile)
-          own[index % 2 * pitch + index / 2 * 8] = sums[index / 4][tile][index / 2 % 2][index % 2];
-      }
-      meet();
       const int token = tile * kMmaTokens + warp;
+      meet();
 #pragma unroll
-      for (int index = lane; index < lane + round_up(kStrips * kMmaRows, 32); index += 32) {
-        if (index >= rows || token >= job.plan.tokens) continue;
+      for (int index = 0; index < kRowTile / 4; ++index)
+        own[index % 2 * kPitch + index / 2 * 8] = sums[index / 2 / kEights][tile][index / 2 % kEights][index % 2];
+      meet();
+      if (token >= job.plan.tokens) continue;
+      char* const out = job.problem.out_at(job.first_token() + token, 0, 2);
+#pragma unroll 1
+      for (int index = lane; index < rows; index += 32) {
         const int row = job.row_of(block.share, first + index);
-        const float total = total_of(block.partials() + warp * pitch + index, row_tile);
-        store_element<kDType>(
-            job.problem.out_at(job.first_token() + token, row, 2),
-            math::multiply_add(total, 1 / Mma::Levels::kUnit, job.problem.template bias_of<kDType>(row)));
+        const float bias = job.problem.template bias_of<kDType>(row),
+                    total = total_of(block.partials() + warp * kPitch + index, kRowTile);
+        store_element<kDType>(out + 2 * int64_t{row},
+                              math::multiply_add(total, 1 / LevelPairs<kDType, kBits>::kUnit, bias));
       }
     }
   }
@@ -188,8 +208,7 @@ struct ManyTokenMultipliers {
   const MatVecBlock& block;
 };
 
-// 32 tokens need more registers than a GPU before Hopper can give a warp.
-template <int kMostTokens, int kGroup, int kBits, template <int, int> class Loader>
+template <int kGroup, int kBits, template <int, int> class Loader>
 void launch_mat_vec(const Loader<kGroup, kBits>& loader, Gpu& gpu) {
   const MatVecPlan& plan = loader.job.plan;
   LaunchShape shape = pdl_launch(plan.blocks, kMatVecThreads);
@@ -202,16 +221,14 @@ void launch_mat_vec(const Loader<kGroup, kBits>& loader, Gpu& gpu) {
   with_half_dtype(loader.job.problem.x.dtype, [&]<DType kDType>() {
     if (plan.token_tile == kDigitTokens) {
       with_element_of<kDigitRowTiles>(plan.row_tile, [&]<int kRows>() {
-        launch_with.template operator()<FewTokenMultipliers<DigitSteps<kDType, kGroup, kBits, kRows>>>();
+        launch_with.template operator()<FewTokenMultipliers<kDType, kGroup, kBits, kRows, true>>();
       });
     } else if (plan.token_tile == kMmaTokens) {
       with_element_of<kRowTiles>(plan.row_tile, [&]<int kRows>() {
-        launch_with.template operator()<FewTokenMultipliers<ExactSteps<kDType, kGroup, kBits, kRows>>>();
+        launch_with.template operator()<FewTokenMultipliers<kDType, kGroup, kBits, kRows, false>>();
       });
     } else {
-      with_constant<16, kMostTokens>(plan.token_tile, [&]<int kTokens>() {
-        launch_with.template operator()<ManyTokenMultipliers<kDType, kGroup, kBits, kTokens>>();
-      });
+      launch_with.template operator()<ManyTokenMultipliers<kDType, kGroup, kBits>>();
     }
   });
 }

@@ -3,6 +3,7 @@
 
 #include "core/index_view.h"
 #include "core/tensor_view.h"
+#include "kernels/common/digits.h"
 #include "kernels/ternary/format.h"
 #include "runtime/gpu.h"
 
@@ -33,11 +34,10 @@ struct Dequantize {
 struct Linear {
   TensorView x;  // each row is contiguous, from a multiple of 16 bytes
   Packed packed;
-  TensorView bias;  // one row, or absent
-  char* out;        // contiguous
-  // A layer of a loaded model. No kernel in flight writes its weights, and one token need not have the bits that it has
-  // in a batch.
-  bool frozen = false;
+  TensorView bias;            // one row, or absent
+  char* out;                  // contiguous
+  bool frozen = false;        // no kernel in flight writes the weights, as in a loaded model
+  char* digits = nullptr;     // of the one token, for the weights' format, or null
   TensorView following = {};  // the bytes of the weights that the model reads next, if they are known
 
   bool empty() const { return x.rows == 0 || packed.rows == 0; }

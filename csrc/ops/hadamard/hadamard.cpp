@@ -73,12 +73,22 @@ class TransformCall : Call {
     return out;
   }
 
-  Tensor run_short() {
-    if (problem_.block > hadamard::kMaxShortBlock)
-      fail("block must be at most ", hadamard::kMaxShortBlock, ", got ", problem_.block);
-    if (!is_aligned(problem_))
-      fail("every row must be contiguous from a multiple of 16 bytes, and hold a multiple of 8 values");
-    return run();
+  // The result, the sum and the digits, of which the last two may be empty.
+  std::tuple<Tensor, Tensor, Tensor> run_for_layer(int64_t group, int64_t bits) {
+    if (is_output_gate(problem_.source)) {
+      if (problem_.block > hadamard::kMaxShortBlock)
+        fail("block must be at most ", hadamard::kMaxShortBlock, ", got ", problem_.block);
+      if (!is_aligned(problem_))
+        fail("every row must be contiguous from a multiple of 16 bytes, and hold a multiple of 8 values");
+    }
+    if (group && !(group == 128 && bits == 1) && !((group == 128 || group == 64) && bits == 2))
+      fail("group and bits must be those of a packed format, got ", group, " and ", bits);
+    const bool with_digits = group && executor.on_gpu() && makes_digits(problem_, group, executor.info);
+    Tensor digits =
+        allocator.of(ScalarType::Byte).empty(with_digits ? problem_.x.cols / group : 0, Digits::slot_bytes(group));
+    if (with_digits) problem_.digits = {data_of(digits), static_cast<int>(group), static_cast<int>(bits)};
+    Tensor sum = problem_.source == Source::kAddNorm ? new_output(problem_.sum) : allocator.empty(0);
+    return {run(), sum, digits};
   }
 
   std::tuple<Tensor, Tensor> run_keeping_sum() {
@@ -201,20 +211,21 @@ std::tuple<Tensor, Tensor> add_rms_norm_hadamard(const Tensor& x, const Tensor& 
       .run_keeping_sum();
 }
 
-std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
-  return TransformCall("add_rms_norm", {"x", x})
-      .with_other(Source::kAddNorm, {"residual", residual})
-      .with_norm(weight, eps)
-      .run_keeping_sum();
-}
-
-Tensor output_gate(const Tensor& gate, const Tensor& x, const OptionalTensor& weight, double eps,
-                   std::optional<int64_t> block, const OptionalTensor& signs) {
-  TransformCall call("output_gate", {"gate", gate});
-  call.with_other(weight ? Source::kGatedNorm : Source::kSigmoidGate, {"x", x});
-  if (weight) call.with_head_norm(*weight, eps);
+std::tuple<Tensor, Tensor, Tensor> layer_input(int64_t kind, const Tensor& x, const OptionalTensor& other,
+                                               const OptionalTensor& weight, double eps, std::optional<int64_t> block,
+                                               const OptionalTensor& signs, int64_t group, int64_t bits) {
+  const Checks check{"layer_input"};
+  const auto source = static_cast<Source>(kind);
+  if (kind < 0 || source > Source::kGatedNorm)
+    check.fail("source must be from 0 to ", static_cast<int>(Source::kGatedNorm), ", got ", kind);
+  if (has_other(source) != other.has_value() || has_weight(source) != weight.has_value())
+    check.fail("source ", kind, " takes ", has_other(source) ? "other" : "no other", " and ",
+               has_weight(source) ? "a weight" : "no weight");
+  TransformCall call(check.op, {"x", x});
+  if (other) call.with_other(source, {"other", *other});
+  if (weight) is_norm(source) ? call.with_norm(*weight, eps) : call.with_head_norm(*weight, eps);
   if (block) call.with_hadamard(*block, signs);
-  return call.run_short();
+  return call.run_for_layer(group, bits);
 }
 
 Tensor swiglu(const Tensor& gate, const Tensor& up) {
@@ -254,11 +265,11 @@ const Operators operators{
     {"swiglu(Tensor gate, Tensor up) -> Tensor", TORCH_BOX(&swiglu)},
     {"swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor",
      TORCH_BOX(&swiglu_hadamard)},
-    {"_add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps) -> (Tensor, Tensor)",
-     TORCH_BOX(&add_rms_norm)},
-    // With a weight, silu(gate) times the norm of each head of x. Without, sigmoid(gate) * x.
-    {"_output_gate(Tensor gate, Tensor x, Tensor? weight, float eps, int? block, Tensor? signs) -> Tensor",
-     TORCH_BOX(&output_gate)},
+    // Any hadamard::Source, in front of a model's layer. A group of 0 asks for no digits.
+    {"_layer_input(int source, Tensor x, Tensor? other, Tensor? weight, float eps, int? block, Tensor? signs, int "
+     "group, "
+     "int bits) -> (Tensor, Tensor, Tensor)",
+     TORCH_BOX(&layer_input)},
     // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
     {"_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)",
      TORCH_BOX(&rms_norm_backward)},

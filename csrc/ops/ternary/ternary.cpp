@@ -145,7 +145,7 @@ void multiply_in_slabs(Call& call, TensorView x, const Packed& packed, const Ten
 }
 
 Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits,
-              bool frozen, const OptionalTensor& following) {
+              bool frozen, const OptionalTensor& digits, const OptionalTensor& following) {
   PackedCall call("pq2_linear", {"x", x}, group, bits);
   call.narrow_floating({"x", x});
   const Packed weights = call.packed(packed);
@@ -155,6 +155,13 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
   Tensor out = new_with_width(x, weights.rows);
   // A copy of the weights would still be on its way.
   ternary::Linear problem{tokens, weights, as_view(bias), data_of(out), frozen && weights.data == data_of(packed)};
+  if (digits && digits->numel() > 0) {
+    call.shape({"digits", *digits}, {weights.groups(), Digits::slot_bytes(group)}, "[groups, bytes]");
+    problem.digits = call.contiguous_bytes({"digits", *digits}).data;
+    if (tokens.rows != 1 || reinterpret_cast<uintptr_t>(problem.digits) % 16)
+      call.fail("digits must be those of one token, from a multiple of 16 bytes, got ", tokens.rows,
+                " tokens and offset ", digits->storage_offset());
+  }
   if (following) problem.following = call.contiguous_bytes({"following", *following});
   const Executor& executor = call.executor;
   if (!problem.empty() &&
@@ -168,12 +175,12 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
 }
 
 Tensor pq2_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits) {
-  return linear(x, packed, bias, group, bits, /*frozen=*/false, std::nullopt);
+  return linear(x, packed, bias, group, bits, /*frozen=*/false, std::nullopt, std::nullopt);
 }
 
 Tensor pq2_frozen_linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias, int64_t group, int64_t bits,
-                         const OptionalTensor& following) {
-  return linear(x, packed, bias, group, bits, /*frozen=*/true, following);
+                         const OptionalTensor& digits, const OptionalTensor& following) {
+  return linear(x, packed, bias, group, bits, /*frozen=*/true, digits, following);
 }
 
 Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t group, int64_t bits) {
@@ -201,7 +208,8 @@ const Operators operators{
     {"pq2_linear(Tensor x, Tensor packed, Tensor? bias=None, int group=128, int bits=2) -> Tensor",
      TORCH_BOX(&pq2_linear)},
     // For a loaded model: see Linear::frozen.
-    {"_pq2_frozen_linear(Tensor x, Tensor packed, Tensor? bias, int group, int bits, Tensor? following) -> Tensor",
+    {"_pq2_frozen_linear(Tensor x, Tensor packed, Tensor? bias, int group, int bits, Tensor? digits, Tensor? "
+     "following) -> Tensor",
      TORCH_BOX(&pq2_frozen_linear)},
     {"_pq2_linear_backward(Tensor grad, Tensor packed, int group, int bits=2) -> Tensor",
      TORCH_BOX(&pq2_linear_backward)},

@@ -1,16 +1,26 @@
 """One token for each sequence, in as few launches as can be. The network's own `forward` is its reference."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 from torch.nn import Module
 
-from ..integrations.gguf._fused_layers import RMSNorm, rotated_swiglu
+from ..integrations.gguf._fused_layers import RMSNorm
 from ..nn import TernaryLinear
+from ..nn._rotated import RotatedModule
 from ..ops import decoding
-from ..ops.hadamard import hadamard, swiglu
+from ..ops.decoding import Source
+from ..ops.hadamard import hadamard
 from ._network import Attention, DeltaRule, Mlp, Network, has_attention_kernel
 from ._projections import Dense, Projections
 
-Rotation = tuple[int | None, Tensor | None]
+
+class Input(NamedTuple):
+    """What a kernel has made for a linear layer."""
+
+    values: Tensor
+    reader: Module | None = None  # the layer, if the values have its rotation
+    digits: Tensor | None = None  # the same values, for that layer's integer MMAs
 
 
 class Step:
@@ -31,58 +41,80 @@ class Step:
         network, slots = self._network, slice(len(ids))
         if not has_attention_kernel(network.sizes.head_dim, network.dtype, network.device):
             return network.head(network(ids, slots, positions, network.context, positions[:, 0].int() + 1)[:, 0])
-        residual = network.embedding(ids)
-        x = network.branches[0].norm(residual)
-        head_rotation = _rotation_of(network.head)
-        for branch, after in zip(network.branches, [*network.branches[1:], None], strict=True):
+        y, residual = network.embedding(ids), None
+        for branch in network.branches:
             if isinstance(branch, Attention):
+                x, residual = _normed(branch.norm, branch.qkv, y, residual)
                 y = self._attention(branch, x, slots, positions)
+            elif isinstance(branch, DeltaRule):
+                x, residual = _normed(branch.norm, branch.qkv_gate, y, residual)
+                y = self._delta_rule(branch, x, slots)
             else:
-                y = self._mlp(branch, x) if isinstance(branch, Mlp) else self._delta_rule(branch, x, slots)
-            x, residual = after.norm.of_sum(y, residual) if after else network.norm.of_sum(y, residual, *head_rotation)
-        return self._linear(network.head, x[:, 0], head_rotation)
+                x, residual = _normed(branch.norm, branch.gate_up, y, residual)
+                y = self._mlp(branch, x)
+        x, _ = _input_of(network.head, Source.ADD_NORM, y, residual, network.norm)
+        return self._linear(network.head, x)[:, 0]
 
-    def _attention(self, layer: Attention, x: Tensor, slots: slice, positions: Tensor) -> Tensor:
+    def _attention(self, layer: Attention, x: Input, slots: slice, positions: Tensor) -> Tensor:
         q, k, v, gate = layer.heads(self._project(layer.qkv, x))
         norms, rope = (*self._head_norms[layer], layer.sizes.eps), (self._network.frequencies, self._network.amplitude)
         y = decoding.attention_step(q, k, v, *norms, *rope, positions[:, 0], *layer.cache[:, slots]).flatten(2)
-        return self._linear(layer.out, y) if gate is None else self._gated(layer.out, gate, y, None)
+        return self._linear(
+            layer.out, Input(y) if gate is None else _input_of(layer.out, Source.SIGMOID_GATE, gate, y)[0]
+        )
 
-    def _delta_rule(self, layer: DeltaRule, x: Tensor, slots: slice) -> Tensor:
+    def _delta_rule(self, layer: DeltaRule, x: Input, slots: slice) -> Tensor:
         qkv, gate = self._project(layer.qkv_gate, x)
         dense, *others = layer.alpha_beta.layers
-        if isinstance(dense, Dense) and dense.bias is None and not others and x.shape[2] % 8 == 0:
-            convolved, both = decoding.delta_step_inputs(qkv, layer.convolution, layer.history[slots], x, dense.weight)
-            y = layer.rule(convolved, *both.chunk(2, dim=2), slots)
+        if isinstance(dense, Dense) and dense.bias is None and not others and dense.weight.shape[1] % 8 == 0:
+            history = layer.history[slots]
+            convolved, both = decoding.delta_step_inputs(qkv, layer.convolution, history, x.values, dense.weight)
+            alpha, beta = both.chunk(2, dim=2)
         else:
-            y = layer.rule(layer.convolve(qkv, slots), *self._project(layer.alpha_beta, x), slots)
+            convolved, (alpha, beta) = layer.convolve(qkv, slots), self._project(layer.alpha_beta, x)
+        y = layer.rule(convolved, alpha, beta, slots)
         if layer.sizes.head_dim in decoding.GATED_NORM_HEADS:
-            return self._gated(layer.out, gate, y.flatten(2), layer.out_norm)
-        return self._linear(layer.out, swiglu(gate, layer.out_norm(y).flatten(2)))
+            x, _ = _input_of(layer.out, Source.GATED_NORM, gate, y.flatten(2), layer.out_norm)
+        else:
+            x, _ = _input_of(layer.out, Source.SWIGLU, gate, layer.out_norm(y).flatten(2))
+        return self._linear(layer.out, x)
 
-    def _mlp(self, layer: Mlp, x: Tensor) -> Tensor:
+    def _mlp(self, layer: Mlp, x: Input) -> Tensor:
         gate, up = self._project(layer.gate_up, x)
-        return self._linear(layer.down, rotated_swiglu(gate, up, layer.block, layer.signs))
+        return self._linear(layer.down, _input_of(layer.down, Source.SWIGLU, gate, up, shared=layer)[0])
 
-    def _gated(self, out: Module, gate: Tensor, y: Tensor, norm: RMSNorm | None) -> Tensor:
-        rotation = _rotation_of(out)
-        weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-        return self._linear(out, decoding.output_gate(gate, y, weight, eps, *rotation), rotation)
-
-    def _project(self, projections: Projections, x: Tensor) -> list[Tensor]:
+    def _project(self, projections: Projections, x: Input) -> list[Tensor]:
         return projections.split([self._linear(layer, x) for layer in projections.layers])
 
-    def _linear(self, layer: Module, x: Tensor, applied: Rotation = (None, None)) -> Tensor:
+    def _linear(self, layer: Module, x: Input) -> Tensor:
         if not isinstance(layer, TernaryLinear):
-            return layer(x)
-        if layer.block is not None and applied[0] is None:
-            x = hadamard(x, layer.block, layer.signs)
+            return layer(x.values)
+        if x.reader is not layer:
+            x = Input(x.values if layer.block is None else hadamard(x.values, layer.block, layer.signs))
         following = self._following[layer].packed
-        return decoding.frozen_linear(x, layer.packed, layer.bias, layer.group, layer.bits, following)
+        return decoding.frozen_linear(x.values, layer.packed, layer.bias, layer.group, layer.bits, x.digits, following)
 
 
-def _rotation_of(layer: Module) -> Rotation:
-    """What the kernel in front can do in the layer's place."""
-    if isinstance(layer, TernaryLinear) and (layer.block or 0) <= decoding.MAX_GATE_BLOCK:
-        return layer.block, layer.signs
-    return None, None
+def _normed(norm: RMSNorm, readers: Projections, x: Tensor, residual: Tensor | None) -> tuple[Input, Tensor]:
+    """With the sum that was normed."""
+    source = Source.NORM if residual is None else Source.ADD_NORM
+    normed, total = _input_of(readers.layers[0], source, x, residual, norm, shared=norm)
+    return normed, x if residual is None else total
+
+
+def _input_of(
+    layer: Module,
+    source: Source,
+    x: Tensor,
+    other: Tensor | None,
+    norm: RMSNorm | None = None,
+    shared: RotatedModule | Mlp | None = None,
+) -> tuple[Input, Tensor]:
+    """`shared` holds the rotation for all who read the result. Without it, `layer` alone does, and gets its own."""
+    rotation, reader, group, bits = (shared.block, shared.signs) if shared else (None, None), None, 0, 0
+    if isinstance(layer, TernaryLinear) and (layer.block or 0) <= (0 if shared else decoding.MAX_GATE_BLOCK):
+        reader, group, bits = layer, layer.group, layer.bits
+        rotation = rotation if shared else (layer.block, layer.signs)
+    weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    values, total, digits = decoding.layer_input(source, x, other, weight, eps, *rotation, group, bits)
+    return Input(values, reader, digits), total

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ...nn._rotated import RotatedModule
-from ...ops.decoding import add_rms_norm
 from ...ops.hadamard import add_rms_norm_hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
 from ._rotation import Rotation
 
@@ -20,15 +19,12 @@ class RMSNorm(RotatedModule):
             return rms_norm(x, self.weight, self.eps)
         return rms_norm_hadamard(x, self.weight, self.eps, self.block, self.signs)
 
-    def of_sum(
-        self, x: Tensor, residual: Tensor, block: int | None = None, signs: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum, for inference. A `block` and its `signs` replace the layer's."""
-        if block is None:
-            block, signs = self.block, self.signs
-        if block is None:
-            return add_rms_norm(x, residual, self.weight, self.eps)
-        return add_rms_norm_hadamard(x, residual, self.weight, self.eps, block, signs)
+    def of_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+        if self.block is None:
+            total = x + residual
+            return self(total), total
+        return add_rms_norm_hadamard(x, residual, self.weight, self.eps, self.block, self.signs)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}, block={self.block}"
