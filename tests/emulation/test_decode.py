@@ -6,6 +6,7 @@ import torch
 from tests.hadamard.reference import assert_meets_error_rule, every_dtype, every_operator, operands
 from tests.helpers.promises import assert_same_bits, layouts
 from tests.ternary.reference import assert_is_linear, dequantize, either_group, in_two_bits, quantize, random_packed
+from tilewright.ops.decoding import Source
 
 
 # Rows that share a block, an odd number of warps, several pieces, and butterflies between warps.
@@ -84,3 +85,28 @@ def test_one_bit_weights(emulated):
     packed, x = random_packed(19, 640, "cpu", bits=1), torch.randn(11, 640).bfloat16()
     assert_is_linear(emulated.pq2_linear(x, packed, bits=1), x, in_two_bits(packed))
     assert torch.equal(emulated.pq2_dequantize(packed, bits=1), dequantize(in_two_bits(packed)).float())
+
+
+def test_the_operators_of_a_decoding_step(emulated):
+    x, y, weight, signs = operands([3, 1, 768], torch.float16, "cpu")
+    norm, taps, history, caches = (
+        weight[:64].float(),
+        torch.randn(768, 4),
+        x.repeat(1, 3, 1),
+        torch.randn(2, 3, 9, 3, 64),
+    )
+
+    def results(ops):
+        held, (keys, values) = history.clone(), caches.half()
+        heads = x.view(3, 1, 12, 64).split([6, 3, 3], dim=2)
+        return [
+            ops._layer_input(Source.SIGMOID_GATE, x, y, None, 0.0, 256, signs, 128, 2)[0],
+            ops._layer_input(Source.GATED_NORM, x, y, norm, 1e-6, None, None, 0, 0)[0],
+            *ops._delta_step_inputs(y, taps, held, x, y[:, 0] / 32),
+            ops._attention_step(*heads, norm, norm, 1e-6, norm[:8], 1.0, torch.tensor([0, 4, 8]), keys, values),
+            held,
+            keys,
+            values,
+        ]
+
+    torch.testing.assert_close(results(emulated), results(torch.ops.tilewright), rtol=4e-3, atol=4e-3)

@@ -5,7 +5,10 @@
 
 namespace tilewright::hadamard {
 
-// The whole warp calls it, with the columns from `col` on.
+// The whole warp calls it, with the columns from `col` on. No kernel on AMD reads digits.
+#if defined(__HIP__)
+TW_DEVICE void store_digits(const Digits&, ChunkValues, int, bool) {}
+#else
 TW_DEVICE void store_digits(const Digits& digits, ChunkValues values, int col, bool present) {
   constexpr uint32_t kExponentBits = 0x7f800000, kCarries = 0x00808080;
   const bool long_group = digits.group == 128, one_bit = digits.bits == 1;
@@ -57,5 +60,6 @@ TW_DEVICE void store_digits(const Digits& digits, ChunkValues values, int col, b
                  scales[] = {unit, 0, unit + (16 << 23), bit_cast<uint32_t>(-sum)};
   if (run == 0) store_words<16>(slot + 4 * digits.group, scales);
 }
+#endif
 
 }  // namespace tilewright::hadamard

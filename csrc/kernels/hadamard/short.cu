@@ -77,8 +77,7 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
   if constexpr (kSource == Source::kAddNorm) own[0].template store_run<true>(problem.sum + out_offset, present);
   transform<kSource>(own, factors, {norm_factor}, job, warp);
   own[0].template store_run<true>(out, present);
-  if (kBytes == 2 && !kForAmd && problem.digits.data)
-    store_digits(problem.digits, own[0].widened(), wanted_col, present);
+  if (kBytes == 2 && problem.digits.data) store_digits(problem.digits, own[0].widened(), wanted_col, present);
 }
 
 }  // namespace

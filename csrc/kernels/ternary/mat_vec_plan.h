@@ -96,9 +96,9 @@ inline MatVecPlan mat_vec_plan(const Linear& problem, const DeviceInfo& device, 
   const int partials_bytes =
       smaller(plan.tokens, kMmaTokens) * partials_pitch(plan.is_wide() ? kMostWideRows : row_tile) * 4;
   // With 104 KB, a Hopper SM holds one block of the next mat-vec too, and one of a norm between them.
-  plan.shared_bytes = smaller((plan.is_wide()   ? 226
-                               : problem.frozen ? knob("FSMEM", 104)
-                                                : knob("SMEM", 104))
+  plan.shared_bytes = smaller((plan.is_wide()                       ? 226
+                               : problem.frozen && plan.passes == 1 ? knob("FSMEM", 104)
+                                                                    : knob("SMEM", 104))
                                   << 10,
                               device.shared_bytes - 2048);
   plan.stages = smaller((plan.shared_bytes - own_bytes - partials_bytes) / plan.stage_bytes,
