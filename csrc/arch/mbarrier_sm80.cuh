@@ -28,6 +28,16 @@ struct ArrivalBarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Whether wait() would return at once.
+  TW_DEVICE bool has_passed(uint32_t phase) {
+    uint32_t passed;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                 : "=r"(passed)
+                 : "r"(shared_address(this)), "r"(phase)
+                 : "memory");
+    return passed;
+  }
+
   TW_DEVICE void wait(uint32_t phase) {
 #if __CUDA_ARCH__ >= 900
 #define TW_POLL "try_wait"

@@ -69,6 +69,17 @@ def test_up_to_eight_tokens_share_a_kernel_and_no_workspace_passes_64_mb():
         assert all(choice.workspace_bytes <= 64e6 for choice in [*alone.values(), *many.values()])
 
 
+def test_a_pass_takes_16_tokens_where_it_has_more_than_8():
+    calls = [(8, A100), (9, A100), (16, ADA), (16, tw.H100)]
+    assert [plan(17408, 5120, tokens, gpu)["forward"].tile[1] for tokens, gpu in calls] == [8, 16, 16, 16]
+
+
+def test_few_tiles_are_split_along_k():
+    few, many = (plan(rows, 12288, 300)["forward"] for rows in (4096, 8448))
+    assert (few.tile, few.blocks, few.workspace_bytes) == ((128, 160), 128, 64 * 128 * 160 * 4)
+    assert (many.blocks, many.workspace_bytes) == (132, 0)
+
+
 def test_transform_kernels():
     def choice(x, gpu=tw.H100, block=128):
         return tw.explain(tw.rms_norm_hadamard, x, meta(x.shape[-1]), block=block, gpu=gpu)["forward"]

@@ -118,7 +118,9 @@ struct Inputs {
 struct Forward : Inputs {
   Heads out;
   void* lse;
-  bool trusts_bounds = false;  // they are key ranges that one of our kernels wrote
+  // Of a model's decoding step. One of our kernels wrote the bounds, the cache may be far from full, and the next
+  // projection is waiting to load its weights.
+  bool in_step = false;
 };
 
 struct Backward : Forward {

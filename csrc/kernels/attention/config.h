@@ -108,7 +108,7 @@ inline int keys_in_reach(const Layout& layout, int queries) {
 }
 
 // An item takes as many heads of a group as its rows hold, so that they share one reading of K and V.
-inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
+inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
   const int dim = padded_dim(layout.dim);
   Schedule schedule{decoding_tile(dim, device.amd)};
   schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
@@ -118,19 +118,19 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device) {
   Plan plan = plan_for(Kernel::kDecoding, dim, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
-  const int kFewestKeys = std::getenv("K_KEYS") ? std::atoi(std::getenv("K_KEYS")) : 256;
+  const int fewest_keys = in_step ? 128 : 256;
   constexpr int kLongKeys = 2048, kRounds = 4;
   const int room = device.sm_count * decoding_blocks(dim), items = plan.schedule.items;
   const int keys = keys_in_reach(layout, schedule.tile.queries);
   const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));
-  plan.splits = larger(smaller(wanted, keys / kFewestKeys), 1);
+  plan.splits = larger(smaller(wanted, keys / fewest_keys), 1);
   plan.blocks *= plan.splits;
   return plan;
 }
 
 // Decoding is for queries that would leave most of a tile empty, or most of the GPU idle over long keys.
-inline Plan forward_plan(const Layout& layout, const DeviceInfo& device) {
-  if (layout.max_queries <= 32) return decoding_plan(layout, device);
+inline Plan forward_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
+  if (layout.max_queries <= 32) return decoding_plan(layout, device, in_step);
   const Plan plan = training_plan(layout, device);
   const bool idle = layout.max_queries <= 128 && keys_in_reach(layout, layout.max_queries) >= 2048 &&
                     plan.schedule.items <= device.sm_count / 2;

@@ -45,8 +45,8 @@ void launch_items(const Backward& problem, const BackwardPlan& plan, const Works
 
 void run_on_gpu(const Forward& problem, Gpu& gpu) {
   require_half_precision(problem.layout);
-  const Plan plan = forward_plan(problem.layout, gpu.info);
-  const uint32_t* const bounds_valid = problem.trusts_bounds ? nullptr : check_bounds(problem, gpu);
+  const Plan plan = forward_plan(problem.layout, gpu.info, problem.in_step);
+  const uint32_t* const bounds_valid = problem.in_step ? nullptr : check_bounds(problem, gpu);
 #if TILEWRIGHT_HOPPER
   if (plan.kernel == Kernel::kHopper) return launch_forward_sm90(problem, plan, bounds_valid, gpu);
 #endif

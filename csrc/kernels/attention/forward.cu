@@ -17,8 +17,7 @@ struct Parameters {
   Scoring scoring;
   const uint32_t* bounds_valid;
   Partials partials;
-  bool releases_at_once;
-  bool prefetches;
+  bool in_step;
 };
 
 template <class T, int kDim, bool kDecoding>
@@ -49,7 +48,7 @@ class ForwardBlock {
       return call_.q.at(item_.sequence.batch, item_.sequence.query_begin + query_of(row), head_of(row));
     });
     if (keys.begin < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, keys.begin, mask.keys);
-    if (kDecoding && call_.prefetches && keys.size() <= 4 * kKeys)
+    if (kDecoding && call_.in_step && keys.size() <= 4 * kKeys)
       prefetch(k, v, {keys.begin, smaller(keys.end, mask.keys)});
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys) {
@@ -171,7 +170,7 @@ class ForwardBlock {
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
-  if (call.releases_at_once) pdl_launch_dependents();
+  if (call.in_step) pdl_launch_dependents();
   pdl_wait();
   pdl_launch_dependents();
   if (threadIdx.x == 0) {
@@ -197,8 +196,7 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
                         scoring,
                         bounds_valid,
                         partials,
-                        problem.trusts_bounds && std::getenv("K_ATT") && std::atoi(std::getenv("K_ATT")) > 1,
-                        std::getenv("K_KV") && std::atoi(std::getenv("K_KV"))};
+                        problem.in_step};
   with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
     with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
       using Block = ForwardBlock<T, kDim, kDecoding>;

@@ -19,7 +19,7 @@ struct Merge {
   float* lse;
   const uint32_t* bounds_valid;
   int lanes;  // a power of two
-  bool releases_at_once;
+  bool in_step;
 };
 
 // A weighted sum of outputs, with weights relative to the largest lse among them.
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
   const int run = slot % runs, row = statistic % layout.query_rows;
   const int head = statistic / layout.query_rows % layout.query_heads;
   const int entry = statistic / layout.query_rows / layout.query_heads;
-  if (call.releases_at_once) pdl_launch_dependents();
+  if (call.in_step) pdl_launch_dependents();
   pdl_wait();
   pdl_launch_dependents();
   // check_bounds has written the other rows.
@@ -96,13 +96,8 @@ void merge_splits(const Forward& problem, const Partials& partials, const uint32
   const int lanes = smaller<int>(std::bit_ceil<unsigned>(ceil_div(partials.splits, kSplitsAtOnce)), 32);
   const int64_t slots = layout.statistics() * (layout.dim / kRun);
   check_tile_count(slots);
-  const Merge call{layout,
-                   partials,
-                   problem.out,
-                   static_cast<float*>(problem.lse),
-                   bounds_valid,
-                   lanes,
-                   problem.trusts_bounds && std::getenv("K_ATT") && std::atoi(std::getenv("K_ATT")) > 0};
+  const Merge call{layout,       partials, problem.out,    static_cast<float*>(problem.lse),
+                   bounds_valid, lanes,    problem.in_step};
   with_half_dtype(layout.dtype, [&]<DType kDType>() {
     LaunchShape shape = pdl_launch(ceil_div(slots * lanes, kThreads), kThreads);
     shape.beside_large_blocks = true;

@@ -43,7 +43,7 @@ struct Products {
 
 template <DType kDType>
 __global__ void TW_LAUNCH_BOUNDS(kMaxKeyDim / kPatchRows * kLanesAcross, 3)
-    recurrent_kernel(const __grid_constant__ DeltaRule given, bool releases_early, bool at_once) {
+    recurrent_kernel(const __grid_constant__ DeltaRule given) {
   using Features = RegTile<kDType, 1, kPatchRows>;
   using Values = RegTile<kDType, 1, kPatchCols>;
   const DeltaRule& problem = held_in_memory(given);
@@ -62,9 +62,10 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxKeyDim / kPatchRows * kLanesAcross, 3)
 #pragma unroll
     for (int below = threadIdx.x % 4; below < kPatchRows; below += 4) prefetch_to_l2(first + below * pitch);
   }
-  if (at_once) pdl_launch_dependents();
+  // A layer's next projection then loads its weights meanwhile.
+  if (problem.rates) pdl_launch_dependents();
   pdl_wait();
-  if (releases_early) pdl_launch_dependents();
+  pdl_launch_dependents();
   StateRow state[kPatchRows] = {};
 #pragma unroll
   for (int below = 0; below < kPatchRows; ++below) {
@@ -90,7 +91,6 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxKeyDim / kPatchRows * kLanesAcross, 3)
         sums.k_state[at] = math::multiply_add(of_k, state[below][at], sums.k_state[at]);
       }
     }
-    if (!releases_early && token + 1 == problem.tokens()) pdl_launch_dependents();
     sums.sum_down(token);
 
     const float decay = expf(gates.log_decay), k_factor = problem.length_factor(sums.k_k);
@@ -120,12 +120,7 @@ void launch_recurrent(const DeltaRule& problem, Gpu& gpu) {
   const int threads = round_up(problem.key_dim / kPatchRows * kLanesAcross, gpu.info.amd ? 64 : 32);
   LaunchShape shape = pdl_launch(problem.parts(kRecurrentCols), threads);
   shape.beside_large_blocks = true;
-  // A layer's mat-vec follows. If it started beside these blocks, it would pile up on the SMs that have fewest.
-  const bool releases_early = !problem.rates || (std::getenv("K_EARLY") && std::atoi(std::getenv("K_EARLY")));
-  with_float_dtype(problem.v.dtype, [&]<DType kDType>() {
-    launch<recurrent_kernel<kDType>>(gpu, shape, problem, releases_early,
-                                     std::getenv("K_EARLY") && std::atoi(std::getenv("K_EARLY")) == 2);
-  });
+  with_float_dtype(problem.v.dtype, [&]<DType kDType>() { launch<recurrent_kernel<kDType>>(gpu, shape, problem); });
 }
 
 }  // namespace tilewright::delta

@@ -64,11 +64,10 @@ struct Plan {
 inline Plan plan_for(const Linear& problem, const DeviceInfo& device) {
   if (!has_mma(problem, device)) return {Kernel::kFma, {}, {}};
   const MatVecPlan mat_vec = mat_vec_plan(problem, device);
-  if (problem.tokens() > kMmaTokens && has_gemm(problem, device) && !knob("PASS", 0)) {
+  if (problem.tokens() > kMmaTokens && has_gemm(problem, device)) {
     const GemmPlan gemm = gemm_plan(problem, device);
     const int64_t copy_nanoseconds = padded_copy_bytes(problem.packed) / 1200;
-    if (gemm.nanoseconds + copy_nanoseconds < mat_vec.nanoseconds || knob("GEMM", 0))
-      return {Kernel::kWgmmaSm90, {}, gemm};
+    if (gemm.nanoseconds + copy_nanoseconds < mat_vec.nanoseconds) return {Kernel::kWgmmaSm90, {}, gemm};
   }
   return {device.hopper_kernels ? Kernel::kMmaSm90 : Kernel::kMmaSm80, mat_vec, {}};
 }

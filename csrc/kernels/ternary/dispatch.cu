@@ -4,7 +4,7 @@
 namespace tilewright::ternary {
 
 void run_on_gpu(const Linear& problem, Gpu& gpu) {
-  const auto [kernel, mat_vec, gemm] = plan_for(problem, gpu.info);
+  [[maybe_unused]] const auto [kernel, mat_vec, gemm] = plan_for(problem, gpu.info);
 #if TILEWRIGHT_HOPPER
   if (kernel == Kernel::kMmaSm90) return launch_mma_sm90(problem, mat_vec, gpu);
   if (kernel == Kernel::kWgmmaSm90) return launch_wgmma_sm90(problem, gemm, gpu);

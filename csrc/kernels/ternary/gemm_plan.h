@@ -1,7 +1,7 @@
 // The tiles of the GEMM on wgmma, and how its blocks share them.
 #pragma once
 
-#include "kernels/ternary/mat_vec_plan.h"
+#include "kernels/ternary/ternary.h"
 
 namespace tilewright::ternary {
 
@@ -84,8 +84,7 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int w
   plan.loaded_tokens = ceil_div(problem.tokens(), token_tiles);
   plan.tiles = plan.row_tiles * token_tiles;
   plan.blocks = at_most(plan.tiles, device.sm_count);
-  plan.splits =
-      shares_tiles ? smaller(smaller(device.sm_count / plan.blocks, plan.k_tiles), knob("SPLITS", kMaxSplits)) : 1;
+  plan.splits = shares_tiles ? smaller(smaller(device.sm_count / plan.blocks, plan.k_tiles), kMaxSplits) : 1;
   if (shares_tiles && plan.tiles % plan.blocks) {
     plan.stream_k_tiles = plan.blocks + plan.tiles % plan.blocks;
     plan.stream_k_span = ceil_div(plan.stream_k_tiles * plan.k_tiles, plan.blocks);
@@ -95,8 +94,7 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device, int w
   const int64_t k_tile = kTileK / 16 * step;
   if (plan.splits > 1) {
     plan.blocks *= plan.splits;
-    plan.nanoseconds =
-        ceil_div(plan.k_tiles, plan.splits) * k_tile + 3000 + plan.splits * plan.tile_bytes() / 64;
+    plan.nanoseconds = ceil_div(plan.k_tiles, plan.splits) * k_tile + 3000 + plan.splits * plan.tile_bytes() / 64;
     return plan;
   }
   plan.nanoseconds = ceil_div(plan.tiles - plan.stream_k_tiles, plan.blocks) * (plan.k_tiles * k_tile + 2000);
@@ -110,9 +108,6 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
     for (int warpgroups = most_warpgroups(tile_tokens); warpgroups > 0; --warpgroups) {
       for (const bool shares_tiles : {false, true}) {
         const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, shares_tiles);
-        if (knob("TT", 0) &&
-            (knob("TT", 0) != tile_tokens || knob("WG", 0) != warpgroups || knob("SHARE", 0) != shares_tiles))
-          continue;
         if (padded_copy_bytes(problem.packed) + plan.partials_bytes() > kMaxWorkspaceBytes) continue;
         if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
       }

@@ -55,7 +55,7 @@ class GroupReader {
   template <int kEights>
   TW_DEVICE void load_scales(uint16_t (&scales)[kEights], uint32_t stage, int first_eight = 0) const {
 #pragma unroll
-    for (int eight = 0; eight < kEights; ++eight)
+    for (int eight = kEights - 1; eight >= 0; --eight)
       scales[eight] = load_shared_halfword(stage + scale_offset_ + (first_eight + eight) * 8 * kPitch);
   }
 

@@ -78,16 +78,17 @@ class GroupMma : public GroupReader<kFormat, kPitch> {
       codes[eight] = permute_bytes(codes[eight], 0, byte_selector_ ^ part * 0x101);
   }
 
+  // Going up the rows, here and for the scales, gets a schedule from the assembler with a tenth fewer stalls.
   template <int kEights, int kTokenTiles>
   TW_DEVICE static void multiply(Accumulator<kEights> (&group_sums)[kTokenTiles], const uint32_t (&codes)[kEights],
                                  const XPart (&x)[kTokenTiles]) {
 #pragma unroll
     for (int index = 0; index < kHalfwordCodes; index += 2) {
 #pragma unroll
-      for (int eight = 0; eight < kEights; eight += 2) {
+      for (int eight = (kEights - 1) / 2 * 2; eight >= 0; eight -= 2) {
         uint32_t levels[4];
 #pragma unroll
-        for (int at = 0; at < 4; ++at) {
+        for (int at = 3; at >= 0; --at) {
           levels[at] = eight + at % 2 < kEights ? Levels::at(codes[eight + at % 2], index + at / 2) : 0;
         }
 #pragma unroll
@@ -104,7 +105,7 @@ class GroupMma : public GroupReader<kFormat, kPitch> {
   TW_DEVICE static void add_scaled(Accumulator<kEights>& sums, Accumulator<kEights>& group_sums,
                                    const uint16_t (&scales)[kEights]) {
 #pragma unroll
-    for (int index = 0; index < 2 * round_up(kEights, 2); ++index) {
+    for (int index = 2 * round_up(kEights, 2) - 1; index >= 0; --index) {
       float &sum = sums[index / 2][index % 2], &group_sum = group_sums[index / 2][index % 2];
       if (index < 2 * kEights) sum = math::multiply_add(group_sum, widen<DType::kFloat16>(scales[index / 2]), sum);
       group_sum = 0;
@@ -153,7 +154,8 @@ class ExactSteps {
 
   template <class Store>
   TW_DEVICE void drain(Store store) {
-    const int lane = threadIdx.x % 32;
+    int lane;  // read afresh, or the addresses below would hold registers during the steps
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
 #pragma unroll
     for (int index = 0; index < 2 * kEights; ++index) {
       store(lane % 4 * 2 + index % 2, index / 2 * 8 + lane / 4, sums_[index / 2][index % 2]);

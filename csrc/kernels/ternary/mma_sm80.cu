@@ -1,5 +1,5 @@
 // Feeds the mat-vec by asynchronous copies.
-#include "kernels/ternary/multipliers_sm80.cuh"
+#include "kernels/ternary/mat_vec_sm80.cuh"
 
 namespace tilewright::ternary {
 namespace {
@@ -44,7 +44,6 @@ struct CopyLoader {
 
   template <class ForEachStep>
   TW_DEVICE void load_x(ForEachStep for_each_step) const {
-    if (job.plan.token_tile == kDigitTokens) return copy_digits<kGroup>(job, for_each_step);
     constexpr int kUnits = kGroup / 8;
     const Linear& problem = job.problem;
     const int lane = threadIdx.x % 32, group = lane / kUnits;

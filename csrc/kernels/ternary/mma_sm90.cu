@@ -1,6 +1,6 @@
 // Feeds the mat-vec of mat_vec_sm80.cuh by TMA: one thread loads a tile of the weights for each stage, and one of x.
 #include "arch/tma_sm90.cuh"
-#include "kernels/ternary/multipliers_sm80.cuh"
+#include "kernels/ternary/mat_vec_sm80.cuh"
 
 namespace tilewright::ternary {
 namespace {
@@ -19,17 +19,15 @@ struct TmaLoader {
                                  (shift + job.row_bytes) / 2, round_up(plan.classes * packed.row_stride, 16), 2},
                                 plan.pitch / 2, plan.tile_rows, 1);
     }
-    if (plan.is_wide()) return;
-    const bool digits = plan.token_tile == kDigitTokens;
-    const int group_bytes = digits ? Digits::slot_bytes(kGroup) : 2 * kGroup;
-    x = TensorMap::unswizzled({digits ? problem.digits : problem.x.data, dtype_of_size(4), problem.tokens(),
-                               group_bytes / 4, problem.x.row_stride, 4, packed.groups(), group_bytes},
-                              group_bytes / 4, plan.tokens, kMatVecWarps);
+    if (plan.token_tile != kMmaTokens) return;
+    x = TensorMap::unswizzled({problem.x.data, dtype_of_size(4), problem.tokens(), kGroup / 2, problem.x.row_stride, 4,
+                               packed.groups(), 2 * kGroup},
+                              kGroup / 2, plan.tokens, kMatVecWarps);
   }
 
   TW_DEVICE void prefetch(const RowShare& share) const {
     weights[share.row_class].prefetch();
-    if (!job.plan.is_wide()) x.prefetch();
+    if (job.plan.token_tile == kMmaTokens) x.prefetch();
   }
 
   TW_DEVICE static void prepare() { cutlass::arch::fence_barrier_init(); }
@@ -48,7 +46,6 @@ struct TmaLoader {
 
   template <class ForEachStep>
   TW_DEVICE void load_x(ForEachStep for_each_step) const {
-    if (job.plan.copies_x) return copy_digits<kGroup>(job, for_each_step);
     const int first_token = job.first_token();
     for_each_step([&](char* stage, int first_group, ArrivalBarrier& arrivals) {
       if (!cute::elect_one_sync()) return;

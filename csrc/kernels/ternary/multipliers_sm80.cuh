@@ -1,11 +1,18 @@
-// The mat-vec's multipliers, for few tokens and for many, and the launch that picks them.
+// The mat-vec's multipliers, for few tokens and for many.
 #pragma once
 
 #include "kernels/ternary/digit_steps_sm80.cuh"
-#include "kernels/ternary/mat_vec_sm80.cuh"
+#include "kernels/ternary/mat_vec_block_sm80.cuh"
 #include "kernels/ternary/mma_group_sm80.cuh"
 
 namespace tilewright::ternary {
+
+// On Hopper the helpers pass registers to the multipliers. Elsewhere every warp has the multipliers'.
+struct RegisterBudget {
+  int at_launch;
+  int multiplier;
+  int helper;
+};
 
 // Adds a row's partials in order.
 TW_DEVICE float total_of(const float* partials, int row_tile) {
@@ -24,7 +31,7 @@ template <DType kDType, int kGroup, int kBits, int kRowTile, bool kDigits>
 struct FewTokenMultipliers {
   static constexpr Format kFormat{kGroup, kBits};
   static constexpr float kUnit = kDigits ? 1 : LevelPairs<kDType, kBits>::kUnit;
-  static constexpr bool kCopiesX = false;
+  static constexpr int kTokenTile = kDigits ? kDigitTokens : kMmaTokens;
   static constexpr RegisterBudget kRegisters{64, 80, 32};  // two blocks leave room for one of a norm
 
   // Each iteration finishes one step and begins the next, so that no wait for a barrier or a load leaves the warp idle.
@@ -40,9 +47,7 @@ struct FewTokenMultipliers {
 
     // Asleep, where polling a barrier would take issue slots from the kernel in front.
     pdl_wait();
-    block.job.mark(2, threadIdx.x == 0);  // TRACE
     steps.template begin<false>(block.wait_for_stage(at), release);
-    block.job.mark(3, threadIdx.x == 0);  // TRACE
     for (int tile = 0; tile < plan.tiles; ++tile) {
       const bool last = tile + 1 == plan.tiles;
       // A second lap begins the next tile, after the stage that this warp skips.
@@ -59,7 +64,6 @@ struct FewTokenMultipliers {
         if (token < plan.tokens) block.partials()[token * partials_pitch(kRowTile) + warp * kRowTile + row] = sum;
       });
       block.barriers.partials_full.arrive();
-      block.job.mark(last ? 4 : 8 + tile, threadIdx.x == 0);  // TRACE
     }
   }
 
@@ -93,7 +97,7 @@ struct FewTokenMultipliers {
 template <DType kDType, int kGroup, int kBits>
 struct ManyTokenMultipliers {
   static constexpr RegisterBudget kRegisters{168, 168, 168};
-  static constexpr bool kCopiesX = true;
+  static constexpr int kTokenTile = kWideTokens;
   static constexpr Format kFormat{kGroup, kBits};
   static constexpr int kTokenTiles = kWideTokens / kMmaTokens, kChunks = kMostWideRows / kWideChunkRows,
                        kEights = kWideChunkRows / 8;
@@ -106,21 +110,9 @@ struct ManyTokenMultipliers {
     using Mma = GroupMma<kDType, kFormat, kPitch>;
     const Mma mma(plan, block.share.shift, warp);
     const int steps = plan.steps - block.skips_last_step(warp);
-    const uint32_t buffer_bytes = kMatVecWarps * plan.group_x_bytes;
-    int next_step = 0, copies_left = plan.tiles * steps;
-    const auto copy_next = [&](int buffer) {
-      if (copies_left-- > 0)
-        copy_group_of_x<kGroup>(block.job, block.own_bytes() + buffer * buffer_bytes + warp * plan.group_x_bytes,
-                                next_step * kMatVecWarps + warp);
-      commit_copies();
-      if (++next_step == steps) next_step = 0;
-    };
     PipelineState at;
     pdl_wait();
-    block.job.mark(2, threadIdx.x == 0);  // TRACE
-#pragma unroll 1
-    for (int buffer = 0; buffer < plan.x_buffers; ++buffer) copy_next(buffer);
-    int buffer = 0;
+    copy_x(warp, 0);
 #pragma unroll 1
     for (int tile = 0; tile < plan.tiles; ++tile) {
       ChunkSums sums[kChunks] = {};
@@ -128,27 +120,38 @@ struct ManyTokenMultipliers {
 #pragma unroll 1
       for (int step = 1; step <= steps; ++step) {
         X x;
-        plan.x_buffers == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
+        wait_for_copies<0>();
         __syncwarp();
 #pragma unroll
         for (int index = 0; index < Mma::kParts * kTokenTiles; ++index)
-          mma.load_x(x[index / kTokenTiles][index % kTokenTiles], block.own_bytes() + buffer * buffer_bytes,
-                     index / kTokenTiles, index % kTokenTiles);
+          mma.load_x(x[index / kTokenTiles][index % kTokenTiles], block.after_stages(), index / kTokenTiles,
+                     index % kTokenTiles);
         __syncwarp();
-        copy_next(buffer);
-        buffer ^= plan.x_buffers - 1;
+        if (step < steps || !last) copy_x(warp, step < steps ? step : 0);
         multiply_step(sums, mma, x, block.wait_for_stage(at));
         block.release_stage(at);
-        block.job.mark(8 + tile * steps + step - 1, threadIdx.x == 0);  // TRACE
       }
       if (steps < plan.steps) block.skip_stage(at);
       if (last) block.barriers.done.arrive();
       store(sums, warp, block.share.begin + tile * plan.tile_rows);
-      block.job.mark(4, threadIdx.x == 0);  // TRACE
     }
   }
 
-  TW_DEVICE void finish(int) const {}
+  // Every token's part of the warp's group, and zeros past the end of the rows.
+  TW_DEVICE void copy_x(int warp, int step) const {
+    constexpr int kUnits = kGroup / 8, kDown = 32 / kUnits;
+    const MatVecJob& job = block.job;
+    const TensorView& x = job.problem.x;
+    const int lane = threadIdx.x % 32, group = step * kMatVecWarps + warp;
+    const char* const source = x.at(0, job.first_token() + lane / kUnits, 0) + (group * kUnits + lane % kUnits) * 16;
+    const uint32_t target = block.after_stages() + warp * job.plan.group_x_bytes + lane * 16;
+#pragma unroll
+    for (int below = 0; below < kWideTokens; below += kDown) {
+      if (lane / kUnits + below < job.plan.tokens)
+        copy_async_if<16>(target + below * kUnits * 16, source + below * x.row_stride, group < job.groups);
+    }
+    commit_copies();
+  }
 
   // Each part of a chunk is loaded while the one before it is multiplied.
   template <class Mma>
@@ -207,30 +210,5 @@ struct ManyTokenMultipliers {
 
   const MatVecBlock& block;
 };
-
-template <int kGroup, int kBits, template <int, int> class Loader>
-void launch_mat_vec(const Loader<kGroup, kBits>& loader, Gpu& gpu) {
-  const MatVecPlan& plan = loader.job.plan;
-  LaunchShape shape = pdl_launch(plan.blocks, kMatVecThreads);
-  shape.blocks.y = plan.passes;
-  shape.shared_bytes = plan.shared_bytes;
-  shape.most_shared_bytes = smaller(226 << 10, gpu.info.shared_bytes - 2048);
-  const auto launch_with = [&]<class Multipliers>() {
-    launch<mat_vec_kernel<Multipliers, Loader<kGroup, kBits>>>(gpu, shape, loader);
-  };
-  with_half_dtype(loader.job.problem.x.dtype, [&]<DType kDType>() {
-    if (plan.token_tile == kDigitTokens) {
-      with_element_of<kDigitRowTiles>(plan.row_tile, [&]<int kRows>() {
-        launch_with.template operator()<FewTokenMultipliers<kDType, kGroup, kBits, kRows, true>>();
-      });
-    } else if (plan.token_tile == kMmaTokens) {
-      with_element_of<kRowTiles>(plan.row_tile, [&]<int kRows>() {
-        launch_with.template operator()<FewTokenMultipliers<kDType, kGroup, kBits, kRows, false>>();
-      });
-    } else {
-      launch_with.template operator()<ManyTokenMultipliers<kDType, kGroup, kBits>>();
-    }
-  });
-}
 
 }  // namespace tilewright::ternary

@@ -293,7 +293,7 @@ Tensor attention_step(const Tensor& q, const Tensor& k, const Tensor& v, const O
                              data_of<int32_t>(key_ends)},
            "append");
   inputs.layout.key_ends = data_of<int32_t>(key_ends);
-  call.run(attention::Forward{inputs, call.heads(out), data_of(lse), /*trusts_bounds=*/true});
+  call.run(attention::Forward{inputs, call.heads(out), data_of(lse), /*in_step=*/true});
   return out;
 }
 
