@@ -2,16 +2,12 @@
 #pragma once
 
 #include <array>
-#include <cstdlib>  // KNOB
 #include <numeric>
 
 #include "kernels/ternary/ternary.h"
 
 namespace tilewright::ternary {
 
-inline int knob(const char* name, int value) {
-  return std::getenv(name) ? std::atoi(std::getenv(name)) : value;
-}  // KNOB
 inline constexpr int kMatVecWarps = 8;
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMmaRows = 16, kMmaTokens = 8;
@@ -121,10 +117,10 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
   }
   // An SM that fell idle before the next mat-vec was launched would take two of its blocks, and that launch takes some
   // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
-  plan.overlap_steps = larger(knob("K_OVERLAP", 5), plan.tiles * plan.steps / 8);
+  plan.overlap_steps = larger(4, plan.tiles * plan.steps / 8);
   if (plan.is_wide()) return;
-  plan.pause_cycles = knob("K_PAUSE", 200);
-  plan.prefetch_bytes = (knob("K_PF", 24) << 10) / plan.tile_rows;
+  plan.pause_cycles = 400;
+  plan.prefetch_bytes = (24 << 10) / plan.tile_rows;
 }
 
 // Up to 8 tokens get a tile of rows that does not depend on their number.
