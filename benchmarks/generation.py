@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import islice, pairwise
 from pathlib import Path
@@ -151,15 +151,15 @@ def measure(name: str, case: Case, device: torch.device, rounds: int, rest: bool
 
 
 CASES = {
-    "27b/decode/1": Case("27b", 1024, 128, in_detail=True),
-    "27b/decode/16": Case("27b", 1024, 256, sequences=16),
-    "27b/prefill/2048": Case("27b", 2048, 0),
-    "27b-q1/decode/1": Case("27b-q1", 1024, 128),
-    "27b-q1/prefill/2048": Case("27b-q1", 2048, 0),
-    "8b/decode/1": Case("8b", 1024, 128),
+    "27b/decode/1": partial(Case, "27b", 1024, 128, in_detail=True),
+    "27b/decode/16": partial(Case, "27b", 1024, 256, sequences=16),
+    "27b/prefill/2048": partial(Case, "27b", 2048, 0),
+    "27b-q1/decode/1": partial(Case, "27b-q1", 1024, 128),
+    "27b-q1/prefill/2048": partial(Case, "27b-q1", 2048, 0),
+    "8b/decode/1": partial(Case, "8b", 1024, 128),
 }
 
 
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:
-    for name, case in CASES.items() if device.type == "cuda" else ():
-        yield f"generation/{name}", partial(replace, case)
+    for name, make in CASES.items() if device.type == "cuda" else ():
+        yield f"generation/{name}", make

@@ -1,4 +1,4 @@
-// What warp specialisation needs from sm_80 on: a warp's uniform index, and mbarriers in shared memory.
+// What warp specialisation needs from sm_80 on: a warp's uniform index, named barriers, and mbarriers in shared memory.
 #pragma once
 
 #include "arch/shared_memory_sm80.cuh"
@@ -10,6 +10,11 @@ namespace tilewright {
 TW_DEVICE int same_in_warp(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 
 TW_DEVICE int warp_index() { return same_in_warp(threadIdx.x / 32); }
+
+// A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
+TW_DEVICE void sync_threads(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 // Counts arrivals. On Hopper it is also a Barrier, whose class cannot be compiled for older chips.
 struct ArrivalBarrier {

@@ -14,12 +14,7 @@ inline constexpr int kWarpgroupThreads = 128;
 // Counts arrivals and, for TMA, bytes.
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// A barrier among `threads` threads of the block. Id 0 belongs to __syncthreads.
-TW_DEVICE void sync_threads(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-// Counts toward such a barrier without waiting for it.
+// Counts toward a barrier of sync_threads without waiting for it.
 TW_DEVICE void arrive_at_threads(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

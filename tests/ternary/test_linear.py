@@ -107,8 +107,8 @@ def test_bits_depend_on_neither_the_batch_nor_the_other_rows(device, dtype, grou
     assert whole.isnan().any(1).tolist() == [token == 5 for token in range(8)]
     for tokens in [slice(1), slice(7, 8), slice(2, 5), slice(8)]:
         for rows in [slice(None), slice(1), slice(3, 60)]:
-            out = tw.pq2_linear(x[tokens], packed[rows].clone(), bias[rows], group)
-            assert_same_bits([out], [whole[tokens, rows]])
+            for weights in [packed[rows], packed[rows].clone()]:  # the copy's rows lie at other addresses
+                assert_same_bits([tw.pq2_linear(x[tokens], weights, bias[rows], group)], [whole[tokens, rows]])
 
 
 @either_group

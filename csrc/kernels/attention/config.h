@@ -230,7 +230,7 @@ inline void describe(const Plan& plan, int64_t workspace_bytes, Report& report) 
 
 inline void describe(const Forward& problem, const DeviceInfo& device, Report& report) {
   require_half_precision(problem.layout);
-  const Plan plan = forward_plan(problem.layout, device);
+  const Plan plan = forward_plan(problem.layout, device, problem.in_step);
   describe(plan, forward_workspace_bytes(problem.layout, plan), report);
 }
 

@@ -103,18 +103,7 @@ void run_on_cpu(const Convolution& problem) {
 
 void run_on_cpu(const StepInputs& problem) {
   if (!problem.convolution.empty()) run_on_cpu(problem.convolution);
-  with_float_dtype(problem.x.dtype, [&]<DType kDType>() {
-    const int64_t rows = problem.weights.rows;
-    cpu::parallel_for(problem.x.rows * rows, 16, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) {
-        double sum = 0;
-        for (int64_t col = 0; col < problem.x.cols; ++col)
-          sum += load_element<kDType>(problem.x.at(0, index / rows, col)) *
-                 load_element<kDType>(problem.weights.at(0, index % rows, col));
-        store_element<kDType>(problem.gates.at(0, index / rows, index % rows), sum);
-      }
-    });
-  });
+  cpu::gemm(problem.x, problem.weights.transposed(), {}, problem.gates);
 }
 
 }  // namespace tilewright::delta

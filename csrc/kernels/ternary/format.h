@@ -32,7 +32,6 @@ struct Packed {
   int64_t rows;
   int64_t cols;  // in weights
   Format format;
-  bool padded = false;  // each row starts on a multiple of 16 bytes, and goes on with zeros to a multiple of 8 groups
 
   TW_HOST_DEVICE int64_t groups() const { return group_of(cols); }
   TW_HOST_DEVICE int64_t row_bytes() const { return groups() * format.group_bytes(); }
@@ -52,12 +51,11 @@ struct Packed {
   }
 
   TW_HOST_DEVICE Packed slice_rows(int64_t begin, int64_t count) const {
-    return {row(begin), row_stride, count, cols, format, padded};
+    return {row(begin), row_stride, count, cols, format};
   }
 
   // What the address and length of every row are multiples of, up to 16 bytes.
   int alignment() const {
-    if (padded) return 16;
     const uint64_t bits = reinterpret_cast<uintptr_t>(data) | (rows > 1 ? row_stride : 0) | row_bytes() | 16;
     return bits & -bits;
   }

@@ -6,7 +6,7 @@
 
 namespace tilewright::ternary {
 
-// In the call's workspace.
+// In the call's workspace. Each row starts on a multiple of 16 bytes, and goes on with zeros to padded_row_bytes.
 Packed padded_copy(const Packed& packed, Gpu& gpu);
 
 void launch_fma(const Linear& problem, Gpu& gpu);

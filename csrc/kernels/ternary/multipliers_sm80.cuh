@@ -186,15 +186,14 @@ struct ManyTokenMultipliers {
     constexpr int kRowTile = kMostWideRows, kPitch = partials_pitch(kRowTile);
     const int lane = threadIdx.x % 32, rows = smaller(job.plan.tile_rows, block.share.end - first);
     float* const own = block.partials() + lane % 4 * 2 * kPitch + warp * kRowTile + lane / 4;
-    const auto meet = [] { asm volatile("bar.sync 1, %0;" ::"n"(32 * kMatVecWarps) : "memory"); };
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       const int token = tile * kMmaTokens + warp;
-      meet();
+      sync_threads(1, 32 * kMatVecWarps);
 #pragma unroll
       for (int index = 0; index < kRowTile / 4; ++index)
         own[index % 2 * kPitch + index / 2 * 8] = sums[index / 2 / kEights][tile][index / 2 % kEights][index % 2];
-      meet();
+      sync_threads(1, 32 * kMatVecWarps);
       if (token >= job.plan.tokens) continue;
       char* const out = job.problem.out_at(job.first_token() + token, 0, 2);
 #pragma unroll 1

@@ -97,8 +97,8 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(const Packed packed, cons
 
 Packed padded_copy(const Packed& packed, Gpu& gpu) {
   const int64_t stride = padded_row_bytes(packed);
-  const Packed out{
-      static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols, packed.format, true};
+  const Packed out{static_cast<char*>(gpu.scratch(packed.rows * stride)), stride, packed.rows, packed.cols,
+                   packed.format};
   launch<pad_kernel>(gpu, shape_for(packed.rows, stride / 2), packed, out);
   return out;
 }

@@ -266,9 +266,8 @@ const Operators operators{
     {"swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor",
      TORCH_BOX(&swiglu_hadamard)},
     // Any hadamard::Source, in front of a model's layer. A group of 0 asks for no digits.
-    {"_layer_input(int source, Tensor x, Tensor? other, Tensor? weight, float eps, int? block, Tensor? signs, int "
-     "group, "
-     "int bits) -> (Tensor, Tensor, Tensor)",
+    {"_layer_input(int source, Tensor x, Tensor? other, Tensor? weight, float eps, int? block, Tensor? signs, "
+     "int group, int bits) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&layer_input)},
     // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
     {"_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)",

@@ -111,10 +111,14 @@ def _input_of(
     shared: RotatedModule | Mlp | None = None,
 ) -> tuple[Input, Tensor]:
     """`shared` holds the rotation for all who read the result. Without it, `layer` alone does, and gets its own."""
-    rotation, reader, group, bits = (shared.block, shared.signs) if shared else (None, None), None, 0, 0
-    if isinstance(layer, TernaryLinear) and (layer.block or 0) <= (0 if shared else decoding.MAX_GATE_BLOCK):
-        reader, group, bits = layer, layer.group, layer.bits
-        rotation = rotation if shared else (layer.block, layer.signs)
-    weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-    values, total, digits = decoding.layer_input(source, x, other, weight, eps, *rotation, group, bits)
+    packed = layer if isinstance(layer, TernaryLinear) else None
+    if shared is not None:
+        reader = packed if packed and packed.block is None else None
+    else:
+        reader = packed if packed and (packed.block or 0) <= decoding.MAX_GATE_BLOCK else None
+    rotated = shared or reader
+    block, signs = (rotated.block, rotated.signs) if rotated else (None, None)
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    group, bits = (reader.group, reader.bits) if reader else (0, 0)
+    values, total, digits = decoding.layer_input(source, x, other, weight, eps, block, signs, group, bits)
     return Input(values, reader, digits), total
