@@ -1,4 +1,4 @@
-// Keeps AMD's compiler from working so far ahead that it spills registers. Elsewhere these do nothing.
+// Keeps a compiler from working so far ahead that it spills registers. All but the first are for AMD's alone.
 #pragma once
 
 #include "core/host_device.h"
@@ -7,10 +7,18 @@ namespace tilewright {
 
 // What follows from the result is worked out at each use, and not kept across the loops around it.
 template <class Word>
-TW_DEVICE Word not_hoisted(Word value) {
+TW_DEVICE Word recomputed(Word value) {
 #if defined(__AMDGCN__)
   asm volatile("" : "+v"(value));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("" : "+r"(value));
 #endif
+  return value;
+}
+
+template <class Word>
+TW_DEVICE Word not_hoisted(Word value) {
+  if constexpr (kForAmd) return recomputed(value);
   return value;
 }
 

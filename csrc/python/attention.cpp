@@ -9,14 +9,19 @@ using namespace attention;
 
 using Entries = std::vector<int32_t>;
 
-// A layout with its own bounds: cu_seqlens, key ranges with no `query_starts`, or none.
+// A layout with its own bounds: cu_seqlens, key ranges with no `query_starts`, or none. Ranges may be for each query.
 struct OwnLayout {
   Layout sizes;
   Entries query_starts, key_starts, key_ends;
+  bool per_query;
 
   Layout view() const {
     const auto entries = [](const Entries& values) { return values.empty() ? nullptr : values.data(); };
     Layout layout = sizes;
+    if (per_query) {
+      layout.ranges = {entries(key_starts), entries(key_ends)};
+      return layout;
+    }
     layout.query_starts = entries(query_starts);
     layout.key_starts = entries(key_starts);
     layout.key_ends = layout.packed() ? layout.key_starts + 1 : entries(key_ends);
@@ -27,7 +32,8 @@ struct OwnLayout {
 // For each number in use: its sequence, first head and block, and each block that it walks over, with its place in the
 // order and its counter for the first head.
 py::list list_items(const Schedule& schedule, const OwnLayout& own) {
-  const Layout layout = own.view();
+  Layout layout = own.view();
+  const std::vector<Span> tables = tabulate_ranges(layout, schedule.by_keys);
   const CounterIndex counters = CounterIndex::for_queries(layout, schedule.tile);
   py::list items;
   for (int64_t number = 0, count = schedule.count_items(layout); number < count; ++number) {
@@ -51,13 +57,14 @@ py::list list_items(const Schedule& schedule, const OwnLayout& own) {
 void bind_attention(py::module_ module) {
   py::class_<OwnLayout>(module, "Layout")
       .def(py::init([](std::array<int, 9> sizes, bool causal, std::array<int64_t, 2> window, Entries query_starts,
-                       Entries key_starts, Entries key_ends) {
+                       Entries key_starts, Entries key_ends, bool per_query) {
         const auto [batch, query_rows, key_rows, query_heads, key_heads, dim, sequences, max_queries, max_keys] = sizes;
-        return OwnLayout{{DType::kBFloat16, batch, query_rows, key_rows, query_heads, key_heads, dim, sequences,
+        return OwnLayout{{DType::kBFloat16, batch, query_rows, key_rows, query_heads, key_heads, dim, dim, sequences,
                           max_queries, max_keys, Reach::of(causal, window[0], window[1])},
                          query_starts,
                          key_starts,
-                         key_ends};
+                         key_ends,
+                         per_query};
       }));
 
   py::class_<Schedule>(module, "Schedule")

@@ -2,7 +2,14 @@
 
 from . import nn
 from ._explain import H100, Explanation, Gpu, KernelChoice, explain
-from .ops.attention import attention, attention_varlen, attention_varlen_with_lse, attention_with_lse
+from .ops.attention import (
+    attention,
+    attention_paged,
+    attention_paged_with_lse,
+    attention_varlen,
+    attention_varlen_with_lse,
+    attention_with_lse,
+)
 from .ops.delta import causal_conv_silu, gated_delta_rule
 from .ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise, fp8_quantize_blockwise_both
 from .ops.fp8_casts import (
@@ -44,6 +51,8 @@ __all__ = [
     "KernelChoice",
     "add_rms_norm_hadamard",
     "attention",
+    "attention_paged",
+    "attention_paged_with_lse",
     "attention_varlen",
     "attention_varlen_with_lse",
     "attention_with_lse",

@@ -88,7 +88,8 @@ def _backward_passes(name: str, arguments: dict[str, Any]) -> list[list[Tensor]]
     floats = [leaf for leaf in arguments.values() if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     if name in ("segment_matmul", "linear"):
         return [floats[:1], floats[1:2], floats]
-    return [floats] if name in ("moe_experts", "pq2_linear") or name.startswith("attention") else []
+    trains = name in ("moe_experts", "pq2_linear") or (name.startswith("attention") and "paged" not in name)
+    return [floats] if trains else []
 
 
 def _choices(fields: list[str], default_math: str) -> Explanation:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
+import numpy
 import torch
 
 import tilewright as tw
@@ -16,6 +17,31 @@ def band(queries, keys, causal=False, window_size=(-1, -1)):
     left, right = window_size[0], 0 if causal else window_size[1]
     ahead = torch.arange(keys) - torch.arange(queries)[:, None] - (keys - queries)
     return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+
+
+def within_ranges(starts, ends, keys):
+    """[B, Sq, keys], from a range for each query."""
+    columns = torch.arange(keys)
+    return (columns >= starts.cpu()[..., None]) & (columns < ends.cpu()[..., None])
+
+
+def _split_mix(state, index):
+    bits = state + (index + 1) * numpy.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ bits >> 30) * numpy.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> 27) * numpy.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> 31
+
+
+def dropout_mask(seed, rate, batch, heads, queries, keys):
+    """[B, Hq, Sq, Sk]: the weights that stay, as docs/kernels/attention.md defines them."""
+
+    def words(count, side, rows):
+        entry, head, row = (index.astype(numpy.uint64) for index in numpy.ogrid[:batch, :count, :rows])
+        state = _split_mix(seed.cpu().numpy().view(numpy.uint64), entry << 32 | 2 * head + side)
+        return (_split_mix(state, row) >> 32 | 1).astype(numpy.uint32)
+
+    of_keys = words(heads[1], 1, keys).repeat(heads[0] // heads[1], 1)
+    return torch.from_numpy(words(heads[0], 0, queries)[..., None] * of_keys[:, :, None] >= int(rate * 2**32))
 
 
 def int32(values, device):
@@ -40,12 +66,15 @@ class Problem:
 
     @classmethod
     def padded(cls, device, batch, queries, keys, heads=(4, 2), dim=64, dtype=torch.bfloat16, **options):
-        def randn(rows, count):
-            return torch.randn(batch, rows, count, dim, device=device).to(dtype)
-
-        ranges = {name: int32(options[name], device) for name in ("key_start", "key_end") if name in options}
-        q, grad_out, k, v = (randn(*sizes) for sizes in 2 * [(queries, heads[0])] + 2 * [(keys, heads[1])])
-        return cls(q, k, v, grad_out, options=options | ranges)
+        """`dim` may be a pair, whose second is the values'."""
+        dim, value_dim = dim if isinstance(dim, tuple) else (dim, dim)
+        shapes = [(queries, heads[0], dim), (queries, heads[0], value_dim)]
+        shapes += [(keys, heads[1], dim), (keys, heads[1], value_dim)]
+        q, grad_out, k, v = (torch.randn(batch, *shape, device=device).to(dtype) for shape in shapes)
+        tensors = {name: int32(options[name], device) for name in ("key_start", "key_end") if name in options}
+        if "dropout_p" in options:
+            tensors["dropout_seed"] = torch.randint(-(2**63), 2**63 - 1, [1]).to(device)
+        return cls(q, k, v, grad_out, options=options | tensors)
 
     @classmethod
     def packed(cls, device, cu_q, cu_k=None, spare=0, **options):
@@ -63,9 +92,10 @@ class Problem:
         return self
 
     def forward(self, q, k, v):
+        operators = torch.ops.tilewright if "dropout_seed" in self.options else tw
         if self.cu_seqlens:
-            return tw.attention_varlen_with_lse(q, k, v, *self.cu_seqlens, **self.options)
-        return tw.attention_with_lse(q, k, v, **self.options)
+            return operators.attention_varlen_with_lse(q, k, v, *self.cu_seqlens, **self.options)
+        return operators.attention_with_lse(q, k, v, **self.options)
 
     def run(self):
         """Our results, in the order of NAMES."""
@@ -77,6 +107,10 @@ class Problem:
     def mask(self):
         """[B, 1, Sq, Sk]"""
         queries, keys = self.q.shape[-3], self.k.shape[-3]
+        window = {name: self.options[name] for name in ("causal", "window_size") if name in self.options}
+        if (given := self.options.get("key_start", self.options.get("key_end"))) is not None and given.dim() == 2:
+            starts, ends = self.options.get("key_start", 0 * given), self.options.get("key_end", 0 * given + keys)
+            return (within_ranges(starts, ends, keys) & band(queries, keys, **window))[:, None].to(self.q.device)
         if self.cu_seqlens:
             batch = 1
             parts = [(0, *spans) for spans in zip(*(pairwise(cu.tolist()) for cu in self.cu_seqlens[:2]), strict=True)]
@@ -85,18 +119,38 @@ class Problem:
             starts = self.options.get("key_start", torch.tensor([0] * batch)).tolist()
             ends = self.options.get("key_end", torch.tensor([keys] * batch)).tolist()
             parts = [(entry, (0, queries), span) for entry, span in enumerate(zip(starts, ends, strict=True))]
-        window = {name: self.options[name] for name in ("causal", "window_size") if name in self.options}
         mask = torch.zeros(batch, 1, queries, keys, dtype=torch.bool)
         for entry, (top, bottom), (left, right) in parts:
             mask[entry, 0, top:bottom, left:right] = band(bottom - top, right - left, **window)
         return mask.to(self.q.device)
+
+    def dropout_factors(self):
+        """For the weights, in float64: [B, H, Sq, Sk], or 1."""
+        if not (rate := self.options.get("dropout_p")):
+            return torch.ones((), dtype=torch.float64, device=self.q.device)
+        batch, heads = 1 if self.cu_seqlens else len(self.q), (self.q.shape[-2], self.k.shape[-2])
+        kept = dropout_mask(self.options["dropout_seed"], rate, batch, heads, self.q.shape[-3], self.k.shape[-3])
+        return kept.to(self.q.device, torch.float64) * (1 / (1 - rate) if rate < 1 else 0)
+
+    def in_pages(self, size, spare=2):
+        """A packed problem's arguments of attention_paged, in shuffled pages. What no sequence owns is NaN or -1."""
+        cu_q, cu_k, longest, _ = self.cu_seqlens
+        counts = (-(-cu_k.diff() // size)).tolist()
+        order = torch.randperm(sum(counts) + spare, dtype=torch.int32).split([*counts, spare])
+        table = torch.full((len(counts), max(counts, default=0) + spare), -1, dtype=torch.int32)
+        caches = [each.new_full((sum(counts) + spare, size, *each.shape[1:]), torch.nan) for each in (self.k, self.v)]
+        for row, pages, (begin, end) in zip(table, order, pairwise(cu_k.tolist()), strict=False):
+            row[: len(pages)], keys = pages, torch.arange(end - begin)
+            for cache, tensor in zip(caches, (self.k, self.v), strict=True):
+                cache[pages[keys // size], keys % size] = tensor[begin:end]
+        return self.q, *caches, table.to(cu_k.device), cu_q, cu_k.diff(), longest
 
 
 class Formula:
     """Each method returns results in the order of NAMES, with the problem's shapes."""
 
     def __init__(self, problem):
-        self.problem, self.mask = problem, problem.mask()
+        self.problem, self.mask, self.factors = problem, problem.mask(), problem.dropout_factors()
         self.group = problem.q.shape[-2] // problem.k.shape[-2]
         self.scale = problem.options.get("softmax_scale", problem.q.shape[-1] ** -0.5)
         self.cap = problem.options.get("softcap", 0)
@@ -131,7 +185,7 @@ class Formula:
         q, k, v, grad_out, grad_lse = self.operands(dtype)
         leaves = [tensor.clone().requires_grad_() for tensor in (q, k, v)]
         _, weights, lse = self.softmax(*leaves[:2])
-        out = weights @ self.spread(leaves[2])
+        out = (weights * self.factors).to(dtype) @ self.spread(leaves[2])
         return self.shaped(out, lse, *torch.autograd.grad([out, lse], leaves, [grad_out, grad_lse]))
 
     def model(self):
@@ -144,11 +198,13 @@ class Formula:
 
         q, k, v, grad_out, grad_lse = self.operands(wide)
         scores, weights, lse = self.softmax(q, k)
-        out = rounded(rounded(weights) @ self.spread(v))
+        factors = self.factors.to(wide)
+        kept = rounded(weights) * factors
+        out = rounded(kept @ self.spread(v))
         delta = (out * grad_out).sum(-1) - grad_lse
-        grads = weights * (grad_out @ self.spread(v).mT - delta[..., None])
+        grads = weights * (grad_out @ self.spread(v).mT * factors - delta[..., None])
         grads = rounded(grads * (1 - (scores / self.cap) ** 2) if self.cap else grads) * self.scale
-        results = grads @ self.spread(k), self.gather(grads.mT @ q), self.gather(rounded(weights).mT @ grad_out)
+        results = grads @ self.spread(k), self.gather(grads.mT @ q), self.gather(kept.mT @ grad_out)
         return self.shaped(out.to(dtype), lse, *(result.to(dtype) for result in results))
 
     def magnitudes(self):
@@ -156,13 +212,12 @@ class Formula:
         operands = self.operands(torch.float64)
         _, weights, lse = self.softmax(*operands[:2])
         q, k, v, grad_out, grad_lse = (tensor.abs() for tensor in operands)
-        out = weights @ self.spread(v)
+        kept = weights * self.factors
+        out = kept @ self.spread(v)
         delta = (out * grad_out).sum(-1) + grad_lse
-        grads = weights * (grad_out @ self.spread(v).mT + delta[..., None]) * abs(self.scale)
+        grads = weights * (grad_out @ self.spread(v).mT * self.factors + delta[..., None]) * abs(self.scale)
         lse = lse.abs() + (weights @ self.spread(k) * q).sum(-1) * abs(self.scale)
-        return self.shaped(
-            out, lse, grads @ self.spread(k), self.gather(grads.mT @ q), self.gather(weights.mT @ grad_out)
-        )
+        return self.shaped(out, lse, grads @ self.spread(k), self.gather(grads.mT @ q), self.gather(kept.mT @ grad_out))
 
 
 def references(problem):
@@ -178,9 +233,23 @@ def references(problem):
 
 
 def assert_accurate(problem, results=None):
-    """Holds all five results to the error rule, and returns them."""
+    """Holds all five results, or the first two if those are given, to the error rule. Returns them."""
     results, (sees, rules) = results or problem.run(), references(problem)
-    assert torch.equal(results[1] == -torch.inf, ~sees)
-    for name, ours, rule in zip(NAMES, [results[0], results[1].where(sees, 0), *results[2:]], rules, strict=True):
+    assert len(results) in (2, 5) and torch.equal(results[1] == -torch.inf, ~sees)
+    for name, ours, rule in zip(NAMES, [results[0], results[1].where(sees, 0), *results[2:]], rules, strict=False):
         assert_error_rule(ours, *rule, name)
     return results
+
+
+def random_ranges(rng, batch, queries, keys):
+    """`key_start` and `key_end` as lists, in runs, with empty ranges and with keys between that no query sees."""
+    starts, ends = [], []
+    for _ in range(batch):
+        runs = rng.choice([1, 2, 5, queries])
+        first = sorted(rng.randint(0, keys) for _ in range(runs))
+        longest = rng.choice([1, keys // 8, keys, keys])
+        last = list(accumulate((min(start + rng.randint(0, longest), keys) for start in first), max))
+        run_of = sorted(rng.randrange(runs) for _ in range(queries))
+        starts.append([first[run] for run in run_of])
+        ends.append([last[run] for run in run_of])
+    return {"key_start": starts, "key_end": ends}

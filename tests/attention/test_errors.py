@@ -32,7 +32,15 @@ def all_three(tensor):
         ({"q": zeros(2, 5, 0, 16)}, "q's heads must be a positive multiple of k's, 2, got 0"),
         ({"k": zeros(2, 7, 0, 16), "v": zeros(2, 7, 0, 16)}, "multiple of k's, 0, got 4"),
         ({"k": zeros(1, 7, 2, 16)}, "k must have shape [B, S, H, D] = [2, 7, 2, 16], got [1, 7, 2, 16]"),
-        ({"v": zeros(2, 7, 2, 8)}, "v must have shape of k = [2, 7, 2, 16], got [2, 7, 2, 8]"),
+        ({"v": zeros(2, 6, 2, 8)}, "v must have shape [B, S, H, D] = [2, 7, 2, 8], got [2, 6, 2, 8]"),
+        ({"v": zeros(2, 7, 2, 12)}, "v's head dimension must be a multiple of 8 from 8 to 256, got 12"),
+        ({"dropout_p": 1.5}, "dropout_p must be within 0..1, got 1.5"),
+        ({"dropout_p": float("nan")}, "dropout_p must be within 0..1, got nan"),
+        ({"key_end": int32([[7] * 7] * 2, "cpu")}, "key_end must have shape [B, Sq] = [2, 5], got [2, 7]"),
+        (
+            {"key_start": int32([[0] * 5] * 2, "cpu"), "key_end": int32([7, 7], "cpu")},
+            "key_end must have shape [B, Sq] = [2, 5], got [2]",
+        ),
         ({"v": zeros(2, 7, 2, 16).half()}, "v must have the dtype of q, bfloat16, got float16"),
         (all_three(zeros(2, 5, 2, 16).int()), "q must be bfloat16, float16, float32 or float64, got int32"),
         (all_three(zeros(2, 5, 2, 20)), "q's head dimension must be a multiple of 8 from 8 to 256, got 20"),
@@ -54,6 +62,11 @@ def test_arguments(device, operator, changes, message):
 def test_a_window_has_two_sides():
     with refuses("window_size must be (left, right), got [3]"):
         tw.attention(**all_three(zeros(1, 1, 1, 8)), window_size=(3,))
+
+
+def test_the_operator_itself_needs_a_seed_for_dropout():
+    with refuses("dropout_seed must be a random int64 tensor of shape [1] for a dropout_p of 0.1, got None"):
+        torch.ops.tilewright.attention(**all_three(zeros(1, 1, 1, 8)), dropout_p=0.1)
 
 
 def test_sizes_have_a_limit():
@@ -89,6 +102,14 @@ BAD_BOUNDS = [
     ({"key_start": [0, -1]}, "key_start[1] must be within 0..300, got -1"),
     ({"key_end": [301, 5]}, "key_end[0] must be within 0..300, got 301"),
     ({"key_start": [0, 9], "key_end": [5, 8]}, "key_end[1] must be at least key_start's, 9, got 8"),
+    ({"key_start": [[0] * 200, [5] * 199 + [4]]}, "key_start[1, 199] must be at least the entry before it, 5, got 4"),
+    ({"key_end": [[300] + [299] * 199, [5] * 200]}, "key_end[0, 1] must be at least the entry before it, 300, got 299"),
+    ({"key_start": [[-(2**31)] * 200, [0] * 200]}, "key_start[0, 0] must be within 0..300, got -2147483648"),
+    ({"key_end": [[9] * 200, [9] * 199 + [301]]}, "key_end[1, 199] must be within 0..300, got 301"),
+    (
+        {"key_start": [[0] + [9] * 199] * 2, "key_end": [[8] * 2 + [300] * 198] * 2},
+        "key_end[0, 1] must be at least key_start's, 9, got 8",
+    ),
 ]
 
 
@@ -100,7 +121,7 @@ def with_bounds(device, bounds):
     return problem
 
 
-@pytest.mark.parametrize(("bounds", "message"), BAD_BOUNDS)
+@pytest.mark.parametrize(("bounds", "message"), BAD_BOUNDS, ids=[message for _, message in BAD_BOUNDS])
 def test_bad_bounds_raise_where_they_are_read(device, monkeypatch, bounds, message):
     if device.type == "cuda":
         monkeypatch.setenv("TILEWRIGHT_CHECK", "1")
@@ -108,7 +129,7 @@ def test_bad_bounds_raise_where_they_are_read(device, monkeypatch, bounds, messa
         with_bounds(device, bounds).run()
 
 
-@pytest.mark.parametrize("bounds", [bounds for bounds, _ in BAD_BOUNDS], ids=str)
+@pytest.mark.parametrize("bounds", [bounds for bounds, _ in BAD_BOUNDS], ids=[message for _, message in BAD_BOUNDS])
 def test_bad_bounds_on_a_gpu_give_nan(gpu, bounds):
     problem = with_bounds(gpu, bounds)
     spare = [torch.zeros_like(problem.k) for _ in range(8)]

@@ -11,21 +11,21 @@ import torch
 import tilewright as tw
 from tilewright._info import host_module
 
-from .reference import band, cumulative
+from .reference import band, cumulative, random_ranges, within_ranges
 
 HOST = host_module()
 Schedule = HOST.attention.Schedule
 
 
-def padded(batch, queries, keys, heads=(1, 1), window=(-1, -1), dim=128, starts=(), ends=()):
+def padded(batch, queries, keys, heads=(1, 1), window=(-1, -1), dim=128, starts=(), ends=(), per_query=False):
     sizes = (batch, queries, keys, *heads, dim, batch, queries, keys)
-    return HOST.attention.Layout(sizes, False, window, [], starts, ends)
+    return HOST.attention.Layout(sizes, False, window, [], starts, ends, per_query)
 
 
 def packed(cu_q, cu_k, heads, window, spare):
     queries, keys = cu_q[-1] + spare, cu_k[-1] + spare
     sizes = (1, queries, keys, *heads, 128, len(cu_q) - 1, queries, keys)
-    return HOST.attention.Layout(sizes, False, window, cu_q, cu_k, [])
+    return HOST.attention.Layout(sizes, False, window, cu_q, cu_k, [], False)
 
 
 def schedules(layout, descending=-1):
@@ -129,6 +129,31 @@ def test_heads_swizzles_and_sequences(seed):
         # A group's items add to dK and dV in head order.
         for _, chain in _by_key_block(items, heads[0] // key_heads).items():
             assert chain == sorted(chain)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ranges_for_each_query(seed):
+    rng = random.Random(seed)
+    for _ in range(400):
+        tile, window = (rng.randint(1, 4), rng.randint(1, 4)), tuple(rng.choice([-1, -1, 0, 2, 6]) for _ in "lr")
+        queries, keys = rng.randint(1, 12), rng.randint(1, 16)
+        (starts,), (ends,) = random_ranges(rng, 1, queries, keys).values()
+        layout = padded(1, queries, keys, window=window, starts=starts, ends=ends, per_query=True)
+        seen = within_ranges(torch.tensor(starts), torch.tensor(ends), keys) & band(queries, keys, window_size=window)
+        needed = {(i // tile[0], (j - starts[0]) // tile[1]) for i, j in seen.nonzero().tolist()}
+
+        walked = []
+        for by_keys in (False, True):
+            items = Schedule(tile, by_keys, 1, 1, rng.randint(0, 1), rng.random() < 0.5).items(layout)
+            pairs = [(other, block) if by_keys else (block, other) for *_, block, steps in items for other, *_ in steps]
+            assert len(pairs) == len(set(pairs)) and needed <= set(pairs)
+            walked.append(set(pairs))
+        # Beyond those, only where a query without keys or a key without queries lies.
+        if seen.any(1).all() and seen[:, starts[0] : ends[-1]].any(0).all():
+            assert walked == [needed, needed]
+        assert_adds_in_order(items)
+        for workers in (1, 2, 7):
+            simulate(items, workers, rng)
 
 
 def _by_key_block(items, group):

@@ -113,30 +113,41 @@ MOE = Family(
 
 
 class Attention(torch.nn.Module):
-    def forward(self, q: Tensor, k: Tensor, cu_seqlens: Tensor, key_end: Tensor) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, cu_seqlens: Tensor, key_end: Tensor, pages: Tensor) -> list[Tensor]:
         results = [tw.attention(q, k, k, causal=True, window_size=(600, -1), key_end=key_end)]
-        q, k, longest = q.flatten(0, 1), k.flatten(0, 1), 2 * q.shape[1]
+        ranges = torch.minimum(torch.arange(q.shape[1], dtype=torch.int32, device=q.device) + 3, key_end[:, None])
+        results.append(tw.attention(q, k, k[..., :32], key_end=ranges))
+        cache, q, k, longest = k.detach(), q.flatten(0, 1), k.flatten(0, 1), 2 * q.shape[1]
+        results.append(tw.attention_paged(q.detach(), cache, cache, pages, cu_seqlens, key_end, longest))
         return results + list(tw.attention_varlen_with_lse(q, k, k, cu_seqlens, cu_seqlens, longest, longest))
 
 
 def attention_arguments(device, length):
     problem = Problem.padded(device, 3, length, length)
     cu_seqlens = int32([0, length, 2 * length, 3 * length - 1], device)
-    return problem.q, problem.k, cu_seqlens, int32([length, length // 2, length - 1], device)
+    key_end, pages = int32([length, length // 2, length - 1], device), int32([[2], [0], [1]], device)
+    return problem.q, problem.k, cu_seqlens, key_end, pages
 
 
 def attention_calls(device):
-    for name in ("attention", "attention_with_lse", "attention_varlen", "attention_varlen_with_lse"):
-        problem = Problem.packed(device, [0, 9, 20]) if "varlen" in name else Problem.padded(device, 2, 9, 20)
-        leaves = [tensor.requires_grad_() for tensor in (problem.q, problem.k, problem.v)]
-        bounds = () if "varlen" in name else (None, int32([20, 12], device))
-        yield name, (*leaves, *(problem.cu_seqlens or ()), None, True, [-1, -1], 0.0, True, *bounds)
+    options, seed = (None, True, [-1, -1], 0.0, True), torch.tensor([5], device=device)
+    padded, packed = Problem.padded(device, 2, 9, 20, dim=(64, 32)), Problem.packed(device, [0, 9, 20])
+    for suffix in ("", "_with_lse"):
+        yield f"attention_paged{suffix}", (*packed.in_pages(16), *options)
+    for problem in (padded, packed):
+        for tensor in (problem.q, problem.k, problem.v):
+            tensor.requires_grad_()
+    yield "attention", (padded.q, padded.k, padded.v, *options, None, int32([20, 12], device))
+    yield "attention_with_lse", (padded.q, padded.k, padded.v, *options, int32([[3] * 9] * 2, device), None, 0.2, seed)
+    yield "attention_varlen", (packed.q, packed.k, packed.v, *packed.cu_seqlens, *options)
+    yield "attention_varlen_with_lse", (packed.q, packed.k, packed.v, *packed.cu_seqlens, *options, 0.2, seed)
 
 
-def move_bounds(q, k, cu_seqlens, key_end):
+def move_bounds(q, k, cu_seqlens, key_end, pages):
     q.normal_()
     cu_seqlens[1] -= 7
     key_end -= 7
+    pages.copy_(pages.roll(1))
 
 
 ATTENTION = Family(

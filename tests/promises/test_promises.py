@@ -42,7 +42,7 @@ def test_the_table_has_every_operator():
         for family in FAMILIES.values():
             family.run(family.arguments("cpu", *family.small[0]))
     # An operator that returns another's first result, or that allocates for its `_out` form, is served by that other.
-    served = {"attention", "attention_varlen", "moe_experts", "fp8_multi_cast_transpose"}
+    served = {"attention", "attention_varlen", "attention_paged", "moe_experts", "fp8_multi_cast_transpose"}
     assert public - served <= called.names
 
 

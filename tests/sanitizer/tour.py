@@ -168,6 +168,7 @@ def ternary():
 def attention():
     plain = {"dtype": BF16, "key_heads": 1, "group": 2, "left": -1, "right": -1, "softcap": 0.0, "causal": True}
     plain |= {"batch": 1, "key_start": False, "key_end": False, "bounds_on_cpu": False, "deterministic": True}
+    plain |= {"ranges": False, "other_value_dim": False, "dropout_p": 0.0}
 
     def call(operator="attention_with_lse", paths=BOTH_PATHS, **fixed):
         return stops(operator, paths, **plain | fixed)
@@ -179,6 +180,13 @@ def attention():
         yield from call(dim=dim, dtype=FP16, queries=200, keys=300, softcap=30.0, left=150, deterministic=False)
     yield from call("attention_varlen_with_lse", dim=64, queries=500, keys=600, sequences=3, margins=True)
     yield from call(paths=["cuda"], dim=64, batch=35, key_heads=2, queries=70, keys=70)  # more items than blocks
+    for dim, value_dim in [(64, 128), (192, 128), (256, 64)]:
+        dims = {"dim": dim, "other_value_dim": True, "value_dim": value_dim}
+        yield from call(**dims, queries=200, keys=300, ranges=True)
+        for queries in (3, 200):
+            yield from call("attention_paged_with_lse", **dims, queries=queries, keys=900, sequences=2, page_size=48)
+    yield from call(paths=["cuda"], dim=192, other_value_dim=True, value_dim=128, queries=330, keys=400)
+    yield from call(paths=["cuda"], dim=64, queries=200, keys=300, dropout_p=0.25)
 
 
 def delta():

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "core/tensor_view.h"
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/mask.h"
+#include "kernels/attention/pages.h"
 #include "runtime/gpu.h"
 
 namespace tilewright::attention {
@@ -47,7 +49,16 @@ TW_HOST_DEVICE HeadRows key_rows(const Sequence& sequence, int head, int from) {
   return {sequence.batch, head, sequence.key_begin + from, sequence.keys - from};
 }
 
-// The tensors' sizes, and the sequences in them.
+// A range of keys for each query: [B, Sq] as the caller gives it, either of which may be null, and then as ranges.h
+// tabulates it, [B, Sq] and [B, Sk].
+struct Ranges {
+  const int32_t* starts = nullptr;
+  const int32_t* ends = nullptr;
+  Span* of_queries = nullptr;
+  Span* of_keys = nullptr;
+};
+
+// The tensors' sizes, the sequences in them, and which weights count. With pages, key_rows is a sequence's capacity.
 struct Layout {
   DType dtype;
   int batch;
@@ -55,7 +66,8 @@ struct Layout {
   int key_rows;
   int query_heads;
   int key_heads;
-  int dim;
+  int dim;        // of q and k
+  int value_dim;  // of v and the output
   int sequences;
   int max_queries;
   int max_keys;
@@ -64,11 +76,29 @@ struct Layout {
   const int32_t* query_starts = nullptr;
   const int32_t* key_starts = nullptr;
   const int32_t* key_ends = nullptr;
+  Ranges ranges = {};
+  Pages pages = {};
+  Dropout dropout = {};
 
+  TW_HOST_DEVICE bool ranged() const { return ranges.starts || ranges.ends; }
+  TW_HOST_DEVICE bool paged() const { return pages.table; }
+  TW_HOST_DEVICE bool has_extras() const { return ranged() || paged() || dropout.on(); }
   TW_HOST_DEVICE bool packed() const { return query_starts; }
   TW_HOST_DEVICE bool has_bounds() const { return key_starts || key_ends; }
   TW_HOST_DEVICE int group() const { return query_heads / key_heads; }
-  TW_HOST_DEVICE Mask mask(const Sequence& sequence) const { return {sequence.queries, sequence.keys, reach}; }
+
+  template <bool kExtras = true>
+  TW_HOST_DEVICE MaskOf<kExtras> mask(const Sequence& sequence) const {
+    const Mask window{sequence.queries, sequence.keys, reach};
+    if constexpr (kExtras) {
+      const auto row_of = [&](const Span* table, int64_t rows) {
+        return table ? table + sequence.batch * rows : table;
+      };
+      return {window, row_of(ranges.of_queries, query_rows), row_of(ranges.of_keys, key_rows)};
+    } else {
+      return window;
+    }
+  }
 
   TW_HOST_DEVICE Span query_span(int index) const {
     return packed() ? Span{query_starts[index], query_starts[index + 1]} : Span{0, query_rows};
@@ -81,7 +111,7 @@ struct Layout {
     const auto fits = [](Span span, int rows, int longest) {
       return span.begin >= 0 && span.begin <= span.end && span.end <= rows && span.end - span.begin <= longest;
     };
-    if (packed() && index == 0 && (query_starts[0] != 0 || key_starts[0] != 0)) return false;
+    if (packed() && index == 0 && (query_starts[0] != 0 || key_span(0).begin != 0)) return false;
     return fits(query_span(index), query_rows, max_queries) && fits(key_span(index), key_rows, max_keys);
   }
 
@@ -133,9 +163,9 @@ struct Backward : Forward {
 };
 
 // The CPU's bounds have been checked. A GPU checks its own, and answers bad ones with NaN.
-void run_on_cpu(const Forward& problem);
-void run_on_cpu(const Backward& problem);
-void run_on_gpu(const Forward& problem, Gpu& gpu);
-void run_on_gpu(const Backward& problem, Gpu& gpu);
+void run_on_cpu(Forward problem);
+void run_on_cpu(Backward problem);
+void run_on_gpu(Forward problem, Gpu& gpu);
+void run_on_gpu(Backward problem, Gpu& gpu);
 
 }  // namespace tilewright::attention

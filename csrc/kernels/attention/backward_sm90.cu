@@ -11,9 +11,10 @@
 namespace tilewright::attention {
 namespace {
 
-template <class T, int kDim, bool kCapped>
+template <class T, int kDim, bool kCapped, bool kExtras>
 struct BackwardKernel {
-  using Inputs = BackwardInputs<kDim>;
+  using Inputs = BackwardInputs<kDim, kDim, kExtras>;
+  using StripMask = typename Inputs::StripMask;
   static constexpr int kQueries = Inputs::kQueries, kKeys = Inputs::kKeys, kSlabs = kDim / kSlabCols;
 
   struct Parameters : Inputs::Call {
@@ -51,7 +52,7 @@ struct BackwardKernel {
         Inputs::for_each_step(call_, *item, [&](int block, int head) {
           if (!takes_next()) return;
           add_in_order(call_.workspace.dq_accumulator, 0, kSlabs,
-                       call_.dq_semaphore(*item, {kQueries, kKeys}, block, head));
+                       call_.template dq_semaphore<kExtras>(*item, {kQueries, kKeys}, block, head));
         });
         // dV's slabs come first, and then dK's.
 #pragma unroll 1
@@ -131,8 +132,9 @@ struct BackwardKernel {
         if (const int partners = same_in_warp(item.partners); partners > 0) {
           shared_.key_pipeline.wait_full(keys_at);
           const int query_begin = same_in_warp(item.sequence.query_begin);
-          Inputs::walk(call_, item, partners, warp_row_,
-                       [&](const Mask& mask, int query, int key, bool) { take_step(mask, query, key, query_begin); });
+          Inputs::walk(call_, item, partners, warp_row_, [&](const StripMask& mask, int query, int key, bool) {
+            take_step(mask, query, key, query_begin);
+          });
           shared_.key_pipeline.arrive_empty(keys_at);
           keys_at.advance(1);
         }
@@ -153,7 +155,7 @@ struct BackwardKernel {
 
    private:
     // `query` and `key` are where this warp's scores start in their sequence.
-    TW_DEVICE void take_step(const Mask& mask, int query, int key, int query_begin) {
+    TW_DEVICE void take_step(const StripMask& mask, int query, int key, int query_begin) {
       const int stage = queries_at_.stage;
       float weights[kQueries / 2], grad_scores[kQueries / 2];
       shared_.query_pipeline.wait_full(queries_at_);
@@ -247,11 +249,15 @@ struct BackwardKernel {
 }  // namespace
 
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
-  with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
-    with_constant<64, 128>(plan.dim, [&]<int kDim>() {
+  const Layout& layout = problem.layout;
+  with_type_and_extras(layout, [&]<class T, bool kExtras>() {
+    with_constant<64, 128>(plan.dims.keys, [&]<int kDim>() {
       with_constant<false, true>(problem.softcap > 0, [&]<bool kCapped>() {
-        launch_backward_kernel<BackwardKernel<TypeOf<kDType>, kDim, kCapped>>(
-            {{problem, plan, workspace}, {problem.grad_k, problem.layout}, {problem.grad_v, problem.layout}}, gpu);
+        launch_backward_kernel<BackwardKernel<T, kDim, kCapped, kExtras>>(
+            {{problem, plan, workspace},
+             {problem.grad_k, layout.dtype, layout.dim},
+             {problem.grad_v, layout.dtype, layout.value_dim}},
+            gpu);
       });
     });
   });

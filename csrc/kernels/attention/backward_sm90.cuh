@@ -11,8 +11,24 @@ namespace tilewright::attention {
 inline constexpr int kConsumerWarps = 8, kBackwardThreads = 3 * kWarpgroupThreads;
 inline constexpr int kSemaphoreWarps = 2;  // which alternate at the semaphores, while the GEMMs go on
 
-template <int kDim>
+// The mask of a warp's keys under ranges. It knows the queries that see them all, so that a step reads no table.
+struct KeyStripMask : RangeMask {
+  Span shown_queries;
+
+  TW_DEVICE KeyStripMask(const RangeMask& mask, int key) : RangeMask(mask) {
+    const Span shown = queries_of_all({key, key + kFragment});
+    shown_queries = {same_in_warp(shown.begin), same_in_warp(shown.end)};
+  }
+
+  TW_DEVICE bool shows_all(Span query_rows, Span) const { return shown_queries.covers(query_rows); }
+};
+
+TW_DEVICE Mask strip_mask(const Mask& mask, int) { return mask; }
+TW_DEVICE KeyStripMask strip_mask(const RangeMask& mask, int key) { return {mask, key}; }
+
+template <int kDim, int kValueDim, bool kExtras>
 struct BackwardInputs {
+  using StripMask = std::conditional_t<kExtras, KeyStripMask, Mask>;
   static constexpr int kQueries = hopper_backward_tile(kDim).queries, kKeys = hopper_backward_tile(kDim).keys;
   static constexpr int kStages = 2;
 
@@ -22,16 +38,18 @@ struct BackwardInputs {
 
     Call(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace)
         : BackwardCall(problem, plan, workspace),
-          q(problem.q, layout),
-          grad_out(problem.grad_out, layout),
-          k(problem.k, layout),
-          v(problem.v, layout) {}
+          q(problem.q, layout.dtype, layout.dim),
+          grad_out(problem.grad_out, layout.dtype, layout.value_dim),
+          k(problem.k, layout.dtype, layout.dim),
+          v(problem.v, layout.dtype, layout.value_dim) {}
   };
 
   // A kernel's shared memory derives from Tiles, its own tiles and Signals, in this order, which leaves no gaps.
   struct Tiles {
-    SharedTile<kKeys, kDim> k, v;
-    SharedTile<kQueries, kDim> q[kStages], grad_out[kStages];
+    SharedTile<kKeys, kDim> k;
+    SharedTile<kKeys, kValueDim> v;
+    SharedTile<kQueries, kDim> q[kStages];
+    SharedTile<kQueries, kValueDim> grad_out[kStages];
     SharedTile<kKeys, kQueries> grad_scores[kStages];
   };
 
@@ -64,8 +82,10 @@ struct BackwardInputs {
   // The same steps for a consumer warp, whose keys start at `row` of the block. Calls body(mask, query, key, last).
   template <class Body>
   TW_DEVICE static void walk(const Call& call, const Item& item, int partners, int row, Body&& body) {
-    const Mask mask{same_in_warp(item.sequence.queries), same_in_warp(item.sequence.keys), call.layout.reach};
+    const Sequence sequence{kExtras ? same_in_warp(item.sequence.batch) : 0, 0, same_in_warp(item.sequence.queries), 0,
+                            same_in_warp(item.sequence.keys)};
     const int key = same_in_warp(item.block) * kKeys + row;
+    const StripMask mask = strip_mask(call.layout.template mask<kExtras>(sequence), key);
     const int first = same_in_warp(item.partner(0)) * kQueries;
     const int stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
     // One loop for all heads: two would spill registers.
@@ -85,7 +105,7 @@ struct BackwardInputs {
     while (true) {
       const uint32_t number = same_in_warp(lane == 0 ? atomicAdd(workspace.claimed, 1) : 0);
       Item item = Item::end();
-      if (number < items && !call.plan.schedule.find(call.layout, number, item)) continue;
+      if (number < items && !call.plan.schedule.template find<kExtras>(call.layout, number, item)) continue;
       if (lane == 0) signals.queue.send(item, in_queue);
       if (item.is_end()) return;
 
@@ -94,7 +114,7 @@ struct BackwardInputs {
         Barrier& loaded = signals.query_pipeline.full[at.stage];
         signals.query_pipeline.wait_empty(at);
         if (cute::elect_one_sync()) {
-          loaded.arrive_and_expect_tx(2 * tiles.q[0].kBytes);
+          loaded.arrive_and_expect_tx(tiles.q[0].kBytes + tiles.grad_out[0].kBytes);
           call.q.load(tiles.q[at.stage], rows, loaded);
           call.grad_out.load(tiles.grad_out[at.stage], rows, loaded);
         }
@@ -119,8 +139,8 @@ struct BackwardInputs {
       if (item.partners == 0) continue;
       const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kKeys);
       call.k.template prefetch<kDim>(rows);
-      call.v.template prefetch<kDim>(rows);
-      Barrier& loaded = signals.key_pipeline.begin_loads(at, 2 * tiles.k.kBytes);
+      call.v.template prefetch<kValueDim>(rows);
+      Barrier& loaded = signals.key_pipeline.begin_loads(at, tiles.k.kBytes + tiles.v.kBytes);
       call.k.load(tiles.k, rows, loaded);
       call.v.load(tiles.v, rows, loaded);
       at.advance(1);

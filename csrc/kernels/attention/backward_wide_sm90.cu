@@ -2,8 +2,8 @@
 //
 // Tile: 64 keys by 64 queries. Either dK or dV fills a warpgroup's registers.
 // Warps: one claims items and loads the query blocks, one loads K and V, and two acquire and release the semaphores.
-// One consumer warpgroup forms P and dV, and passes P to the other, which forms dS and dK. Each forms half of a partial
-// dQ, and adds it to global memory itself: shared memory has no room for results.
+// One consumer warpgroup forms P and dV, and passes P to the other, which forms dS and dK. Each forms some slabs of a
+// partial dQ, and adds them to global memory itself: shared memory has no room for results.
 // Pipelines: two stages of Q and dO, and one of K and V.
 // Order: a semaphore for each query block admits the partial dQs in the order that schedule.h fixes.
 #include "kernels/attention/backward_sm90.cuh"
@@ -12,12 +12,11 @@
 namespace tilewright::attention {
 namespace {
 
-constexpr int kDim = 256, kSlabs = kDim / kSlabCols;
-
-template <class T>
+template <class T, int kDim, int kValueDim, bool kExtras>
 struct WideKernel {
-  using Inputs = BackwardInputs<kDim>;
-  static constexpr int kQueries = Inputs::kQueries, kKeys = Inputs::kKeys;
+  using Inputs = BackwardInputs<kDim, kValueDim, kExtras>;
+  using StripMask = typename Inputs::StripMask;
+  static constexpr int kQueries = Inputs::kQueries, kKeys = Inputs::kKeys, kSlabs = kDim / kSlabCols;
 
   struct Parameters : Inputs::Call {
     Heads grad_k, grad_v;
@@ -52,7 +51,7 @@ struct WideKernel {
     for (const Item* item; !(item = &shared.queue.peek(in_queue))->is_end();
          shared.queue.template pop<false>(in_queue)) {
       Inputs::for_each_step(call, *item, [&](int block, int head) {
-        serve([&] { return call.dq_semaphore(*item, {kQueries, kKeys}, block, head); });
+        serve([&] { return call.template dq_semaphore<kExtras>(*item, {kQueries, kKeys}, block, head); });
       });
       if (call.plan.parts > 1) serve([&] { return call.dkv_semaphore(*item, {kQueries, kKeys}); });
     }
@@ -74,8 +73,9 @@ struct WideKernel {
           shared_.key_pipeline.wait_full(keys_at);
           start_scores();
           finish_scores();
-          Inputs::walk(call_, item, partners, warp_ * kFragment,
-                       [&](const Mask& mask, int query, int key, bool last) { take_step(mask, query, key, last); });
+          Inputs::walk(
+              call_, item, partners, warp_ * kFragment,
+              [&](const StripMask& mask, int query, int key, bool last) { take_step(mask, query, key, last); });
           shared_.key_pipeline.arrive_empty(keys_at);
           keys_at.advance(1);
         }
@@ -85,11 +85,20 @@ struct WideKernel {
     }
 
    private:
+    static constexpr int kGradientCols = kOfKeys ? kDim : kValueDim;
+    // Alternate slabs of dQ are each warpgroup's, so that shorter heads spare both some additions. Of three, the one
+    // without the exponentials takes two.
+    static constexpr int kFirstSlab = kSlabs == 3 ? !kOfKeys : kOfKeys, kOwnSlabs = (kSlabs - kFirstSlab + 1) / 2;
+    static constexpr int kLast = kOwnSlabs - 1;
+
     // The transposed scores, or for dK their gradient before the softmax's.
     TW_DEVICE void start_scores() {
       shared_.query_pipeline.wait_full(queries_at_);
-      const auto& queries = (kOfKeys ? shared_.grad_out : shared_.q)[queries_at_.stage];
-      start_gemm_nt<T>(scores_, kOfKeys ? shared_.v : shared_.k, 0, queries);
+      if constexpr (kOfKeys) {
+        start_gemm_nt<T>(scores_, shared_.v, 0, shared_.grad_out[queries_at_.stage]);
+      } else {
+        start_gemm_nt<T>(scores_, shared_.k, 0, shared_.q[queries_at_.stage]);
+      }
     }
 
     TW_DEVICE void finish_scores() {
@@ -97,8 +106,8 @@ struct WideKernel {
       pin_registers<kQueries / 2>(scores_);
     }
 
-    // One slab of dQ leaves during dK's GEMM, and the other during the next step's scores.
-    TW_DEVICE void take_step(const Mask& mask, int query, int key, bool last) {
+    // One slab of dQ leaves during dK's GEMM, and the last during the next step's scores.
+    TW_DEVICE void take_step(const StripMask& mask, int query, int key, bool last) {
       const int stage = queries_at_.stage;
       Rounded rounded[kQueries / kFragment];
       if constexpr (kOfKeys) {
@@ -123,26 +132,29 @@ struct WideKernel {
         shared_.query_pipeline.arrive_empty(queries_at_);
       }
       shared_.semaphore_pipeline.wait_full(semaphore_at_);
-      add_dq(0);
-      start_dq(1);
-      wgmma_wait<1>();
-      pin_registers<kDim / 2>(gradient_);
+      static_assert(kOwnSlabs == 2 || !kOfKeys, "the wait below is also the one for dK");
+      if constexpr (kOwnSlabs == 2) {
+        add_dq(0);
+        start_dq(1);
+        wgmma_wait<1>();
+      }
+      pin_registers<kGradientCols / 2>(gradient_);
       if (kOfKeys) shared_.query_pipeline.arrive_empty(queries_at_);
       queries_at_.advance(Inputs::kStages);
       if (last) {
         wgmma_wait<0>();
-        add_dq(1);
+        add_dq(kLast);
 #pragma unroll
         for (float& score : scores_) score = 0;  // or the compiler would keep the old ones in registers until here
       } else {
         start_scores();
         wgmma_wait<1>();
-        add_dq(1);
+        add_dq(kLast);
         finish_scores();
       }
     }
 
-    TW_DEVICE void weigh_and_send(Strip<kQueries>& scores, const Mask& mask, int query, int key) {
+    TW_DEVICE void weigh_and_send(Strip<kQueries>& scores, const StripMask& mask, int query, int key) {
       const auto weigh = [&] {
         restore_weights(scores, shared_.log2_totals[queries_at_.stage], call_.scoring.outer, mask, query, key);
       };
@@ -192,23 +204,23 @@ struct WideKernel {
       wgmma_commit();
     }
 
-    // Alternate slabs are each warpgroup's, so that heads short of 256 features spare both some additions.
-    TW_DEVICE static int own_slab(int index) { return 2 * index + kOfKeys; }
+    TW_DEVICE static int own_slab(int index) { return 2 * index + kFirstSlab; }
 
     TW_DEVICE void start_dq(int index) {
       Inputs::template start_dq<T>(dq_accumulator_, shared_, queries_at_.stage, 0, own_slab(index));
     }
 
-    TW_DEVICE void add_slab(const float* values, const GlobalAccumulator& accumulator, int first_slab, int slab) {
+    TW_DEVICE void add_slab(const float* values, const GlobalAccumulator& accumulator, int first_slab, int slab,
+                            int cols) {
       const Semaphore semaphore = shared_.semaphores[semaphore_at_.stage];
-      if (slab * kSlabCols < call_.layout.dim)
+      if (slab * kSlabCols < cols)
         add_strip<kSlabCols>(values, accumulator, semaphore, warp_ * kFragment, (first_slab + slab) * kSlabCols);
     }
 
     TW_DEVICE void add_dq(int index) {
       pin_registers<kSlabCols / 2>(dq_accumulator_);
-      add_slab(dq_accumulator_, call_.workspace.dq_accumulator, 0, own_slab(index));
-      if (index == 1) release_semaphore();
+      add_slab(dq_accumulator_, call_.workspace.dq_accumulator, 0, own_slab(index), call_.layout.dim);
+      if (index == kLast) release_semaphore();
     }
 
     TW_DEVICE void release_semaphore() {
@@ -218,15 +230,16 @@ struct WideKernel {
     }
 
     TW_DEVICE void send_gradient(const Item& item) {
+      const int cols = kOfKeys ? call_.layout.dim : call_.layout.value_dim;
       if (call_.plan.parts == 1) {
         if (kOfKeys) scale_all(gradient_, call_.scale);
         const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kKeys);
-        store_strip<T>(gradient_, kOfKeys ? call_.grad_k : call_.grad_v, rows, warp_ * kFragment, 0, call_.layout.dim);
+        store_strip<T>(gradient_, kOfKeys ? call_.grad_k : call_.grad_v, rows, warp_ * kFragment, 0, cols);
       } else {
         shared_.semaphore_pipeline.wait_full(semaphore_at_);
 #pragma unroll
-        for (int slab = 0; slab < kSlabs; ++slab)
-          add_slab(gradient_ + slab * kSlabCols / 2, call_.workspace.dkv_accumulator, kOfKeys * kSlabs, slab);
+        for (int slab = 0; slab < kGradientCols / kSlabCols; ++slab)
+          add_slab(gradient_ + slab * kSlabCols / 2, call_.workspace.dkv_accumulator, kOfKeys * kSlabs, slab, cols);
         release_semaphore();
       }
     }
@@ -235,7 +248,7 @@ struct WideKernel {
     Shared& shared_;
     const int warp_;  // within the warpgroup
     PipelineState queries_at_, semaphore_at_;
-    Strip<kDim> gradient_;
+    Strip<kGradientCols> gradient_;
     Strip<kQueries> scores_;
     Strip<kSlabCols> dq_accumulator_;
   };
@@ -249,9 +262,11 @@ struct WideKernel {
 
 void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace,
                                Gpu& gpu) {
-  with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
-    launch_backward_kernel<WideKernel<TypeOf<kDType>>>({{problem, plan, workspace}, problem.grad_k, problem.grad_v},
-                                                       gpu);
+  with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
+    with_constant<kMlaDims.keys, 256>(plan.dims.keys, [&]<int kDim>() {
+      launch_backward_kernel<WideKernel<T, kDim, kDim == 256 ? 256 : kMlaDims.values, kExtras>>(
+          {{problem, plan, workspace}, problem.grad_k, problem.grad_v}, gpu);
+    });
   });
 }
 

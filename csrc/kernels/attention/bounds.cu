@@ -1,32 +1,49 @@
-// Checks cu_seqlens or the key ranges, and writes the rows that no work item will: zeros outside the sequences, or NaN
-// everywhere if a bound is bad. Each block checks every bound for itself, and then takes a share of the rows.
+// Checks the bounds, and writes the rows that no work item will: zeros outside the sequences, or NaN everywhere if a
+// bound is bad. Each block checks every sequence's bounds for itself, and then takes a share of the rows. Ranges and
+// page tables are too long for that, and a kernel in front shares them out.
 #include "kernels/attention/launchers.cuh"
+#include "kernels/common/launchers.cuh"
 #include "tile/reg_tile.cuh"
 
 namespace tilewright::attention {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kMostVerdicts = 4 * kThreads;
 
 // The results of one pass that have a row for each query, or for each key.
 struct Results {
   bool of_keys;
-  Heads tensors[2];
+  Heads out_or_grad_v, grad_k;
   float* lse;
 };
 
-__global__ void __launch_bounds__(kThreads) check_and_fill(Layout layout, Results results, uint32_t* verdict) {
-  __shared__ bool valid;
-  if (threadIdx.x == 0) valid = true;
-  __syncthreads();
-  for (int index = threadIdx.x; index < layout.sequences; index += kThreads) {
-    if (!layout.valid(index)) valid = false;
+// A table has `width` entries for each sequence. Each block gives a verdict on its share.
+__global__ void __launch_bounds__(kThreads)
+    check_table(Layout layout, RangeTables tables, int width, uint32_t* verdicts) {
+  pdl_launch_dependents();
+  bool valid = true;
+  const int64_t entries = int64_t{layout.sequences} * width;
+  for (int64_t index = blockIdx.x * kThreads + threadIdx.x; index < entries; index += gridDim.x * kThreads) {
+    const int sequence = index / width, entry = index % width;
+    valid &= layout.paged() ? layout.pages.valid(sequence, entry, layout.key_ends[sequence])
+                            : tables.write(layout, sequence, entry);
   }
-  __syncthreads();
+  valid = __syncthreads_and(valid);
+  if (threadIdx.x == 0) verdicts[blockIdx.x] = valid;
+}
+
+// The verdict goes in front of those on the table.
+__global__ void __launch_bounds__(kThreads)
+    check_and_fill(Layout layout, Results results, uint32_t* verdict, int table_verdicts) {
+  pdl_wait();
+  bool valid = true;
+  for (int index = threadIdx.x; index < layout.sequences; index += kThreads) valid &= layout.valid(index);
+  for (int index = threadIdx.x; index < table_verdicts; index += kThreads) valid &= verdict[1 + index];
+  valid = __syncthreads_and(valid);
   if (blockIdx.x == 0 && threadIdx.x == 0) *verdict = valid;
 
   const int rows = results.of_keys ? layout.key_rows : layout.query_rows;
-  const int64_t row_bytes = int64_t{results.of_keys ? layout.key_heads : layout.query_heads} * layout.dim * 2;
+  const int64_t heads = results.of_keys ? layout.key_heads : layout.query_heads;
   const uint32_t pair = valid ? 0 : 0x7fff7fff, words[4] = {pair, pair, pair, pair};
   const int64_t all_rows = int64_t{layout.batch} * rows, share = ceil_div(all_rows, int64_t{gridDim.x});
   const int64_t first = blockIdx.x * share, last = smaller(first + share, all_rows);
@@ -38,10 +55,12 @@ __global__ void __launch_bounds__(kThreads) check_and_fill(Layout layout, Result
         row = used.end - 1;
         continue;
       }
-      for (int64_t byte = 16 * threadIdx.x; byte < row_bytes; byte += 16 * kThreads) {
-        store_words<16>(results.tensors[0].at(entry, row, 0) + byte, words);
-        if (results.of_keys) store_words<16>(results.tensors[1].at(entry, row, 0) + byte, words);
-      }
+      const auto fill = [&](const Heads& tensor, int dim) {
+        for (int64_t byte = 16 * threadIdx.x; byte < heads * dim * 2; byte += 16 * kThreads)
+          store_words<16>(tensor.at(entry, row, 0) + byte, words);
+      };
+      fill(results.out_or_grad_v, layout.value_dim);
+      if (results.of_keys) fill(results.grad_k, layout.dim);
       for (int head = threadIdx.x; results.lse && head < layout.query_heads; head += kThreads) {
         results.lse[layout.statistic_index(entry, row, head)] = valid ? -INFINITY : NAN;
       }
@@ -49,22 +68,30 @@ __global__ void __launch_bounds__(kThreads) check_and_fill(Layout layout, Result
   }
 }
 
-const uint32_t* check_bounds(const Layout& layout, const Results& results, Gpu& gpu) {
+const uint32_t* check_bounds(Layout& layout, const Results& results, Gpu& gpu) {
+  RangeTables tables;
+  if (layout.ranged()) tables = {layout, results.of_keys, gpu.scratch(RangeTables::bytes(layout, results.of_keys))};
   if (!layout.has_bounds()) return nullptr;
-  auto* const verdict = static_cast<uint32_t*>(gpu.scratch(sizeof(uint32_t)));
+  const int width = layout.ranged() ? RangeTables::rows(layout) : layout.pages.width;
+  const int table_verdicts = at_most(ceil_div(int64_t{layout.sequences} * width, kThreads), kMostVerdicts);
+  auto* const verdict = static_cast<uint32_t*>(gpu.scratch((1 + table_verdicts) * sizeof(uint32_t)));
+  if (table_verdicts) launch<check_table>(gpu, {dim3(table_verdicts), kThreads}, layout, tables, width, verdict + 1);
+
   const int64_t rows = int64_t{layout.batch} * (results.of_keys ? layout.key_rows : layout.query_rows);
-  launch<check_and_fill>(gpu, {dim3(at_most(rows, 4 * gpu.info.sm_count)), kThreads}, layout, results, verdict);
+  LaunchShape shape{dim3(at_most(rows, 4 * gpu.info.sm_count)), kThreads};
+  shape.pdl = table_verdicts > 0;
+  launch<check_and_fill>(gpu, shape, layout, results, verdict, table_verdicts);
   return verdict;
 }
 
 }  // namespace
 
-const uint32_t* check_bounds(const Forward& problem, Gpu& gpu) {
-  return check_bounds(problem.layout, {false, {problem.out, {}}, static_cast<float*>(problem.lse)}, gpu);
+const uint32_t* check_bounds(Forward& problem, Gpu& gpu) {
+  return check_bounds(problem.layout, {false, problem.out, {}, static_cast<float*>(problem.lse)}, gpu);
 }
 
-const uint32_t* check_bounds(const Backward& problem, Gpu& gpu) {
-  return check_bounds(problem.layout, {true, {problem.grad_k, problem.grad_v}, nullptr}, gpu);
+const uint32_t* check_bounds(Backward& problem, Gpu& gpu) {
+  return check_bounds(problem.layout, {true, problem.grad_v, problem.grad_k, nullptr}, gpu);
 }
 
 }  // namespace tilewright::attention

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/attention/ranges.h"
 #include "kernels/attention/schedule.h"
 #include "kernels/common/casts.h"
 #include "runtime/report.h"
@@ -14,25 +15,43 @@ namespace tilewright::attention {
 
 enum class Kernel { kHopper, kPortable, kDecoding };
 
-// Shorter heads are padded with zeros to one of these.
-constexpr int padded_dim(int dim) { return dim <= 64 ? 64 : dim <= 128 ? 128 : 256; }
-constexpr int hopper_forward_dim(int dim) { return dim > 128 && dim <= 192 ? 192 : padded_dim(dim); }
+// The features that a kernel is compiled for. Shorter heads are padded with zeros.
+struct Dims {
+  int keys;
+  int values;
+
+  bool operator==(const Dims&) const = default;
+};
+
+// Of DeepSeek's multi-head latent attention, for which Hopper has kernels of its own.
+inline constexpr Dims kMlaDims{192, 128};
+
+inline Dims padded_dims(const Layout& layout, Kernel kernel, bool forward) {
+  const int widest = larger(layout.dim, layout.value_dim);
+  if (kernel == Kernel::kHopper && widest > 128 && widest <= 192) {
+    if (layout.value_dim <= kMlaDims.values) return kMlaDims;
+    if (forward) return {192, 192};
+  }
+  const int dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
+  return {dim, dim};
+}
 
 // A warpgroup takes 64 queries. At 64 features the exponentials take as long as the GEMMs, and a third warpgroup
 // keeps both units busy. Beyond 128, two stages of keys fill the shared memory.
-TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int dim) {
-  return {dim == 64 ? 192 : 128, dim == 256 ? 80 : dim == 192 ? 112 : 128};
+TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int value_dim) {
+  return {value_dim == 64 ? 192 : 128, value_dim == 256 ? 80 : value_dim == 192 ? 112 : 128};
 }
 
-// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. At 256 features both
+// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. Beyond 128 features both
 // warpgroups take the same keys.
-TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim == 256 ? 64 : 128}; }
+TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim > 128 ? 64 : 128}; }
 
 // The other kernels' tiles fit what the smallest chips give a block: 99 KB on NVIDIA's, and 64 on AMD's.
 inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10;
 
-TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd) {
-  return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, 8192 / dim};
+// The scores of 128 keys leave no registers for the extras.
+TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd, bool extras) {
+  return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, smaller(8192 / dim, extras ? 64 : 128)};
 }
 
 TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd) {
@@ -59,24 +78,24 @@ inline int heads_in_l2(int64_t bytes, const DeviceInfo& device) {
 
 struct Plan {
   Kernel kernel;
-  int dim;
+  Dims dims;
   Schedule schedule;
   int blocks;
   int splits = 1;  // of each item's keys
 };
 
 // Hopper's blocks stay and take item after item. The others take one each.
-inline Plan plan_for(Kernel kernel, int dim, const Layout& layout, Schedule schedule, const DeviceInfo& device) {
+inline Plan plan_for(Kernel kernel, Dims dims, const Layout& layout, Schedule schedule, const DeviceInfo& device) {
   const int64_t items = schedule.count_items(layout);
   check_tile_count(items);
   schedule.items = items;
   schedule.swizzle.width =
       at_most(int64_t{layout.batch} * layout.query_heads / schedule.heads_per_item, schedule.swizzle.width);
-  return {kernel, dim, schedule, kernel == Kernel::kHopper ? at_most(items, device.sm_count) : schedule.items};
+  return {kernel, dims, schedule, kernel == Kernel::kHopper ? at_most(items, device.sm_count) : schedule.items};
 }
 
-inline Kernel training_kernel(const DeviceInfo& device) {
-  return device.hopper_kernels ? Kernel::kHopper : Kernel::kPortable;
+inline Kernel training_kernel(const Layout& layout, const DeviceInfo& device) {
+  return device.hopper_kernels && !layout.dropout.on() ? Kernel::kHopper : Kernel::kPortable;
 }
 
 // Swizzle groups would end on long items. So the last rounds are one wider group that takes the longest first.
@@ -88,10 +107,12 @@ inline int closing_width(const Layout& layout, const Schedule& schedule, int rou
 
 // The longest items come first. Swizzle groups hold K and V, at 2 bytes an element.
 inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
-  const int dim = device.hopper_kernels ? hopper_forward_dim(layout.dim) : padded_dim(layout.dim);
-  Schedule schedule{device.hopper_kernels ? hopper_forward_tile(dim) : portable_forward_tile(dim, device.amd)};
+  const Kernel kernel = training_kernel(layout, device);
+  const Dims dims = padded_dims(layout, kernel, true);
+  Schedule schedule{kernel == Kernel::kHopper ? hopper_forward_tile(dims.values)
+                                              : portable_forward_tile(dims.keys, device.amd, layout.has_extras())};
   schedule.descending = layout.reach.right <= layout.reach.left;
-  int64_t head_bytes = int64_t{layout.max_keys} * layout.dim * 4;
+  int64_t head_bytes = int64_t{layout.max_keys} * (layout.dim + layout.value_dim) * 2;
   if (schedule.descending && !layout.packed()) {
     // With a closing group to even out the end, the others can leave room for two at a time, and for the copy that
     // each half of L2 keeps of what it reads.
@@ -99,7 +120,7 @@ inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
     head_bytes *= 4;
   }
   schedule.swizzle.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
-  return plan_for(training_kernel(device), dim, layout, schedule, device);
+  return plan_for(kernel, dims, layout, schedule, device);
 }
 
 // The most keys that `queries` neighbouring queries see.
@@ -109,18 +130,18 @@ inline int keys_in_reach(const Layout& layout, int queries) {
 
 // An item takes as many heads of a group as its rows hold, so that they share one reading of K and V.
 inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
-  const int dim = padded_dim(layout.dim);
-  Schedule schedule{decoding_tile(dim, device.amd)};
+  const Dims dims = padded_dims(layout, Kernel::kDecoding, true);
+  Schedule schedule{decoding_tile(dims.keys, device.amd)};
   schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
   while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
   schedule.tile.queries /= schedule.heads_per_item;
   schedule.swizzle.width = INT32_MAX;
-  Plan plan = plan_for(Kernel::kDecoding, dim, layout, schedule, device);
+  Plan plan = plan_for(Kernel::kDecoding, dims, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
   const int fewest_keys = in_step ? 128 : 256;
   constexpr int kLongKeys = 2048, kRounds = 4;
-  const int room = device.sm_count * decoding_blocks(dim), items = plan.schedule.items;
+  const int room = device.sm_count * decoding_blocks(dims.keys), items = plan.schedule.items;
   const int keys = keys_in_reach(layout, schedule.tile.queries);
   const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));
   plan.splits = larger(smaller(wanted, keys / fewest_keys), 1);
@@ -128,8 +149,10 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool i
   return plan;
 }
 
-// Decoding is for queries that would leave most of a tile empty, or most of the GPU idle over long keys.
+// Decoding is for queries that would leave most of a tile empty, or most of the GPU idle over long keys. It has no
+// registers for dropout.
 inline Plan forward_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
+  if (layout.dropout.on()) return training_plan(layout, device);
   if (layout.max_queries <= 32) return decoding_plan(layout, device, in_step);
   const Plan plan = training_plan(layout, device);
   const bool idle = layout.max_queries <= 128 && keys_in_reach(layout, layout.max_queries) >= 2048 &&
@@ -139,7 +162,7 @@ inline Plan forward_plan(const Layout& layout, const DeviceInfo& device, bool in
 
 // Each split leaves an output and an lse in float32.
 inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
-  return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.dim + 1) * 4 : 0;
+  return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.value_dim + 1) * 4 : 0;
 }
 
 // Float32 accumulators are kept, and sent, in slabs of so many features.
@@ -163,15 +186,13 @@ struct BackwardPlan : Plan {
   }
 
   // Whether TMA adds to the accumulators, in RowOrder. Otherwise warps add from registers, in LaneOrder.
-  bool adds_by_tma() const { return kernel == Kernel::kHopper && dim <= 128; }
+  bool adds_by_tma() const { return kernel == Kernel::kHopper && dims.keys <= 128; }
 };
 
-inline Schedule backward_schedule(const Layout& layout, bool deterministic, const DeviceInfo& device) {
-  const int dim = padded_dim(layout.dim);
-  const Tile tile = device.hopper_kernels ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd);
+inline Schedule backward_schedule(const Layout& layout, Tile tile, bool deterministic, const DeviceInfo& device) {
   Schedule schedule{tile, true, layout.group()};
   const Reach reach = layout.reach;
-  const bool masked = reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
+  const bool masked = layout.ranged() || reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
   const bool first_is_longest = masked && reach.right < reach.left;
 
   // An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
@@ -188,8 +209,8 @@ inline Schedule backward_schedule(const Layout& layout, bool deterministic, cons
 
   // Q and dO take 2 bytes an element, and dQ's accumulator 4.
   const Overrides& overrides = device.overrides;
-  const int heads = overrides.swizzle_heads > 0 ? overrides.swizzle_heads
-                                                : heads_in_l2(int64_t{layout.max_queries} * layout.dim * 8, device);
+  const int64_t head_bytes = int64_t{layout.max_queries} * (layout.dim * 6 + layout.value_dim * 2);
+  const int heads = overrides.swizzle_heads > 0 ? overrides.swizzle_heads : heads_in_l2(head_bytes, device);
   schedule.swizzle.width = larger(heads / sharing, 1);
   // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
   // Without semaphores nothing waits, and the longest items should come first.
@@ -202,20 +223,23 @@ inline Schedule backward_schedule(const Layout& layout, bool deterministic, cons
 }
 
 inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, const DeviceInfo& device) {
+  const Kernel kernel = training_kernel(layout, device);
+  const Dims dims = padded_dims(layout, kernel, false);
+  const int dim = dims.keys;  // of every accumulator
+  const Tile tile = kernel == Kernel::kHopper ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd);
   BackwardPlan plan{};
-  static_cast<Plan&>(plan) = plan_for(training_kernel(device), padded_dim(layout.dim), layout,
-                                      backward_schedule(layout, deterministic, device), device);
-  const Tile tile = plan.schedule.tile;
+  static_cast<Plan&>(plan) =
+      plan_for(kernel, dims, layout, backward_schedule(layout, tile, deterministic, device), device);
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
   plan.query_counters = CounterIndex::for_queries(layout, tile);
   plan.key_counters = CounterIndex::for_keys(layout, tile);
   plan.statistics = layout.statistics();
-  plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * plan.dim;
+  plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * dim;
   plan.dq_semaphores = deterministic ? query_heads * plan.query_counters.slots : 0;
   if (plan.parts > 1) {
-    plan.dkv_accumulator = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * plan.dim;
-    plan.dkv_semaphores = 2 * key_heads * plan.key_counters.slots * (plan.dim / kSlabCols);
+    plan.dkv_accumulator = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * dim;
+    plan.dkv_semaphores = 2 * key_heads * plan.key_counters.slots * (dim / kSlabCols);
   }
   return plan;
 }
@@ -231,12 +255,12 @@ inline void describe(const Plan& plan, int64_t workspace_bytes, Report& report) 
 inline void describe(const Forward& problem, const DeviceInfo& device, Report& report) {
   require_half_precision(problem.layout);
   const Plan plan = forward_plan(problem.layout, device, problem.in_step);
-  describe(plan, forward_workspace_bytes(problem.layout, plan), report);
+  describe(plan, forward_workspace_bytes(problem.layout, plan) + RangeTables::bytes(problem.layout, false), report);
 }
 
 inline void describe(const Backward& problem, const DeviceInfo& device, Report& report) {
   const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, device);
-  describe(plan, plan.workspace_bytes(), report);
+  describe(plan, plan.workspace_bytes() + RangeTables::bytes(problem.layout, true), report);
 }
 
 }  // namespace tilewright::attention

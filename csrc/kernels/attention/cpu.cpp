@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/activation.h"
+#include "kernels/attention/ranges.h"
 #include "kernels/attention/schedule.h"
 
 namespace tilewright::attention {
@@ -33,6 +34,13 @@ TW_VECTORISED void write_row(const Real* from, Real factor, int count, DType dty
   });
 }
 
+template <class Real>
+TW_VECTORISED void drop_in_row(Real* row, Dropout dropout, uint32_t query_word,
+                               const std::vector<uint32_t>& key_words) {
+  const Real scale = dropout.scale;
+  for (size_t col = 0; col < key_words.size(); ++col) row[col] *= dropout.keeps(query_word, key_words[col]) ? scale : 0;
+}
+
 // A dense matrix whose shape changes from tile to tile.
 template <class Real>
 class Buffer {
@@ -50,17 +58,35 @@ class Buffer {
     std::fill_n(row(0), rows * cols, 0);
   }
 
-  void read(const Heads& tensor, const Layout& layout, const HeadRows& rows, int most) {
-    reshape(smaller(rows.count, most), layout.dim);
+  void read(const Heads& tensor, DType dtype, const HeadRows& rows, int most, int cols) {
+    reshape(smaller(rows.count, most), cols);
+    for (int index = 0; index < matrix_.rows; ++index)
+      read_row(tensor.at(rows.batch, rows.first + index, rows.head), dtype, cols, row(index));
+  }
+
+  // Of an item's K or V.
+  void read_keys(const Heads& tensor, const Layout& layout, const Item& item, int key, int most, int cols) {
+    const HeadRows rows = key_rows(item.sequence, item.key_head, key);
+    if (!layout.paged()) return read(tensor, layout.dtype, rows, most, cols);
+    reshape(smaller(rows.count, most), cols);
     for (int index = 0; index < matrix_.rows; ++index) {
-      read_row(tensor.at(rows.batch, rows.first + index, rows.head), layout.dtype, layout.dim, row(index));
+      const Pages::Place place = layout.pages.place(item.sequence_index, key + index);
+      read_row(tensor.at(place.page, place.row, rows.head), layout.dtype, cols, row(index));
     }
   }
 
-  void write(const Heads& tensor, const Layout& layout, const HeadRows& rows, Real factor) {
-    for (int index = 0; index < matrix_.rows; ++index) {
-      write_row(row(index), factor, layout.dim, layout.dtype, tensor.at(rows.batch, rows.first + index, rows.head));
-    }
+  void write(const Heads& tensor, DType dtype, const HeadRows& rows, Real factor) {
+    for (int index = 0; index < matrix_.rows; ++index)
+      write_row(row(index), factor, matrix_.cols, dtype, tensor.at(rows.batch, rows.first + index, rows.head));
+  }
+
+  // Applies dropout to a tile of queries by keys.
+  void drop(const Dropout& dropout, const HeadRows& queries, const HeadRows& keys) {
+    if (!dropout.on()) return;
+    std::vector<uint32_t> words(matrix_.cols);
+    for (int col = 0; col < matrix_.cols; ++col) words[col] = dropout.key_word(keys.batch, keys.head, keys.first + col);
+    for (int index = 0; index < matrix_.rows; ++index)
+      drop_in_row(row(index), dropout, dropout.query_word(queries.batch, queries.head, queries.first + index), words);
   }
 
   // this = a @ b.T
@@ -96,7 +122,7 @@ double exponential(double value) { return std::exp(value); }
 
 // Zeroes the columns of a tile's row that its query does not see, and returns the others.
 template <class Real>
-Span keep_visible(Real* row, int cols, const Mask& mask, int query, int first_key) {
+Span keep_visible(Real* row, int cols, const RangeMask& mask, int query, int first_key) {
   const Span keys = mask.keys_of({query, query + 1});
   const int begin = std::clamp(keys.begin - first_key, 0, cols), end = std::clamp(keys.end - first_key, begin, cols);
   std::fill(row, row + begin, 0);
@@ -125,7 +151,7 @@ TW_VECTORISED void absorb(Real* values, int count, const Inputs& problem, Runnin
   const Real offset = peak == -kInfinity<Real> ? 0 : peak, rescale = exponential(row.peak - offset);
   for (int col = 0; col < count; ++col) values[col] = exponential(values[col] - offset);
   row = {peak, row.total * rescale + fold(values, count, Real{0}, std::plus<Real>())};
-  for (int col = 0, dim = problem.layout.dim; col < dim; ++col) accumulator[col] *= rescale;
+  for (int col = 0, dim = problem.layout.value_dim; col < dim; ++col) accumulator[col] *= rescale;
 }
 
 // Turns products into weights, and the weights' gradients into those of the products, short of the scale.
@@ -167,24 +193,25 @@ struct ForwardWorker {
 
   void run(const Item& item) {
     const Layout& layout = problem.layout;
-    const Mask mask = layout.mask(item.sequence);
+    const RangeMask mask = layout.mask(item.sequence);
     const int query = item.block * kForwardTile.queries;
     const HeadRows rows = query_rows(item.sequence, item.head, query);
-    q.read(problem.q, layout, rows, kForwardTile.queries);
+    q.read(problem.q, layout.dtype, rows, kForwardTile.queries, layout.dim);
     const int count = q.matrix().rows;
-    accumulator.zeros(count, layout.dim);
+    accumulator.zeros(count, layout.value_dim);
     RunningRow<Real> running[kForwardTile.queries];
 
     const Span seen = mask.keys_of({query, query + count});
     for (int key = seen.begin; key < seen.end; key += kForwardTile.keys) {
       const int keys = smaller(seen.end - key, kForwardTile.keys);
-      k.read(problem.k, layout, key_rows(item.sequence, item.key_head, key), keys);
-      v.read(problem.v, layout, key_rows(item.sequence, item.key_head, key), keys);
+      k.read_keys(problem.k, layout, item, key, keys, layout.dim);
+      v.read_keys(problem.v, layout, item, key, keys, layout.value_dim);
       weights.multiply_rows(q, k);
       for (int row = 0; row < count; ++row) {
         const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
         absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], accumulator.row(row));
       }
+      weights.drop(layout.dropout, rows, key_rows(item.sequence, item.key_head, key));
       accumulator.add_gemm(weights.matrix(), v);
     }
 
@@ -192,7 +219,7 @@ struct ForwardWorker {
     for (int row = 0; row < count; ++row) {
       const Real total = running[row].total;
       lse[row] = running[row].peak + std::log(total);
-      write_row(accumulator.row(row), total == 0 ? 0 : 1 / total, layout.dim, layout.dtype,
+      write_row(accumulator.row(row), total == 0 ? 0 : 1 / total, layout.value_dim, layout.dtype,
                 problem.out.at(rows.batch, rows.first + row, rows.head));
     }
   }
@@ -217,26 +244,27 @@ struct BackwardWorker {
   void run(const Item& item) {
     const Layout& layout = problem.layout;
     const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kBackwardTile.keys);
-    k.read(problem.k, layout, rows, kBackwardTile.keys);
-    v.read(problem.v, layout, rows, kBackwardTile.keys);
+    k.read(problem.k, layout.dtype, rows, kBackwardTile.keys, layout.dim);
+    v.read(problem.v, layout.dtype, rows, kBackwardTile.keys, layout.value_dim);
     grad_k.zeros(k.matrix().rows, layout.dim);
-    grad_v.zeros(k.matrix().rows, layout.dim);
+    grad_v.zeros(k.matrix().rows, layout.value_dim);
     for (int step = 0; step < item.partners; ++step) {
       for (int head = item.head; head < item.head + layout.group(); ++head) add_tile(item, item.partner(step), head);
     }
-    grad_k.write(problem.grad_k, layout, rows, problem.scale);
-    grad_v.write(problem.grad_v, layout, rows, 1);
+    grad_k.write(problem.grad_k, layout.dtype, rows, problem.scale);
+    grad_v.write(problem.grad_v, layout.dtype, rows, 1);
   }
 
   void add_tile(const Item& item, int block, int head) {
     const Layout& layout = problem.layout;
-    const Mask mask = layout.mask(item.sequence);
+    const RangeMask mask = layout.mask(item.sequence);
     const int query = block * kBackwardTile.queries, key = item.block * kBackwardTile.keys;
     const HeadRows rows = query_rows(item.sequence, head, query);
-    q.read(problem.q, layout, rows, kBackwardTile.queries);
-    grad_out.read(problem.grad_out, layout, rows, kBackwardTile.queries);
+    q.read(problem.q, layout.dtype, rows, kBackwardTile.queries, layout.dim);
+    grad_out.read(problem.grad_out, layout.dtype, rows, kBackwardTile.queries, layout.value_dim);
     weights.multiply_rows(q, k);
     grads.multiply_rows(grad_out, v);
+    grads.drop(layout.dropout, rows, key_rows(item.sequence, item.key_head, key));
     const int count = q.matrix().rows, keys = k.matrix().rows;
     const int64_t first = layout.statistic_index(rows.batch, rows.first, head);
     for (int row = 0; row < count; ++row) {
@@ -245,6 +273,7 @@ struct BackwardWorker {
       differentiate(weights.row(row) + cols.begin, grads.row(row) + cols.begin, cols.size(), problem,
                     static_cast<const Real*>(problem.lse)[first + row], totals.deltas[first + row]);
     }
+    weights.drop(layout.dropout, rows, key_rows(item.sequence, item.key_head, key));
     grad_v.add_gemm(weights.matrix().transposed(), grad_out);
     grad_k.add_gemm(grads.matrix().transposed(), q);
 
@@ -273,15 +302,15 @@ void for_each_query_row(const Layout& layout, Body&& body) {
 }
 
 // For the rows that belong to no sequence.
-void clear_all(const Heads& tensor, const Layout& layout, int rows, int heads) {
-  std::memset(tensor.data, 0, int64_t{layout.batch} * rows * heads * layout.dim * element_bytes(layout.dtype));
+void clear_all(const Heads& tensor, const Layout& layout, int rows, int heads, int dim) {
+  std::memset(tensor.data, 0, int64_t{layout.batch} * rows * heads * dim * element_bytes(layout.dtype));
 }
 
 template <class Real>
 void forward(const Forward& problem) {
   const Layout& layout = problem.layout;
   if (layout.packed()) {
-    clear_all(problem.out, layout, layout.query_rows, layout.query_heads);
+    clear_all(problem.out, layout, layout.query_rows, layout.query_heads, layout.value_dim);
     std::fill_n(static_cast<Real*>(problem.lse), int64_t{layout.query_heads} * layout.query_rows, -kInfinity<Real>);
   }
   std::atomic<bool> failed = false;
@@ -292,8 +321,8 @@ template <class Real>
 void backward(const Backward& problem) {
   const Layout& layout = problem.layout;
   if (layout.has_bounds()) {
-    for (const Heads& grad : {problem.grad_k, problem.grad_v})
-      clear_all(grad, layout, layout.key_rows, layout.key_heads);
+    clear_all(problem.grad_k, layout, layout.key_rows, layout.key_heads, layout.dim);
+    clear_all(problem.grad_v, layout, layout.key_rows, layout.key_heads, layout.value_dim);
   }
   const int64_t heads = int64_t{layout.batch} * layout.query_heads, rows = heads * layout.query_rows;
   const CounterIndex counters = CounterIndex::for_queries(layout, kBackwardTile);
@@ -302,10 +331,10 @@ void backward(const Backward& problem) {
 
   for_each_query_row(layout, [&](int entry, int row, int head, int64_t index) {
     Real out[kMaxDim], grad[kMaxDim];
-    read_row(problem.out.at(entry, row, head), layout.dtype, layout.dim, out);
-    read_row(problem.grad_out.at(entry, row, head), layout.dtype, layout.dim, grad);
+    read_row(problem.out.at(entry, row, head), layout.dtype, layout.value_dim, out);
+    read_row(problem.grad_out.at(entry, row, head), layout.dtype, layout.value_dim, grad);
     double delta = problem.grad_lse ? -static_cast<const Real*>(problem.grad_lse)[index] : 0;
-    for (int col = 0; col < layout.dim; ++col) delta += double{out[col]} * grad[col];
+    for (int col = 0; col < layout.value_dim; ++col) delta += double{out[col]} * grad[col];
     totals.deltas[index] = delta;
   });
   const Schedule schedule{.tile = kBackwardTile, .by_keys = true, .heads_per_item = layout.group(), .descending = true};
@@ -318,11 +347,13 @@ void backward(const Backward& problem) {
 
 }  // namespace
 
-void run_on_cpu(const Forward& problem) {
+void run_on_cpu(Forward problem) {
+  const std::vector<Span> tables = tabulate_ranges(problem.layout, false);
   problem.layout.dtype == DType::kFloat64 ? forward<double>(problem) : forward<float>(problem);
 }
 
-void run_on_cpu(const Backward& problem) {
+void run_on_cpu(Backward problem) {
+  const std::vector<Span> tables = tabulate_ranges(problem.layout, true);
   problem.layout.dtype == DType::kFloat64 ? backward<double>(problem) : backward<float>(problem);
 }
 

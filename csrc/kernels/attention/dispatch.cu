@@ -4,7 +4,7 @@
 namespace tilewright::attention {
 namespace {
 
-Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu& gpu) {
+Workspace make_workspace(Backward& problem, const BackwardPlan& plan, Gpu& gpu) {
   const Layout& layout = problem.layout;
   float* const accumulator = static_cast<float*>(gpu.scratch(plan.workspace_bytes()));
   const auto accumulator_at = [&](float* data, int heads, int rows) {
@@ -30,7 +30,7 @@ Workspace make_workspace(const Backward& problem, const BackwardPlan& plan, Gpu&
 Partials make_partials(const Layout& layout, const Plan& plan, Gpu& gpu) {
   if (plan.splits == 1) return {1, nullptr, nullptr};
   float* const out = static_cast<float*>(gpu.scratch(forward_workspace_bytes(layout, plan)));
-  return {plan.splits, out, out + layout.statistics() * plan.splits * layout.dim};
+  return {plan.splits, out, out + layout.statistics() * plan.splits * layout.value_dim};
 }
 
 void launch_items(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
@@ -43,7 +43,7 @@ void launch_items(const Backward& problem, const BackwardPlan& plan, const Works
 
 }  // namespace
 
-void run_on_gpu(const Forward& problem, Gpu& gpu) {
+void run_on_gpu(Forward problem, Gpu& gpu) {
   require_half_precision(problem.layout);
   const Plan plan = forward_plan(problem.layout, gpu.info, problem.in_step);
   const uint32_t* const bounds_valid = problem.in_step ? nullptr : check_bounds(problem, gpu);
@@ -55,7 +55,7 @@ void run_on_gpu(const Forward& problem, Gpu& gpu) {
   if (plan.splits > 1) merge_splits(problem, partials, bounds_valid, gpu);
 }
 
-void run_on_gpu(const Backward& problem, Gpu& gpu) {
+void run_on_gpu(Backward problem, Gpu& gpu) {
   require_half_precision(problem.layout);
   const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, gpu.info);
   const Workspace workspace = make_workspace(problem, plan, gpu);

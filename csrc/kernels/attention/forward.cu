@@ -20,10 +20,12 @@ struct Parameters {
   bool in_step;
 };
 
-template <class T, int kDim, bool kDecoding>
+template <class T, int kDim, bool kDecoding, bool kWithExtras>
 class ForwardBlock {
  public:
-  static constexpr Tile kTile = kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd);
+  static constexpr bool kExtras = kWithExtras, kDrops = kExtras && !kDecoding;
+  static constexpr Tile kTile =
+      kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd, kExtras);
   static constexpr int kRows = kTile.queries, kKeys = kTile.keys;
   static constexpr int kThreads = kForAmd || (kDim == 256 && !kDecoding) ? 256 : 128;
   static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : 256 / kThreads;
@@ -32,13 +34,14 @@ class ForwardBlock {
     SmemTile<kRows, kDim> q;
     SmemTile<kKeys, kDim> k, v;
     Item item;
+    alignas(32) uint32_t key_words[kDrops ? kKeys : 1], query_words[kDrops ? kRows : 1];  // of dropout
   };
 
   TW_DEVICE ForwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
 
   TW_DEVICE void run() {
     const int row_count = (smaller(item_.sequence.queries - first_query(), tile_queries())) * heads();
-    const Mask mask = call_.layout.mask(item_.sequence);
+    const MaskOf<kExtras> mask = call_.layout.template mask<kExtras>(item_.sequence);
     const Span queries{query_of(warp_row()), query_of(smaller(warp_row() + kWarpRows, row_count) - 1) + 1};
     const Span seen = warp_row() < row_count ? mask.keys_of(queries) : Span{0, 0};
     const Span keys = own_keys();
@@ -47,18 +50,26 @@ class ForwardBlock {
     shared_.q.template start_copies<kThreads>(row_count, call_.layout.dim, [&](int row) {
       return call_.q.at(item_.sequence.batch, item_.sequence.query_begin + query_of(row), head_of(row));
     });
-    if (keys.begin < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, keys.begin, mask.keys);
-    if (kDecoding && call_.in_step && keys.size() <= 4 * kKeys)
+    if (keys.begin < keys.end) start_key_block<false>(k, keys.begin, mask.keys);
+    if (const int row = threadIdx.x; drops() && row < kRows) {
+      shared_.query_words[row] = call_.layout.dropout.query_word(item_.sequence.batch, head_of(row),
+                                                                 item_.sequence.query_begin + query_of(row));
+    }
+    if (kDecoding && !kExtras && call_.in_step && keys.size() <= 4 * kKeys)
       prefetch(k, v, {keys.begin, smaller(keys.end, mask.keys)});
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys) {
       const bool busy = key < seen.end && key + kKeys > seen.begin;
       Strip<kKeys> scores[kStrips] = {};
       finish_copies();
-      start_key_block(shared_.v, v, call_.v.row_stride, key, mask.keys);
+      start_key_block<true>(v, key, mask.keys);
+      if (const int row = threadIdx.x; drops() && row < kKeys) {
+        shared_.key_words[row] =
+            call_.layout.dropout.key_word(item_.sequence.batch, item_.key_head, item_.sequence.key_begin + key + row);
+      }
       if (busy) warp_gemm<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
       finish_copies();
-      if (key + kKeys < keys.end) start_key_block(shared_.k, k, call_.k.row_stride, key + kKeys, mask.keys);
+      if (key + kKeys < keys.end) start_key_block<false>(k, key + kKeys, mask.keys);
       if (busy) add_values(scores, mask, queries, key);
     }
     finish_copies();  // without keys, Q is still on its way
@@ -70,6 +81,7 @@ class ForwardBlock {
   static constexpr int kWarpRows = kStrips * kFragment;
 
   TW_DEVICE static int warp_row() { return threadIdx.x / kWarpLanes * kWarpRows; }
+  TW_DEVICE bool drops() const { return kDrops && call_.layout.dropout.on(); }
   TW_DEVICE int heads() const { return kDecoding ? call_.schedule.heads_per_item : 1; }
   TW_DEVICE int tile_queries() const { return kDecoding ? call_.schedule.tile.queries : kRows; }
   TW_DEVICE int first_query() const { return item_.block * tile_queries(); }
@@ -99,17 +111,31 @@ class ForwardBlock {
     }
   }
 
-  TW_DEVICE void start_key_block(SmemTile<kKeys, kDim>& tile, const char* first, int64_t stride, int key, int keys) {
-    first += key * stride;
-    tile.template start_copies<kThreads>(keys - key, call_.layout.dim, [&](int row) { return first + row * stride; });
+  // `first` is where the sequence starts, unless it lies in pages.
+  template <bool kOfValues>
+  TW_DEVICE void start_key_block(const char* first, int key, int keys) {
+    SmemTile<kKeys, kDim>& tile = kOfValues ? shared_.v : shared_.k;
+    const Heads& tensor = kOfValues ? call_.v : call_.k;
+    const int cols = kOfValues ? call_.layout.value_dim : call_.layout.dim;
+    if (kExtras && call_.layout.paged()) {
+      tile.template start_copies<kThreads>(keys - key, cols, [&](int row) {
+        const Pages::Place place =
+            call_.layout.pages.place(item_.sequence_index, smaller(recomputed(key) + row, keys - 1));
+        return tensor.at(place.page, place.row, item_.key_head);
+      });
+    } else {
+      const int64_t stride = tensor.row_stride;
+      first += key * stride;
+      tile.template start_copies<kThreads>(keys - key, cols, [&](int row) { return first + row * stride; });
+    }
   }
 
-  TW_DEVICE void add_values(Strip<kKeys> (&scores)[kStrips], const Mask& mask, Span queries, int key) {
+  TW_DEVICE void add_values(Strip<kKeys> (&scores)[kStrips], const MaskOf<kExtras>& mask, Span queries, int key) {
     if (!call_.scoring.plain() || !mask.shows_all(queries, {key, key + kKeys})) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         const auto keys_of = [&](int row) {
-          const int query = query_of(warp_row() + strip * kFragment + row);
+          const int query = query_of((kExtras ? recomputed(warp_row()) : warp_row()) + strip * kFragment + row);
           return mask.keys_of({query, query + 1});
         };
         apply_inner(scores[strip], call_.scoring);
@@ -122,6 +148,10 @@ class ForwardBlock {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       softmax_[strip].absorb(scores[strip], call_.scoring.outer, rescale[strip]);
+      if (drops()) {
+        drop(scores[strip], call_.layout.dropout, shared_.query_words + warp_row() + strip * kFragment,
+             shared_.key_words);
+      }
       round_to_fragments<T>(scores[strip], weights.fragments[strip]);
 #pragma unroll
       for (const float factor : rescale[strip]) rescales |= factor != 1;
@@ -140,6 +170,7 @@ class ForwardBlock {
     for (int strip = 0; strip < kStrips; ++strip) {
       PerRow factor, lse;
       softmax_[strip].finish(factor, lse);
+      if (drops()) scale_all(factor, layout.dropout.scale);
       scale_rows(accumulator_[strip], factor);
 #pragma unroll
       for (int own_row = 0; own_row < Lanes::kRows; ++own_row) {
@@ -149,11 +180,11 @@ class ForwardBlock {
         const int64_t statistic = layout.statistic_index(batch, token, head_of(row));
         if (kDecoding && partials.splits > 1) {
           const int64_t part = statistic * partials.splits + blockIdx.y;
-          store_row<float>(accumulator_[strip], own_row, reinterpret_cast<char*>(partials.out + part * layout.dim),
-                           layout.dim);
+          store_row<float>(accumulator_[strip], own_row,
+                           reinterpret_cast<char*>(partials.out + part * layout.value_dim), layout.value_dim);
           if (Lanes::peer() == 0) partials.lse[part] = lse[own_row];
         } else {
-          store_row<T>(accumulator_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.dim);
+          store_row<T>(accumulator_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.value_dim);
           if (Lanes::peer() == 0) call_.lse[statistic] = lse[own_row];
         }
       }
@@ -175,7 +206,8 @@ __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(cons
   pdl_launch_dependents();
   if (threadIdx.x == 0) {
     const bool valid = !call.bounds_valid || *call.bounds_valid;
-    if (!valid || !call.schedule.find(call.layout, blockIdx.x, shared.item)) shared.item = Item::end();
+    if (!valid || !call.schedule.template find<Block::kExtras>(call.layout, blockIdx.x, shared.item))
+      shared.item = Item::end();
   }
   __syncthreads();
   if (!shared.item.is_end()) Block(call, shared).run();
@@ -197,15 +229,17 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
                         bounds_valid,
                         partials,
                         problem.in_step};
-  with_type_and_dim(problem.layout.dtype, plan.dim, [&]<class T, int kDim>() {
-    with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
-      using Block = ForwardBlock<T, kDim, kDecoding>;
-      static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
-      LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
-                        kBlockSharedBytes<typename Block::Shared>};
-      shape.pdl = true;
-      shape.beside_large_blocks = kDecoding;
-      launch<forward<Block>>(gpu, shape, call);
+  with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
+    with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
+      with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
+        using Block = ForwardBlock<T, kDim, kDecoding, kExtras>;
+        static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
+        LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
+                          kBlockSharedBytes<typename Block::Shared>};
+        shape.pdl = true;
+        shape.beside_large_blocks = kDecoding;
+        launch<forward<Block>>(gpu, shape, call);
+      });
     });
   });
 }

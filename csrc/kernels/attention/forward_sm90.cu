@@ -15,9 +15,9 @@
 namespace tilewright::attention {
 namespace {
 
-template <class T, int kDim>
+template <class T, int kDim, int kValueDim, bool kExtras>
 struct ForwardKernel {
-  static constexpr int kQueries = hopper_forward_tile(kDim).queries, kKeys = hopper_forward_tile(kDim).keys;
+  static constexpr int kQueries = hopper_forward_tile(kValueDim).queries, kKeys = hopper_forward_tile(kValueDim).keys;
   static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
   // Beyond 128 features the output fills the registers, and K and V the shared memory. It leaves straight from
@@ -42,7 +42,8 @@ struct ForwardKernel {
 
   struct Shared {
     SharedTile<kQueries, kDim> q[kQueryStages + !kWide];  // and after the stages, the output
-    SharedTile<kKeys, kDim> k[kKeyStages], v[kValueStages];
+    SharedTile<kKeys, kDim> k[kKeyStages];
+    SharedTile<kKeys, kValueDim> v[kValueStages];
     Pipeline<kQueryStages> q_pipeline;
     Pipeline<kKeyStages> k_pipeline;
     Pipeline<kValueStages> v_pipeline;
@@ -54,7 +55,7 @@ struct ForwardKernel {
     const uint32_t items = !call.bounds_valid || *call.bounds_valid ? call.schedule.items : 0;
     for (uint32_t number; (number = scheduler.claim()) < items;) {
       Item item;
-      if (!call.schedule.find(call.layout, number, item)) continue;
+      if (!call.schedule.template find<kExtras>(call.layout, number, item)) continue;
       if (item.partners == 0) {  // one block of hidden zeros gives the right result
         item.partners = 1;
         item.sequence.keys = 0;
@@ -73,15 +74,21 @@ struct ForwardKernel {
     }
   }
 
-  template <int kStages>
-  TW_DEVICE static void load_key_blocks(const HeadsMap<kKeys>& map, SharedTile<kKeys, kDim> (&tiles)[kStages],
-                                        Pipeline<kStages>& pipeline, WorkQueue<Item>& queue) {
+  template <int kCols, int kStages>
+  TW_DEVICE static void load_key_blocks(const Layout& layout, const HeadsMap<kKeys>& map,
+                                        SharedTile<kKeys, kCols> (&tiles)[kStages], Pipeline<kStages>& pipeline,
+                                        WorkQueue<Item>& queue) {
     PipelineState in_queue, at;
     for (Item item; !(item = queue.template receive<false>(in_queue)).is_end();) {
 #pragma unroll 1
       for (int step = 0; step < item.partners; ++step, at.advance(kStages)) {
         const HeadRows rows = key_rows(item.sequence, item.key_head, (item.first_partner + step) * kKeys);
-        map.load(tiles[at.stage], rows, pipeline.begin_loads(at, tiles[0].kBytes));
+        Barrier& loaded = pipeline.begin_loads(at, tiles[0].kBytes);
+        if (kExtras && layout.paged()) {
+          map.load_pages(tiles[at.stage], layout.pages, item.sequence_index, rows, loaded);
+        } else {
+          map.load(tiles[at.stage], rows, loaded);
+        }
       }
     }
   }
@@ -123,6 +130,10 @@ struct ForwardKernel {
     }
 
    private:
+    TW_DEVICE MaskOf<kExtras> own_mask() const {
+      return call_.layout.template mask<kExtras>({kExtras ? recomputed(rows_.batch) : 0, 0, queries_, 0, keys_});
+    }
+
     TW_DEVICE bool begin_item() {
       const Item item = shared_.queue.template receive<true>(in_queue_);
       if (same_in_warp(item.head) < 0) return false;
@@ -170,6 +181,10 @@ struct ForwardKernel {
     }
 
     TW_DEVICE void start_scores() {
+      if constexpr (kExtras) {
+        const int query = recomputed(query_);
+        shown_keys_ = own_mask().keys_of_all({query, query + kFragment});
+      }
       shared_.k_pipeline.wait_full(k_at_);
       if (kPingPong) sync_threads(1 + group_, 2 * kWarpgroupThreads);
       if constexpr (kQueriesInRegisters) {
@@ -187,13 +202,14 @@ struct ForwardKernel {
         shared_.q_pipeline.arrive_empty(q_at_);
         q_at_.advance(kQueryStages);
       }
-      const Mask mask{queries_, keys_, call_.layout.reach};
-      const bool shown = mask.shows_all({query_, query_ + kFragment}, {key_, key_ + kKeys});
+      const MaskOf<kExtras> mask = own_mask();
+      const Span keys{key_, key_ + kKeys};
+      const bool shown = kExtras ? shown_keys_.covers(keys) : mask.shows_all({query_, query_ + kFragment}, keys);
       if (!call_.scoring.plain() || !shown) {
         if (!call_.scoring.capped || !cap_small_scores()) apply_inner(scores_, call_.scoring);
         if (!shown) {
-          hide_outside(
-              scores_, [&](int row) { return mask.keys_of({query_ + row, query_ + row + 1}); }, key_, -INFINITY);
+          const int query = kExtras ? recomputed(query_) : query_;
+          hide_outside(scores_, [&](int row) { return mask.keys_of({query + row, query + row + 1}); }, key_, -INFINITY);
         }
       }
       softmax_.absorb(scores_, call_.scoring.outer, rescale_);
@@ -224,7 +240,7 @@ struct ForwardKernel {
 
     TW_DEVICE void finish_pv() {
       wgmma_wait<0>();
-      pin_registers<kDim / 2>(accumulator_);
+      pin_registers<kValueDim / 2>(accumulator_);
       shared_.v_pipeline.arrive_empty(v_at_);
       v_at_.advance(kValueStages);
     }
@@ -236,7 +252,7 @@ struct ForwardKernel {
       softmax.finish(factor, lse);
       scale_rows(accumulator_, factor);
       if constexpr (kWide) {
-        store_strip<T>(accumulator_, call_.out.tensor(), rows, 0, 0, call_.layout.dim);
+        store_strip<T>(accumulator_, call_.out.tensor(), rows, 0, 0, call_.layout.value_dim);
       } else {
         Rounded rounded[kDim / kFragment];
         round_to_fragments<T>(accumulator_, rounded);
@@ -262,13 +278,14 @@ struct ForwardKernel {
 
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
+    Span shown_keys_;  // to all of this warp's queries, read from the table while the scores are formed
     RunningSoftmax softmax_;
     PerRow rescale_;
     bool rescales_;
     uint32_t query_fragments_[kDim / kFragment][4];
     float scores_[kKeys / 2];
     uint32_t weights_[kKeys / kFragment][4];
-    float accumulator_[kDim / 2];
+    float accumulator_[kValueDim / 2];
   };
 };
 
@@ -290,8 +307,8 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     if (!cute::elect_one_sync()) return;
     if (warp == 0) Kernel::send_items(call, shared);
     if (warp == 1) Kernel::load_queries(call, shared);
-    if (warp == 2) Kernel::load_key_blocks(call.k, shared.k, shared.k_pipeline, shared.queue);
-    if (warp == 3) Kernel::load_key_blocks(call.v, shared.v, shared.v_pipeline, shared.queue);
+    if (warp == 2) Kernel::load_key_blocks(call.layout, call.k, shared.k, shared.k_pipeline, shared.queue);
+    if (warp == 3) Kernel::load_key_blocks(call.layout, call.v, shared.v, shared.v_pipeline, shared.queue);
   } else {
     cutlass::arch::warpgroup_reg_alloc<(Kernel::kGroups == 2 ? 232 : 160)>();
     typename Kernel::Consumer(call, shared, warp - 4).run();
@@ -302,10 +319,10 @@ template <class Kernel>
 void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   const Layout& layout = problem.layout;
   uint32_t* const claimed = claim_counter(plan.schedule.items, plan.blocks, gpu);
-  const typename Kernel::Parameters call{{problem.q, layout},
-                                         {problem.k, layout},
-                                         {problem.v, layout},
-                                         {problem.out, layout},
+  const typename Kernel::Parameters call{{problem.q, layout.dtype, layout.dim},
+                                         {problem.k, layout.dtype, layout.dim, layout.paged()},
+                                         {problem.v, layout.dtype, layout.value_dim, layout.paged()},
+                                         {problem.out, layout.dtype, layout.value_dim},
                                          layout,
                                          plan.schedule,
                                          static_cast<float*>(problem.lse),
@@ -319,9 +336,11 @@ void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bou
 }  // namespace
 
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
-  with_constant<64, 128, 192, 256>(plan.dim, [&]<int kDim>() {
-    with_half_dtype(problem.layout.dtype, [&]<DType kDType>() {
-      launch_kernel<ForwardKernel<TypeOf<kDType>, kDim>>(problem, plan, bounds_valid, gpu);
+  with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
+    if (plan.dims == kMlaDims)
+      return launch_kernel<ForwardKernel<T, kMlaDims.keys, kMlaDims.values, kExtras>>(problem, plan, bounds_valid, gpu);
+    with_constant<64, 128, 192, 256>(plan.dims.keys, [&]<int kDim>() {
+      launch_kernel<ForwardKernel<T, kDim, kDim, kExtras>>(problem, plan, bounds_valid, gpu);
     });
   });
 }

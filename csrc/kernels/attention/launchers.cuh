@@ -10,11 +10,11 @@
 
 namespace tilewright::attention {
 
-// Checks the layout's bounds, and writes the rows that belong to no sequence. Returns a word that will be 1 if the
-// bounds are valid. If not, it will be 0 and every row NaN. Returns null, and does nothing, for a layout without
-// bounds.
-const uint32_t* check_bounds(const Forward& problem, Gpu& gpu);
-const uint32_t* check_bounds(const Backward& problem, Gpu& gpu);
+// Checks the layout's bounds, gives it the tables of its ranges, and writes the rows that belong to no sequence.
+// Returns a word that will be 1 if the bounds are valid. If not, it will be 0 and every row NaN. Returns null, and does
+// nothing, for a layout without bounds.
+const uint32_t* check_bounds(Forward& problem, Gpu& gpu);
+const uint32_t* check_bounds(Backward& problem, Gpu& gpu);
 
 // What the splits of decoding leave to be merged: [B, H, Sq, splits, D] and [B, H, Sq, splits].
 struct Partials {
@@ -48,11 +48,12 @@ void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 
-// Calls body.template operator()<T, kDim>().
+// Calls body.template operator()<T, kExtras>().
 template <class Body>
-void with_type_and_dim(DType dtype, int dim, Body&& body) {
-  with_constant<64, 128, 256>(dim, [&]<int kDim>() {
-    with_half_dtype(dtype, [&]<DType kDType>() { body.template operator()<TypeOf<kDType>, kDim>(); });
+void with_type_and_extras(const Layout& layout, Body&& body) {
+  with_half_dtype(layout.dtype, [&]<DType kDType>() {
+    with_constant<false, true>(layout.has_extras(),
+                               [&]<bool kExtras>() { body.template operator()<TypeOf<kDType>, kExtras>(); });
   });
 }
 

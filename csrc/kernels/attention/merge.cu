@@ -52,7 +52,7 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads) merge(Merge call) {
   using Run = RegTile<DType::kFloat32, 1, 8>;
   const Layout& layout = call.layout;
-  const int lane = threadIdx.x % call.lanes, runs = layout.dim / kRun;
+  const int lane = threadIdx.x % call.lanes, runs = layout.value_dim / kRun;
   const uint32_t slot = blockIdx.x * (kThreads / call.lanes) + threadIdx.x / call.lanes, statistic = slot / runs;
   const int run = slot % runs, row = statistic % layout.query_rows;
   const int head = statistic / layout.query_rows % layout.query_heads;
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
     for (int index = 0; index < kSplitsAtOnce; ++index) {
       const int split = first + index * call.lanes;
       const int64_t part = int64_t{statistic} * splits + split;
-      auto* const features = reinterpret_cast<char*>(call.partials.out + part * layout.dim + run * kRun);
+      auto* const features = reinterpret_cast<char*>(call.partials.out + part * layout.value_dim + run * kRun);
       parts[index] = {split < splits ? call.partials.lse[part] : -INFINITY, 1,
                       Run::load_run<true>(features, 4, splits - split).widened()};
     }
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
 void merge_splits(const Forward& problem, const Partials& partials, const uint32_t* bounds_valid, Gpu& gpu) {
   const Layout& layout = problem.layout;
   const int lanes = smaller<int>(std::bit_ceil<unsigned>(ceil_div(partials.splits, kSplitsAtOnce)), 32);
-  const int64_t slots = layout.statistics() * (layout.dim / kRun);
+  const int64_t slots = layout.statistics() * (layout.value_dim / kRun);
   check_tile_count(slots);
   const Merge call{layout,       partials, problem.out,    static_cast<float*>(problem.lse),
                    bounds_valid, lanes,    problem.in_step};

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace 
   using Run = RegTile<kDType, 1, 8>;
   const Row at(workspace.dq_accumulator, blockIdx.x);
   const int64_t statistic = problem.layout.statistic_index(at.entry, at.row, at.head);
-  const int lane = threadIdx.x % kLanes, runs = problem.layout.dim / kRun;
+  const int lane = threadIdx.x % kLanes, runs = problem.layout.value_dim / kRun;
   pdl_launch_dependents();
   const float lse = static_cast<const float*>(problem.lse)[statistic];
   const float grad_lse = problem.grad_lse ? static_cast<const float*>(problem.grad_lse)[statistic] : 0;
@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(kThreads) prepare(Backward problem, Workspace 
 struct Conversion {
   GlobalAccumulator accumulator;
   float scale;
+  int dim;
   Heads gradient;
   const float* lse;  // for dQ
 };
@@ -90,7 +91,7 @@ TW_DEVICE Vector<float, 8> gather_run(const float* row, int run) {
 template <DType kDType, bool kRowOrder>
 __global__ void __launch_bounds__(kThreads) convert(Layout layout, Conversion job, const uint32_t* bounds_valid) {
   const Row at(job.accumulator, gridDim.x - 1 - blockIdx.x);  // the last rows are still in L2
-  const int lane = threadIdx.x % kLanes, runs = layout.dim / kRun;
+  const int lane = threadIdx.x % kLanes, runs = job.dim / kRun;
   pdl_wait();
   if (!at.present) return;
   const bool valid = !bounds_valid || *bounds_valid;
@@ -146,12 +147,12 @@ void convert_accumulators(const Backward& problem, const BackwardPlan& plan, con
     });
   };
   const float scale = problem.scale;
-  run({workspace.dq_accumulator, scale, problem.grad_q, static_cast<const float*>(problem.lse)});
+  run({workspace.dq_accumulator, scale, problem.layout.dim, problem.grad_q, static_cast<const float*>(problem.lse)});
   if (plan.parts == 1) return;
   GlobalAccumulator accumulator = workspace.dkv_accumulator;
-  run({accumulator, 1, problem.grad_v, nullptr});
+  run({accumulator, 1, problem.layout.value_dim, problem.grad_v, nullptr});
   accumulator.data += plan.dkv_accumulator / 2;
-  run({accumulator, scale, problem.grad_k, nullptr});
+  run({accumulator, scale, problem.layout.dim, problem.grad_k, nullptr});
 }
 
 }  // namespace tilewright::attention

@@ -57,8 +57,9 @@ struct alignas(16) Item {
   TW_HOST_DEVICE int partner(int step) const { return first_partner + (walks_down ? partners - 1 - step : step); }
 
   // How many items add to this query block of dQ before this one does.
+  template <class Mask>
   TW_HOST_DEVICE int order(const Mask& mask, Tile tile, int query_block) const {
-    const Span adders = mask.keys_of(Span::of_block(query_block, tile.queries, mask.queries)).blocks(tile.keys);
+    const Span adders = mask.key_blocks_of(Span::of_block(query_block, tile.queries, mask.queries), tile.keys);
     return descending ? adders.end - 1 - block : block - adders.begin;
   }
 };
@@ -107,6 +108,7 @@ struct Schedule {
   }
 
   // Whether the number is in use. The layout's bounds must be valid.
+  template <bool kExtras = true>
   TW_HOST_DEVICE bool find(const Layout& layout, int number, Item& item) const {
     const int size = by_keys ? tile.keys : tile.queries, heads = layout.query_heads / heads_per_item;
     L2Swizzle::Place place;
@@ -137,9 +139,9 @@ struct Schedule {
     item.walks_down = place.closing && by_keys;
     item.block = item.descending ? blocks - 1 - place.rank : place.rank;
 
-    const Mask mask = layout.mask(item.sequence);
+    const auto mask = layout.mask<kExtras>(item.sequence);
     const Span rows = Span::of_block(item.block, size, by_keys ? mask.keys : mask.queries);
-    const Span partners = by_keys ? mask.queries_of(rows).blocks(tile.queries) : mask.keys_of(rows).blocks(tile.keys);
+    const Span partners = by_keys ? mask.query_blocks_of(rows, tile.queries) : mask.key_blocks_of(rows, tile.keys);
     item.first_partner = partners.begin;
     item.partners = partners.size();
     return rows.size() > 0;

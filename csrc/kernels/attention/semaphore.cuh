@@ -45,18 +45,19 @@ struct BackwardCall {
     return !workspace.bounds_valid || *workspace.bounds_valid ? plan.schedule.items : 0;
   }
 
+  template <bool kExtras>
   TW_DEVICE Semaphore dq_semaphore(const Item& item, Tile tile, int block, int head) const {
     uint32_t* counter = workspace.dq_semaphores;
     if (counter) counter += plan.query_counters.of(item, head, item.sequence.query_begin, tile.queries, block);
     return {query_rows(item.sequence, head, block * tile.queries), counter,
-            item.order(layout.mask(item.sequence), tile, block)};
+            item.order(layout.mask<kExtras>(item.sequence), tile, block)};
   }
 
   // A key block has a counter for each slab of dV and of dK. A kernel that adds them all at once uses the first.
   TW_DEVICE Semaphore dkv_semaphore(const Item& item, Tile tile, int slab = 0) const {
     const int64_t block = plan.key_counters.of(item, item.key_head, item.sequence.key_begin, tile.keys, item.block);
     return {key_rows(item.sequence, item.key_head, item.block * tile.keys),
-            workspace.dkv_semaphores + block * (2 * plan.dim / kSlabCols) + slab,
+            workspace.dkv_semaphores + block * (2 * plan.dims.keys / kSlabCols) + slab,
             item.head / plan.schedule.heads_per_item % plan.parts};
   }
 };

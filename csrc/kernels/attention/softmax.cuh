@@ -1,6 +1,7 @@
 // The mask, the softmax and its gradient, on a warp's strip of scores as the matrix units leave it.
 #pragma once
 
+#include "kernels/attention/dropout.h"
 #include "kernels/attention/mask.h"
 #include "kernels/attention/scoring.h"
 #include "tile/mma.cuh"
@@ -110,14 +111,32 @@ TW_DEVICE void with_statistics(float (&values)[kCount], const float* statistics,
 }
 
 // Turns scores into the forward pass's weights. `query` and `key` are where the strip starts in its sequence.
-template <int kCount>
+template <int kCount, class Mask>
 TW_DEVICE void restore_weights(float (&scores)[kCount], const float* log2_totals, float scale, const Mask& mask,
                                int query, int key) {
   with_statistics(scores, log2_totals, [&](float score, float log2_total) {
     return math::exp2(math::multiply_add(score, scale, -log2_total));
   });
   if (!mask.shows_all({query, query + kCount / Lanes::kValues * kFragment}, {key, key + kFragment})) {
+    if constexpr (std::is_base_of_v<RangeMask, Mask>) key = recomputed(key);
     hide_outside(scores, [&](int row) { return mask.queries_of({key + row, key + row + 1}); }, query, 0);
+  }
+}
+
+// Zeroes what dropout drops. The words are those of the strip's rows and columns, in shared memory.
+template <int kCount>
+TW_DEVICE void drop(float (&values)[kCount], const Dropout& dropout, const uint32_t* row_words,
+                    const uint32_t* col_words) {
+  using Run = Vector<uint32_t, Lanes::kRun>;
+#pragma unroll
+  for (int run = 0; run < kCount / Lanes::kRows / Lanes::kRun; ++run) {
+    const Run loaded = reinterpret_cast<const Run*>(col_words)[Lanes::kPeers * run + Lanes::peer()];
+#pragma unroll
+    for (int index = 0; index < Lanes::kRows * Lanes::kRun; ++index) {
+      float& value = values[Lanes::index(0, run * Lanes::kRun) + index];
+      const uint32_t row_word = row_words[Lanes::row(Lanes::own_row(index))];
+      value = dropout.keeps(row_word, loaded.values[index % Lanes::kRun]) ? value : 0;
+    }
   }
 }
 

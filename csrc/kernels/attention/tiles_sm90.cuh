@@ -87,8 +87,9 @@ TW_DEVICE void start_gemm_nn(float (&accumulator)[kCols / 2], uint32_t (&a)[kTil
 template <int kRows>
 class HeadsMap {
  public:
-  HeadsMap(const Heads& tensor, const Layout& layout)
-      : map_(TensorMap::floating({tensor.data, layout.dtype, kRows, layout.dim, tensor.row_stride, 2})),
+  // A `paged` map serves load_pages alone.
+  HeadsMap(const Heads& tensor, DType dtype, int dim, bool paged = false)
+      : map_(TensorMap::floating({tensor.data, dtype, paged ? kPageMultiple : kRows, dim, tensor.row_stride, 2})),
         tensor_(tensor) {}
 
   TW_DEVICE const Heads& tensor() const { return tensor_; }
@@ -97,6 +98,20 @@ class HeadsMap {
   TW_DEVICE void load(SharedTile<kRows, kDim>& tile, const HeadRows& rows, Barrier& barrier) const {
     for_each_tma_tile<kDim>(rows,
                             [&](int tma_tile, TmaCorner at) { map_.load(tile.tma_tiles[tma_tile], at, barrier); });
+  }
+
+  // `rows` count the sequence's keys.
+  template <int kDim>
+  TW_DEVICE void load_pages(SharedTile<kRows, kDim>& tile, const Pages& pages, int sequence, const HeadRows& rows,
+                            Barrier& barrier) const {
+    static_assert(kRows % kPageMultiple == 0);
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += kPageMultiple) {
+      const Pages::Place place = row < rows.count ? pages.place(sequence, rows.first + row) : Pages::Place{0, 0};
+      for_each_tma_tile<kDim, kPageMultiple>(
+          {place.page, rows.head, place.row, rows.count - row},
+          [&](int tma_tile, TmaCorner at) { map_.load(tile.tma_tiles[tma_tile] + row * 128, at, barrier); });
+    }
   }
 
   template <int kDim>
@@ -111,10 +126,10 @@ class HeadsMap {
   }
 
  private:
-  template <int kDim, class Body>
+  template <int kDim, int kAtOnce = kRows, class Body>
   TW_DEVICE void for_each_tma_tile(const HeadRows& rows, Body&& body) const {
     TmaCorner at = floating_corner(tensor_.offset(rows.batch, rows.first, rows.head), tensor_.row_stride,
-                                   kRows - smaller(larger(rows.count, 0), kRows));
+                                   kAtOnce - smaller(larger(rows.count, 0), kAtOnce));
 #pragma unroll
     for (int tma_tile = 0; tma_tile < kDim / kTmaTileCols; ++tma_tile, at.col += kTmaTileCols) body(tma_tile, at);
   }

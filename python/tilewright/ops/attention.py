@@ -7,10 +7,18 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from .library import below_autograd, call, follow_autocast, register_as_first_result, register_function
+from .library import (
+    below_autograd,
+    call,
+    follow_autocast,
+    register_as_first_result,
+    register_for_inference,
+    register_function,
+)
 
 _padded = torch.ops.tilewright.attention_with_lse.default
 _packed = torch.ops.tilewright.attention_varlen_with_lse.default
+_paged = torch.ops.tilewright.attention_paged_with_lse.default
 _backward = torch.ops.tilewright._attention_backward.default
 
 
@@ -30,11 +38,18 @@ def _refusing_dropout_p(function: Callable[Arguments, Result]) -> Callable[Argum
             if is_followed_by_scale or value == 0 or (value == 0.1 and not rest):  # the usual rates of dropout
                 raise ValueError(
                     f"{function.__name__}: argument {place + 1} is softmax_scale, got {value!r}, which reads as "
-                    "FlashAttention's dropout_p. There is no dropout: leave it out, and pass the options by keyword"
+                    "FlashAttention's dropout_p. Pass the options by keyword, or use tilewright.integrations.flash_attn"
                 )
         return function(*args, **kwargs)
 
     return checked
+
+
+def _dropout_seed(q: Tensor, dropout_p: float) -> Tensor | None:
+    """The operators are pure functions of it. So seeding, checkpointing and CUDA graphs work as for any of torch's."""
+    if dropout_p > 0:
+        return torch.randint(1 << 62, [1], dtype=torch.int64, device=q.device)
+    return None
 
 
 @_refusing_dropout_p
@@ -49,6 +64,7 @@ def attention(
     deterministic: bool = True,
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """``softmax(softmax_scale * q @ k.T) @ v`` for each head. A query that sees no key gives 0.
 
@@ -56,7 +72,7 @@ def attention(
         q: ``[B, Sq, Hq, D]``, in bfloat16 or float16; on the CPU also float32 or float64. ``D`` is a multiple of 8,
             up to 256.
         k: ``[B, Sk, Hkv, D]``. Query head ``h`` reads key head ``h // (Hq / Hkv)``.
-        v: Like ``k``.
+        v: ``[B, Sk, Hkv, Dv]``, where ``Dv`` may differ from ``D``.
         softmax_scale: ``D ** -0.5`` by default.
         causal: Sets the window's right side to 0.
         window_size: ``(left, right)``. Query ``i`` sees the keys from ``left`` before to ``right`` after key
@@ -64,10 +80,12 @@ def attention(
         softcap: If positive, a score becomes ``softcap * tanh(score / softcap)``.
         deterministic: Whether the gradient of ``q`` has the same bits on every run. All other results always do.
         key_start: ``[B]``, int32: each batch entry's first key. The keys outside may hold anything.
-        key_end: ``[B]``, int32: where each entry's keys end. It takes the place of ``Sk`` in the window.
+        key_end: ``[B]``, int32: where each entry's keys end. It takes the place of ``Sk`` in the window. Or both are
+            ``[B, Sq]``: a range for each query, within the window, with neither end decreasing along the queries.
+        dropout_p: The share of the weights to drop, drawn from torch's generator. Pass 0 outside training.
 
     Returns:
-        ``[B, Sq, Hq, D]``.
+        ``[B, Sq, Hq, Dv]``.
 
     Example:
         >>> q = torch.zeros(1, 3, 1, 8)
@@ -75,11 +93,11 @@ def attention(
         >>> attention(q, q, v, causal=True)[0, :, 0, 0].tolist()
         [0.0, 1.0, 3.0]
     """
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention(
-            q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end
-        )
-    return call(_padded, q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)[0]
+        return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed)
+    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed)[0]
 
 
 @_refusing_dropout_p
@@ -94,6 +112,7 @@ def attention_with_lse(
     deterministic: bool = True,
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """:func:`attention`, and the natural logarithm of each row's sum of exponentials. Both are differentiable.
 
@@ -106,11 +125,11 @@ def attention_with_lse(
         >>> attention_with_lse(q, q, q, causal=True)[1].exp().round().tolist()
         [[[1.0, 2.0, 3.0]]]
     """
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_with_lse(
-            q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end
-        )
-    return call(_padded, q, k, v, softmax_scale, causal, window_size, softcap, deterministic, key_start, key_end)
+        return torch.ops.tilewright.attention_with_lse(q, k, v, *options, key_start, key_end, dropout_p, seed)
+    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed)
 
 
 @_refusing_dropout_p
@@ -127,13 +146,14 @@ def attention_varlen(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     deterministic: bool = True,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """:func:`attention` within each of some sequences that are packed end to end. Tokens after the last give 0.
 
     Args:
         q: ``[total_q, Hq, D]``.
         k: ``[total_k, Hkv, D]``.
-        v: Like ``k``.
+        v: ``[total_k, Hkv, Dv]``.
         cu_seqlens_q: ``[B + 1]``, int32, non-decreasing from 0: sequence ``b`` has the queries from entry ``b`` to
             entry ``b + 1``. Bad entries raise on the CPU; on a GPU they fill the results with NaN.
         cu_seqlens_k: The same for the keys.
@@ -147,11 +167,11 @@ def attention_varlen(
         [1.0, 1.0, 7.0]
     """
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_varlen(
-            q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic
-        )
-    return call(_packed, q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic)[0]
+        return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed)
+    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed)[0]
 
 
 @_refusing_dropout_p
@@ -168,6 +188,7 @@ def attention_varlen_with_lse(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     deterministic: bool = True,
+    dropout_p: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """:func:`attention_varlen`, and ``lse`` as in :func:`attention_with_lse`, of shape ``[Hq, total_q]``.
 
@@ -177,29 +198,92 @@ def attention_varlen_with_lse(
         [[2.0, 2.0, 0.0]]
     """
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_varlen_with_lse(
-            q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic
-        )
-    return call(_packed, q, k, v, *sequences, softmax_scale, causal, window_size, softcap, deterministic)
+        return torch.ops.tilewright.attention_varlen_with_lse(q, k, v, *sequences, *options, dropout_p, seed)
+    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed)
 
 
-def _fake_results(op: str, q: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    # The real kernel checks the rest, when the traced program runs.
-    if q.dim() != rank:
-        raise RuntimeError(f"{op}: q must be {rank}-D, got shape {list(q.shape)}")
-    *batch, rows, heads, _ = q.shape
-    return q.new_empty(q.shape), q.new_empty((*batch, heads, rows), dtype=torch.promote_types(q.dtype, torch.float32))
+def attention_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    cache_seqlens: Tensor,
+    max_seqlen_q: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """:func:`attention_varlen` over keys and values that lie in pages. It has no gradient.
+
+    Args:
+        q: ``[total_q, Hq, D]``. Prompts and single tokens may mix.
+        k_cache: ``[pages, page_size, Hkv, D]``. The size is a multiple of 16, unless each sequence has one page.
+        v_cache: ``[pages, page_size, Hkv, Dv]``.
+        block_table: ``[B, most pages]``, int32: each sequence's pages in order. Entries past its end are not read.
+        cache_seqlens: ``[B]``, int32: each sequence's keys. The new ones count, and must be in the cache already.
+
+    Example:
+        >>> v_cache = torch.arange(3.0).view(3, 1, 1, 1).expand(3, 16, 1, 8)
+        >>> table, cu_seqlens_q, lengths = (torch.tensor(x, dtype=torch.int32) for x in ([[2, 0, -1]], [0, 1], [32]))
+        >>> attention_paged(torch.zeros(1, 1, 8), v_cache, v_cache, table, cu_seqlens_q, lengths, 1)[0, 0, 0].item()
+        1.0
+    """
+    sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention_paged(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
+    return call(_paged, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)[0]
 
 
-@torch.library.register_fake(_padded)
-def _padded_fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _fake_results("attention", q, 4)
+def attention_paged_with_lse(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    cu_seqlens_q: Tensor,
+    cache_seqlens: Tensor,
+    max_seqlen_q: int,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    deterministic: bool = True,
+    dropout_p: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """:func:`attention_paged`, and ``lse`` as in :func:`attention_with_lse`, of shape ``[Hq, total_q]``.
+
+    Example:
+        >>> cache = torch.zeros(1, 16, 1, 8)
+        >>> table, cu_seqlens_q, lengths = (torch.tensor(x, dtype=torch.int32) for x in ([[0]], [0, 1], [5]))
+        >>> attention_paged_with_lse(cache[0, :1], cache, cache, table, cu_seqlens_q, lengths, 1)[1].exp().round()
+        tensor([[5.]])
+    """
+    sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
+    options = (softmax_scale, causal, window_size, softcap, deterministic)
+    seed = _dropout_seed(q, dropout_p)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.attention_paged_with_lse(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
+    return call(_paged, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
 
 
-@torch.library.register_fake(_packed)
-def _packed_fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _fake_results("attention_varlen", q, 3)
+def _fake_forward(op: str, rank: int) -> Callable[..., tuple[Tensor, Tensor]]:
+    def fake(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        # The real kernel checks the rest, when the traced program runs.
+        if q.dim() != rank:
+            raise RuntimeError(f"{op}: q must be {rank}-D, got shape {list(q.shape)}")
+        *batch, rows, heads, _dim = q.shape
+        lse = q.new_empty((*batch, heads, rows), dtype=torch.promote_types(q.dtype, torch.float32))
+        return q.new_empty((*batch, rows, heads, v.shape[-1])), lse
+
+    return fake
 
 
 @torch.library.register_fake(_backward)
@@ -210,13 +294,13 @@ def _backward_fake(
 
 
 class _SavesForBackward(torch.autograd.Function):
-    """`forward` saves q, k, v, both results and both bounds, and in `ctx.options` the rest of what backward takes."""
+    """`forward` saves q, k, v, both results, both bounds and the seed, and in `ctx.options` the other arguments."""
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        grad_out = torch.zeros_like(saved[0]) if grad_out is None else grad_out
-        grads = call(_backward, grad_out, grad_lse, *saved, *ctx.options)
+        *saved, seed = ctx.saved_tensors
+        grad_out = torch.zeros_like(saved[3]) if grad_out is None else grad_out
+        grads = call(_backward, grad_out, grad_lse, *saved, *ctx.options, seed)
         return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
@@ -224,10 +308,10 @@ class Attention(_SavesForBackward):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         out, lse = below_autograd(_padded, q, k, v, *rest)
-        *options, key_start, key_end = rest
+        *options, key_start, key_end, dropout_p, seed = rest
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(q, k, v, out, lse, key_start, key_end)
-        ctx.options = (q.shape[1], k.shape[1], *options)
+        ctx.save_for_backward(q, k, v, out, lse, key_start, key_end, seed)
+        ctx.options = (q.shape[1], k.shape[1], *options, dropout_p)
         return out, lse
 
 
@@ -235,9 +319,9 @@ class AttentionVarlen(_SavesForBackward):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         out, lse = below_autograd(_packed, q, k, v, *rest)
-        cu_seqlens_q, cu_seqlens_k, *ctx.options = rest
+        cu_seqlens_q, cu_seqlens_k, *ctx.options, seed = rest
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k)
+        ctx.save_for_backward(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, seed)
         return out, lse
 
 
@@ -245,10 +329,15 @@ def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError("attention has no second derivative")
 
 
+torch.library.register_fake(_padded, _fake_forward("attention", 4))
+torch.library.register_fake(_packed, _fake_forward("attention_varlen", 3))
 register_function(_padded, Attention)
 register_function(_packed, AttentionVarlen)
+register_for_inference(_paged, _fake_forward("attention_paged", 3))
 torch.library.register_autograd(_backward, _refuse_second_derivative)
 follow_autocast(_padded)
 follow_autocast(_packed)
+follow_autocast(_paged)
 register_as_first_result(torch.ops.tilewright.attention.default, _padded)
 register_as_first_result(torch.ops.tilewright.attention_varlen.default, _packed)
+register_as_first_result(torch.ops.tilewright.attention_paged.default, _paged)
