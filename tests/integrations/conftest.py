@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tilewright.integrations.transformers import register
+from tilewright.integrations.transformers import _fallback, register
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -16,3 +16,8 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def nothing_warned_of_yet(monkeypatch):
+    monkeypatch.setattr(_fallback, "_warned", set())

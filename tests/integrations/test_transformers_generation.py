@@ -3,7 +3,15 @@
 import huggingface_hub
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, DynamicCache, StaticCache
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    StaticCache,
+)
 
 from tests.integrations.models import (
     DECODERS,
@@ -88,6 +96,24 @@ def test_a_prompt_in_pieces(device, static, name, gaps):
         return {"logits": model(input_ids=tokens, attention_mask=mask).logits[mask.bool()]}
 
     assert_matches_eager(build(name, device), in_pieces, at_once)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_generate_batch_gives_the_tokens_of_generate(device, name):
+    """With fewer tokens in a step than a prompt has, so that pieces of prompts and decoding mix."""
+    model, prompts = build(name, device), [random_tokens(1, length, device) for length in (3, 50, 17, 1)]
+    sampling = GenerationConfig(max_new_tokens=STEPS, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    batching = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=32)
+    results = model.generate_batch([prompt[0].tolist() for prompt in prompts], sampling, batching, progress_bar=False)
+    assert model.config._attn_implementation == "tilewright" and len(results) == len(prompts)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        tokens = prompt.new_tensor([result.generated_tokens])
+        assert tokens.shape == (1, STEPS)
+        if device.type == "cpu":
+            assert torch.equal(tokens, model.generate(prompt, sampling)[:, -STEPS:])
+        else:  # in bfloat16 a near tie may go either way
+            logits = model(torch.cat([prompt, tokens], 1)).logits[0, -STEPS - 1 : -1].float()
+            assert (logits.amax(-1) - logits.gather(1, tokens.T)[:, 0] < 0.15 * logits.std()).all()
 
 
 @pytest.fixture(scope="module")

@@ -129,10 +129,26 @@ def test_other_positions_are_not_packing(device, name, pattern, masked):
 
 
 @every_model
-def test_a_compiled_model_does_not_mix_sequences_either(name):
+@pytest.mark.parametrize("masked", [True, False])
+def test_a_compiled_model_with_position_ids_alone(name, masked):
     torch.compiler.reset()
-    model = torch.compile(base_model(name, torch.device("cpu")), fullgraph=True, backend="eager")
-    tokens = random_tokens(1, LENGTH)
-    model(tokens, position_ids=torch.arange(LENGTH)[None], attention_mask=torch.ones_like(tokens), use_cache=False)
-    with pytest.raises(RuntimeError, match="packed position_ids in a compiled"):
-        model(tokens, position_ids=packed_positions([LENGTHS]), attention_mask=torch.ones_like(tokens), use_cache=False)
+    model, tokens = base_model(name, torch.device("cpu")), random_tokens(1, LENGTH)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    inputs = {"attention_mask": torch.ones_like(tokens) if masked else None, "use_cache": False}
+    for index, lengths in enumerate([LENGTHS, [LENGTH], LENGTHS[::-1]]):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            states = compiled(tokens, position_ids=packed_positions([lengths]), **inputs)[0]
+        alone = [model(piece, position_ids=torch.arange(piece.shape[1])[None])[0] for piece in tokens.split(lengths, 1)]
+        torch.testing.assert_close(states, torch.cat(alone, 1), atol=1e-4, rtol=1e-4)
+
+
+@every_model
+@pytest.mark.parametrize("given", ["position_ids", "cu_seq_lens"])
+def test_packing_around_holes(device, name, given):
+    mask, lengths = padding_mask(LENGTH, [[(0, 3), (31, 35)]], device), [28, 37]
+    positions, inputs = packed_positions([[3, 32, 37]], device), {"attention_mask": mask}
+    if given == "cu_seq_lens":
+        inputs["cu_seq_lens_q"] = torch.tensor([0, 35, LENGTH], device=device)
+    assert_matches_each_alone(
+        base_model(name, device), random_tokens(1, LENGTH, device), positions, lengths, mask.bool(), **inputs
+    )

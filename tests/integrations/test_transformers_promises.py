@@ -68,17 +68,10 @@ def test_compiles_to_one_graph(given):
     assert_matches_eager(model, lambda model: run(compiled(model)), run)
 
 
-@pytest.mark.parametrize(
-    ("feature", "inputs"),
-    [
-        ("padding holes", {"attention_mask": padding_mask(LENGTH, [[(3, 7)], []])}),
-        ("packed position_ids", {"position_ids": packed_positions(PACKED)}),
-    ],
-)
-def test_a_compiled_model_refuses_what_depends_on_values(feature, inputs):
-    model = compiled(build("llama", num_hidden_layers=1))
-    with pytest.raises(RuntimeError, match=f"^tilewright attention does not support {feature}.* in a compiled"):
-        model(input_ids=random_tokens(2, LENGTH), use_cache=False, **inputs)
+def test_a_compiled_model_refuses_padding_holes():
+    model, holes = compiled(build("llama", num_hidden_layers=1)), padding_mask(LENGTH, [[(3, 7)], []])
+    with pytest.raises(RuntimeError, match=r"^tilewright attention does not support padding holes.* in a compiled"):
+        model(input_ids=random_tokens(2, LENGTH), attention_mask=holes, use_cache=False)
 
 
 def test_other_padding_does_not_recompile_the_steps_of_generate():

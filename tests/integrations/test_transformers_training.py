@@ -19,6 +19,7 @@ from tests.integrations.models import (
     packed_positions,
     padding_mask,
     random_tokens,
+    with_eager_attention,
 )
 
 LENGTH = 150
@@ -90,10 +91,10 @@ def test_static_cache(device, name):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("name", DECODERS)
 def test_padding_holes(device, name):
     step = padded_step(random_tokens(3, LENGTH, device), padding_mask(LENGTH, HOLES, device))
-    assert_matches_eager(build(name, device, sliding_window=LENGTH), step)
+    assert_matches_eager(build(name, device), step)
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -139,9 +140,10 @@ def test_packing_between_padding(device):
         ("bert", HOLES, {}),
         ("bert", ENDS, {"hidden_size": 48}),  # heads of 12 features
         ("modernbert", ENDS, {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2}),
+        ("modernbert", HOLES, {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2}),
         ("mistral", ENDS, {"is_causal": False}),
     ],
-    ids=["plain", "padded", "holes", "narrow heads", "window", "decoder as encoder"],
+    ids=["plain", "padded", "holes", "narrow heads", "window", "holes under a window", "decoder as encoder"],
 )
 def test_encoders(device, name, gaps, settings):
     mask = padding_mask(LENGTH, gaps, device)
@@ -162,6 +164,22 @@ def test_values_narrower_than_keys(device):
     sizes = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24, "kv_lora_rank": 32, "q_lora_rank": 32}
     model = build("deepseek_v3", device, num_key_value_heads=4, first_k_dense_replace=2, **sizes)
     assert_matches_eager(model, padded_step(random_tokens(3, LENGTH, device), padding_mask(LENGTH, ENDS, device)))
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("gpt2", {"attn_pdrop": 0.3, "resid_pdrop": 0.0, "embd_pdrop": 0.0}),
+        ("bert", {"attention_probs_dropout_prob": 0.3, "hidden_dropout_prob": 0.0}),
+    ],
+)
+def test_dropout_is_as_large_as_eagers(device, name, rates):
+    model, tokens = build(name, device, AutoModel, **rates), random_tokens(8, LENGTH, device)
+
+    def noise(model):
+        return (model.train()(tokens)[0] - model.eval()(tokens)[0]).float().norm().item()
+
+    assert noise(model) == pytest.approx(noise(with_eager_attention(model)), rel=0.1)
 
 
 @pytest.mark.parametrize("causal", [False, True])

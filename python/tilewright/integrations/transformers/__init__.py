@@ -1,5 +1,7 @@
 """Back ends for Hugging Face transformers. Needs ``pip install tilewright[transformers]``."""
 
+from functools import cache
+
 __all__ = ["register"]
 
 # transformers takes any name that contains "flash" or "sdpa" for one of its own.
@@ -9,11 +11,11 @@ _NAME = "tilewright"
 def register() -> None:
     """Makes ``"tilewright"`` an ``attn_implementation`` and an ``experts_implementation`` of every model.
 
-    A model then raises ``NotImplementedError``, naming the feature, if it asks for one that the back end lacks.
+    A layer that needs a feature which the kernels lack runs transformers' own attention, with one warning.
     Calling this again does no harm.
     """
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers import AttentionInterface, AttentionMaskInterface
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     except ImportError as error:
@@ -24,11 +26,24 @@ def register() -> None:
     from ._experts import experts_forward
     from ._experts_fp8 import fp8_experts_forward
     from ._mask import build_mask
-    from ._positions import calling_with_positions
 
     AttentionInterface.register(_NAME, attention_forward)
     # Without a mask function of the same name, transformers drops the padding silently.
     AttentionMaskInterface.register(_NAME, build_mask)
-    PreTrainedModel.__call__ = calling_with_positions(_NAME)  # type: ignore[method-assign]
+    _wrap_transformers()
     ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, fp8_experts_forward)
+
+
+@cache
+def _wrap_transformers() -> None:
+    """Where it has no interface. Models with another back end pass through untouched."""
+    from transformers import PreTrainedModel
+
+    from ._batching import allow_continuous_batching
+    from ._own_attention import allow_own_attention
+    from ._positions import calling_with_positions
+
+    PreTrainedModel.__call__ = calling_with_positions(_NAME)  # type: ignore[method-assign]
+    allow_continuous_batching(_NAME)
+    allow_own_attention(_NAME)

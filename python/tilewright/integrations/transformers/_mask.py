@@ -1,68 +1,115 @@
 """The mask function. transformers calls it once in a forward pass for each kind of layer."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from ._padding import Padding, plan_padding
-from ._pattern import OVERLAYS, UNBOUNDED, MaskFunction, is_plain, probe, window_of_mask
-from ._positions import current_call
-from ._refusals import refusal
-
-_READS_THE_MASK = "models that compute with the attention mask themselves"
-
-
-class Sequences(NamedTuple):
-    """The bounds of `attention_varlen`, in the batch's rows laid end to end."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
-    max_seqlen_q: int
-    max_seqlen_k: int
+from ._lazy_tensor import LazyTensor
+from ._padding import Padding, find_padding
+from ._pattern import MaskFunction, Pattern, find_pattern
+from ._positions import current_call, find_restarts
+from ._refusals import can_read, refuse_any
+from ._spans import NO_WINDOW, UNBOUNDED, Spans, Window, runs, window_spans
 
 
-class Mask:
-    """What the layers get in place of a `[B, 1, Sq, Sk]` tensor."""
+class Ranges(NamedTuple):
+    """The operator's arguments."""
 
-    # `generate` builds a static cache's mask ahead, and transformers leaves a 4-D mask as it is.
-    ndim = 4
+    window_size: Window
+    key_start: Tensor | None = None
+    key_end: Tensor | None = None
 
-    def __init__(self, window: tuple[int, int], query_count: int, key_count: int) -> None:
-        self.window = window
-        self.query_count = query_count
-        self.key_count = key_count
-        self.padding = Padding()
-        self.restarts: Tensor | None = None  # `[B, S]`: where the mask function begins a new packed sequence
+
+class Mask(LazyTensor):
+    """What the layers get in place of a `[B, 1, Sq, Sk]` tensor. A model that computes with it gets eager's."""
+
+    def __init__(self, shape: tuple[int, int, int], dtype: torch.dtype, own_keys: Tensor, pattern: Pattern) -> None:
+        super().__init__(torch.Size((shape[0], 1, *shape[1:])), dtype, own_keys.device)
+        self.own_keys = own_keys  # `[Sq]`: where the queries lie among the keys
+        self.pattern = pattern
+        self.ends_at_last_key = True  # which a static cache does not
+        self.padding: Padding | None = None
+        self.attends_to_itself = False  # so that it may be packed
         self.position_ids: Tensor | None = None  # the model's, for layers that are not handed them
-        self.may_be_packed = True  # which cross-attention is not
         # The first layer's search for packed sequences, with its position_ids, so that the others need not wait.
-        self.searched: tuple[Tensor | None, Sequences | None] | None = None
+        self.searched: tuple[Tensor | None, Spans | None, Ranges] | None = None
 
     @property
-    def causal(self) -> bool:
-        return self.window[1] == 0
+    def hides_nothing(self) -> bool:
+        window, spans, irregular = self.pattern
+        return window == NO_WINDOW and spans is None and irregular is None and self.padding is None
 
-    def check_lengths(self, query_count: int, key_count: int) -> None:
-        aligned = self.window != (UNBOUNDED, UNBOUNDED)
-        padded = self.padding.key_start is not None or self.padding.key_end is not None
-        if aligned and query_count != self.query_count:
-            raise ValueError(f"query must have the {self.query_count} tokens of attention_mask, got {query_count}")
-        if (aligned or padded) and key_count != self.key_count:
-            raise ValueError(f"key must have the {self.key_count} tokens of attention_mask, got {key_count}")
+    def resolve(self, position_ids: Tensor | None) -> tuple[Spans | None, Ranges]:
+        """The packed sequences, if there are any, and the ranges within them."""
+        if self.searched is not None and self.searched[0] is position_ids:
+            return self.searched[1:]
+        sequences = self._packed_sequences(position_ids)
+        ranges = self.ranges(sequences)
+        if can_read(self.own_keys):
+            self.searched = position_ids, sequences, ranges
+        return sequences, ranges
 
-    # A model that takes this for a tensor adds a bias to it, or has an attention of its own.
+    def ranges(self, sequences: Spans | None) -> Ranges:
+        """One bound for each row where that will do, which spares the kernels their tables."""
+        (window, spans, _), padding, batch = self.pattern, self.padding, self.shape[0]
+        start, end, order = (None, None, None) if padding is None else padding[1:]
+        if spans is None and sequences is None:
+            if window == NO_WINDOW:
+                return Ranges(window, start, end)
+            if order is None and window[1] == 0:  # no real query sees the padding after it
+                filled = None if self.ends_at_last_key else (self.own_keys[-1] + 1).int().expand(batch)
+                return Ranges(window, start, filled)
+            if end is None and self.ends_at_last_key:
+                return Ranges(window, start)
+        spans = self._spans(sequences)
+        spans = spans if padding is None else padding.place(spans)
+        start, end = (
+            bound.int().expand(batch, -1).contiguous() for bound in (spans.start, spans.end.maximum(spans.start))
+        )
+        # The window hides nothing more, but tells the planner how long the work is.
+        return Ranges(window if order is None and self.ends_at_last_key else NO_WINDOW, start, end)
 
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise refusal(_READS_THE_MASK)
+    def visible(self, sequences: Spans | None) -> Tensor:
+        """`[B, 1, Sq, Sk]`, as SDPA takes it."""
+        seen = self._spans(sequences).contain(torch.arange(self.shape[3], device=self.device))
+        if self.pattern.irregular is not None:
+            seen = seen & self.pattern.irregular
+        if self.padding is not None:
+            seen = seen & self.padding.real_keys[:, None]
+        return seen.unsqueeze(-3).expand(self.shape)
 
-    def __getitem__(self, _: Any) -> NoReturn:
-        raise refusal(_READS_THE_MASK)
+    def build(self) -> Tensor:
+        return additive(self.visible(self.resolve(None)[0]), self.dtype)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"the mask has no {name}: {refusal(_READS_THE_MASK)}")
+    def _spans(self, sequences: Spans | None) -> Spans:
+        in_window = window_spans(self.pattern.window, self.own_keys, self.shape[3])
+        return in_window.within(self.pattern.spans).within(sequences)
+
+    def _packed_sequences(self, position_ids: Tensor | None) -> Spans | None:
+        """The mask function is not enough: it hears of packing only from some models, and only without a cache."""
+        batch, _, query_count, _ = self.shape
+        shapes = ((1, query_count), (batch, query_count))
+        fitting = [each for each in (position_ids, self.position_ids) if each is not None and each.shape in shapes]
+        if not fitting or not self.attends_to_itself or query_count < 2:
+            return None
+        real = None if self.padding is None else self.padding.real_keys[:, self.own_keys]
+        restarts = find_restarts(fitting[0].to(self.device), real)
+        if can_read(restarts) and not restarts.any():
+            return None
+        self.refuse_other_keys(restarts.any(), "packed position_ids")
+        return Spans(*(bound + self.own_keys[0] * (bound > 0) for bound in runs(restarts)))
+
+    def refuse_other_keys(self, is_packed: Tensor | bool, feature: str) -> None:
+        """Nothing says which of the sequences they belong to."""
+        if self.shape[2] != self.shape[3]:
+            found = (self.own_keys[0] > 0) & is_packed
+            refuse_any(found, f"{feature} with a cache that holds other keys", "pass use_cache=False")
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
 def build_mask(
@@ -71,15 +118,15 @@ def build_mask(
     kv_length: int,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    mask_function: MaskFunction = causal_mask_function,
+    mask_function: Any = causal_mask_function,
     attention_mask: Tensor | Mask | None = None,
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
     use_vmap: bool = False,
-    config: Any = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **options: Any,
-) -> Mask:
+) -> Mask | Tensor:
     """Never None, which a model with an attention of its own would take for no mask at all.
 
     Args:
@@ -90,60 +137,49 @@ def build_mask(
         allow_is_causal_skip: False for the steps that `generate` may compile.
         use_vmap: Set for the mask functions that a model or a user supplies.
     """
-    if isinstance(attention_mask, Mask):
-        return _with_positions(attention_mask)
-    if use_vmap:
-        raise refusal(OVERLAYS)
-    if local_size is not None and local_size == getattr(config, "attention_chunk_size", None):
-        raise refusal(f"chunked attention, got attention_chunk_size={local_size}")
-    # Only the makers of bidirectional masks pass this option. The probe checks the guess.
+    if isinstance(attention_mask, Mask):  # which `generate` has built ahead
+        return _for_model(attention_mask)
+    # Only the makers of bidirectional masks pass this option.
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
-    if causal and local_size == 0:
-        # qwen2_moe builds this mask, and leaves it unused, if its window is off. It fits no layer's keys.
-        return Mask((0, 0), q_length, key_count=0)
-    if not causal and local_size is not None and q_length != kv_length:
-        raise refusal(f"a bidirectional window over other keys than the queries, got {kv_length} for {q_length}")
-
-    mask = Mask(window_of_mask(causal, local_size), q_length, kv_length)
-    if not is_plain(mask_function):
-        queries = torch.arange(q_length, device=device) + q_offset
-        mask.restarts = probe(mask_function, mask.window, batch_size, queries, kv_offset, kv_length)
-    filled = _filled_slots(q_offset - kv_offset + q_length, kv_length, batch_size, device) if causal else None
-    if attention_mask is None:
-        mask.padding = Padding(key_end=filled)
+    if causal:  # its size counts the token itself, and a bidirectional mask's is a distance
+        window = (UNBOUNDED if local_size is None else local_size - 1, 0)
     else:
-        mask.padding = plan_padding(
-            _real_keys(attention_mask, batch_size, kv_offset, kv_length), mask.window, q_length, filled
-        )
-        if causal and not allow_is_causal_skip:
-            mask.padding = _with_both_bounds(mask.padding, batch_size, kv_length, device)
-    return _with_positions(mask)
+        window = NO_WINDOW if local_size is None else (local_size, local_size)
+    own_keys = torch.arange(q_length, device=device) + (q_offset - kv_offset)
+    function = MaskFunction(mask_function, batch_size, kv_length, kv_offset, use_vmap, device)
+    real_keys = None if attention_mask is None else _real_keys(attention_mask, batch_size, kv_offset, kv_length)
+
+    if causal and local_size == 0:  # qwen2_moe builds this mask, and leaves it unused, if its window is off
+        pattern = Pattern(NO_WINDOW, Spans(own_keys, own_keys))
+    elif q_length == 1 and mask_function not in (causal_mask_function, bidirectional_mask_function):
+        seen = function.matrix(own_keys[0], 1)[:, 0]  # to one query, any mask is padding
+        pattern, real_keys = Pattern(NO_WINDOW), seen if real_keys is None else seen & real_keys
+    else:
+        pattern = find_pattern(function, window, own_keys)
+
+    mask = Mask((batch_size, q_length, kv_length), dtype, own_keys, pattern)
+    mask.ends_at_last_key = not isinstance(q_offset, Tensor) and q_offset - kv_offset + q_length == kv_length
+    mask.attends_to_itself = causal or q_length == kv_length
+    if real_keys is not None:
+        if pattern.window[1] == 0:
+            real_keys = real_keys & (torch.arange(kv_length, device=device) <= own_keys[-1])
+        padding = find_padding(real_keys, keeps_bounds=causal and not allow_is_causal_skip)
+        mask.padding = None if padding.start is None and padding.end is None else padding
+    return _for_model(mask, causal)
 
 
-def _with_positions(mask: Mask) -> Mask:
-    if call := current_call():
-        mask.may_be_packed = mask.causal or not call.attends_across
-        mask.position_ids = call.take_positions() if mask.may_be_packed else None
-    return mask
-
-
-def _filled_slots(count: int | Tensor, capacity: int, batch: int, device: torch.device | str) -> Tensor | None:
-    if isinstance(count, Tensor):
-        return count.int().expand(batch).contiguous()
-    return None if count == capacity else torch.full((batch,), count, dtype=torch.int32, device=device)
-
-
-def _with_both_bounds(padding: Padding, batch: int, key_count: int, device: torch.device | str) -> Padding:
-    """A compiled step would be compiled anew each time that a bound came or went."""
-    start, end = (
-        torch.full((batch,), default, dtype=torch.int32, device=device) if bound is None else bound
-        for bound, default in ((padding.key_start, 0), (padding.key_end, key_count))
-    )
-    return Padding(start, end, padding.query_order, padding.key_order, padding.real_queries)
+def _for_model(mask: Mask, causal: bool = True) -> Mask | Tensor:
+    if not (call := current_call()):
+        return mask
+    if call.attends_across and not causal:
+        mask.attends_to_itself = False
+    elif mask.attends_to_itself:
+        mask.position_ids = call.take_positions()
+    return mask.tensor if call.has_own_attention else mask
 
 
 def _real_keys(attention_mask: Tensor, batch: int, first: int, count: int) -> Tensor:
     if attention_mask.ndim != 2:
-        raise refusal(f"a {attention_mask.ndim}-D attention_mask", "pass a 2-D padding mask")
+        raise ValueError(f"attention_mask must be 2-D or 4-D, got shape {list(attention_mask.shape)}")
     known = attention_mask[:, first : first + count].bool()
     return torch.nn.functional.pad(known, (0, count - known.shape[1])).expand(batch, count)

@@ -1,62 +1,90 @@
-"""Finds the window and the packed sequences that a transformers mask function describes."""
+"""Finds the ranges that a transformers mask function describes. It is a nest of closures, so it can only be asked."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
+from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
-from ._refusals import refuse_any
+from ._refusals import can_read, refuse_any
+from ._spans import NO_WINDOW, Spans, Window, runs, window_spans
 
-# Of batch, head, query and key indices. They are tensors, though transformers annotates them as integers.
-MaskFunction = Callable[[Any, Any, Any, Any], Any]
-
-UNBOUNDED = -1
-OVERLAYS = "mask overlays (or_mask_function, and_mask_function, block_sequence_ids)"
+_ENTRIES_AT_ONCE = 1 << 26
 
 
-def window_of_mask(causal: bool, local_size: int | None) -> tuple[int, int]:
-    """A causal mask's size counts the token itself. A bidirectional mask's is a distance."""
-    if causal:
-        return UNBOUNDED if local_size is None else local_size - 1, 0
-    return (UNBOUNDED, UNBOUNDED) if local_size is None else (local_size, local_size)
+class Pattern(NamedTuple):
+    """A query sees the keys that are within all of these."""
+
+    window: Window
+    spans: Spans | None = None
+    irregular: Tensor | None = None  # `[B, Sq, Sk]`
 
 
-def is_plain(mask_function: MaskFunction) -> bool:
-    return mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+class MaskFunction(NamedTuple):
+    """With the arguments that transformers' `sdpa_mask` takes for it."""
+
+    mask_function: Any
+    batch_size: int
+    kv_length: int
+    kv_offset: int
+    use_vmap: bool
+    device: torch.device | str
+
+    def matrix(self, first_query: int | Tensor, count: int) -> Tensor:
+        """`[B, count, Sk]`. The first query is counted among the keys."""
+        queries: dict[str, Any] = {"q_length": count, "q_offset": first_query + self.kv_offset}
+        arguments = dict(zip(self._fields, self, strict=True))
+        return sdpa_mask(**arguments, **queries, allow_is_causal_skip=False)[:, 0]  # type: ignore[index]
+
+    def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Of indices that broadcast to `[B, S, any]`."""
+        rows = torch.arange(self.batch_size, device=self.device)[:, None, None]
+        seen = self.mask_function(rows, rows.new_zeros(()), queries + self.kv_offset, keys + self.kv_offset)
+        return seen.expand(torch.broadcast_shapes(rows.shape, queries.shape, keys.shape))
 
 
-def probe(
-    mask_function: MaskFunction, window: tuple[int, int], batch: int, queries: Tensor, first_key: int, key_count: int
-) -> Tensor | None:
-    """Refuses a function that is anything but `window` within each of some packed sequences.
+def find_pattern(function: MaskFunction, window: Window, own_keys: Tensor) -> Pattern:
+    """`window` is what the function's maker has said of it, and `own_keys`, `[Sq]`, where the queries lie."""
+    if function.mask_function is causal_mask_function or function.mask_function is bidirectional_mask_function:
+        return Pattern(window)
+    is_among_keys = window[1] == 0 or len(own_keys) == function.kv_length
+    if function.use_vmap or not is_among_keys:
+        return _from_matrix(function, own_keys)
+    in_window = window_spans(window, own_keys, function.kv_length)
+    spans = _from_neighbours(function, in_window, own_keys, causal=window[1] == 0)
 
-    The function is a nest of closures, which torch.compile cannot open, and its whole matrix is quadratic. So each
-    query is asked about a few keys: its neighbours, the outermost ones, and those at the edges of the window.
+    # The guess is put to the test at its edges.
+    edges = [spans.start - 1, spans.start, spans.end - 1, spans.end, spans.start * 0, spans.end + function.kv_length]
+    keys = torch.stack(edges, -1).clamp(0, function.kv_length - 1)
+    wrong = function.sees(own_keys[:, None], keys) != spans.contain(keys)
+    if not can_read(wrong):
+        refuse_any(wrong, "a mask function with gaps in a compiled or captured model")
+        return Pattern(NO_WINDOW, spans)
+    differs = (spans.start != in_window.start) | (spans.end != in_window.end)
+    is_wrong, has_blocks, is_cut = torch.stack([wrong.any(), (spans.end > in_window.end).any(), differs.any()]).tolist()
+    # Two blocks may share their number, which no neighbour shows.
+    return _from_matrix(function, own_keys) if is_wrong or has_blocks else Pattern(window, spans if is_cut else None)
 
-    Args:
-        queries: Their positions, `[Sq]`, counted as `first_key` is.
 
-    Returns:
-        `[B, Sq]`: true where a token does not see the one before it. None with a cache, which rules out packing.
-    """
-    left, right = window
-    steps = (-1, 1, -key_count, key_count, -left - 1, -left, right, right + 1)
-    keys = torch.stack([queries + step for step in steps], -1).clamp(first_key, first_key + key_count - 1)
-    rows = torch.arange(batch, device=queries.device)
-    seen = mask_function(rows[:, None, None], rows.new_zeros(()), queries[:, None], keys).expand(batch, *keys.shape)
+def _from_neighbours(function: MaskFunction, in_window: Spans, own_keys: Tensor, causal: bool) -> Spans:
+    """A sequence or chunk begins where a token does not see the one before. In a block that one sees it too."""
+    tokens = torch.arange(function.kv_length, device=own_keys.device)[:, None]
+    before = (tokens - 1).clamp(min=0)
+    back, ahead = (runs(~function.sees(*pair)[..., 0]) for pair in ((tokens, before), (before, tokens)))
+    start, end = back.start[:, own_keys].maximum(in_window.start), ahead.end[:, own_keys]
+    return Spans(start.minimum(ahead.start[:, own_keys]), end) if causal else Spans(start, end.minimum(in_window.end))
 
-    distances = keys - queries[:, None]
-    expected = torch.ones_like(seen)
-    if left != UNBOUNDED:
-        expected = expected & (distances >= -left)
-    if right != UNBOUNDED:
-        expected = expected & (distances <= right)
-    restarts = None
-    if queries.shape[0] == key_count:
-        restarts = ~seen[..., 0]
-        sequences = restarts.cumsum(-1)
-        expected = expected & (sequences[:, keys - first_key] == sequences[..., None])
-    refuse_any(seen != expected, OVERLAYS)
-    return restarts
+
+def _from_matrix(function: MaskFunction, own_keys: Tensor) -> Pattern:
+    """Takes quadratic time, and if ranges will do, linear memory."""
+    if can_read(own_keys):
+        columns, pieces = torch.arange(function.kv_length, device=own_keys.device), []
+        for piece in own_keys.split(max(_ENTRIES_AT_ONCE // (function.batch_size * function.kv_length), 1)):
+            seen = function.matrix(piece[0], len(piece))
+            start = seen.to(torch.uint8).argmax(-1)
+            end = start + seen.sum(-1)
+            pieces.append(torch.stack([start, end, (Spans(start, end).contain(columns) != seen).any(-1)]))
+        start, end, has_gaps = torch.cat(pieces, -1)
+        if not (has_gaps.any() | (start.diff() < 0).any() | (end.diff() < 0).any()):
+            return Pattern(NO_WINDOW, Spans(start, end))
+    return Pattern(NO_WINDOW, irregular=function.matrix(own_keys[0], len(own_keys)))

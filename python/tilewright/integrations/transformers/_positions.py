@@ -46,7 +46,9 @@ class ModelCall:
         self.reads_positions = "position_ids" in names
         self.has_two_stacks = "decoder_input_ids" in names  # whose cross-attention would mix the sequences
         # Whether our attention has got its positions. A model around this one may have built its masks already.
-        self.is_served = isinstance(self.attention_mask, dict)
+        # Continuous batching passes the sequences' bounds.
+        self.is_served = isinstance(self.attention_mask, dict) or "read_index" in inputs
+        self.has_own_attention = _has_own_attention(type(model))
 
     def take_positions(self) -> Tensor | None:
         self.is_served = self.reads_positions
@@ -67,6 +69,12 @@ def _parameter_names(model_type: Any) -> tuple[str, ...]:
     if model_type not in _known_names:  # the compiler warns of functools.cache
         _known_names[model_type] = tuple(inspect.signature(model_type.forward).parameters)[1:]
     return _known_names[model_type]
+
+
+@torch.compiler.assume_constant_result
+def _has_own_attention(model_type: Any) -> bool:
+    """For a class without a source file, transformers answers that it cannot tell."""
+    return model_type.__module__.startswith("transformers") and not model_type._can_set_attn_implementation()
 
 
 def current_call() -> ModelCall | None:

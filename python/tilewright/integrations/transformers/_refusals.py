@@ -1,4 +1,4 @@
-"""Errors for the features that the back end cannot honour."""
+"""Errors for the inputs to which no back end would give a right result."""
 
 import torch
 from torch import Tensor
