@@ -29,6 +29,7 @@ class Workload:
     precision: str = "bf16"
     softcap: float = 0.0
     portable: bool = False
+    value_dim: int | None = None
 
     def lengths(self) -> list[int]:
         if not self.packed:
@@ -40,11 +41,15 @@ class Workload:
             window = length if self.left < 0 else min(length, self.left + 1)
             return window * length - window * (window - 1) // 2 if self.causal else length**2
 
-        return (10 if backward else 4) * self.dim * self.heads[0] * sum(map(pairs, self.lengths()))
+        value_dim = self.value_dim or self.dim
+        features = 3 * self.dim + 2 * value_dim if backward else self.dim + value_dim
+        return 2 * features * self.heads[0] * sum(map(pairs, self.lengths()))
 
     def __str__(self) -> str:
         length = f"S={min(self.lengths())}..{max(self.lengths())}" if self.packed else f"S={self.length}"
-        heads = f"Hq={self.heads[0]} Hkv={self.heads[1]} D={self.dim}"
+        heads = f"Hq={self.heads[0]} Hkv={self.heads[1]} D={self.dim}" + (
+            f" Dv={self.value_dim}" if self.value_dim else ""
+        )
         mask = f"causal={self.causal:d} left={self.left}" + (f" softcap={self.softcap:g}" if self.softcap else "")
         return f"{self.precision} B={self.batch} {length} {heads} {mask}"
 
@@ -91,17 +96,21 @@ class Tensors:
         rows = (workload.batch * workload.length,) if workload.packed else (workload.batch, workload.length)
         randn = partial(torch.randn, device=device, dtype=DTYPES[workload.precision])
         query_heads, key_heads = workload.heads
-        self.qkv = [
-            randn(*rows, heads, workload.dim, requires_grad=requires_grad)
-            for heads in (query_heads, key_heads, key_heads)
-        ]
-        self.grad_out = torch.randn_like(self.qkv[0])
+        dim, value_dim = workload.dim, workload.value_dim or workload.dim
+        sizes = [(query_heads, dim), (key_heads, dim), (key_heads, value_dim)]
+        self.qkv = [randn(*rows, *size, requires_grad=requires_grad) for size in sizes]
+        self.grad_out = randn(*rows, query_heads, value_dim)
         self.cu_seqlens = (
             torch.tensor([0, *workload.lengths()], device=device).cumsum(0).int() if workload.packed else None
         )
         self.sequences = (self.cu_seqlens, self.cu_seqlens, self.longest, self.longest)
         self.options: dict[str, Any] = {"causal": workload.causal, "window_size": (workload.left, -1)}
         self.options["softcap"] = workload.softcap
+
+    def work(self, backward: bool) -> tuple[int, int]:
+        """The bytes that a pass must move, and its FLOPs."""
+        activations = self.grad_out.nbytes + sum(tensor.nbytes for tensor in self.qkv)
+        return 2 * activations if backward else activations, self.workload.flops(backward)
 
     def ours(self) -> tuple[Tensor, Tensor]:
         q, k, v = self.qkv
@@ -190,16 +199,7 @@ def make_case(workload: Workload, backward: bool, device: torch.device, in_depth
     ours = timed(lambda: tensors.ours()[0])
     if workload.portable:
         ours, variants = on_portable_kernels(ours), {name: on_portable_kernels(run) for name, run in variants.items()}
-    activations = tensors.grad_out.nbytes + sum(tensor.nbytes for tensor in tensors.qkv)
-    return Case(
-        ours=ours,
-        peers=peers,
-        precision=workload.precision,
-        bytes_moved=2 * activations if backward else activations,
-        flops=workload.flops(backward),
-        shape=str(workload),
-        variants=variants,
-    )
+    return Case(ours, peers, workload.precision, *tensors.work(backward), str(workload), variants)
 
 
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:

@@ -32,6 +32,7 @@ class Case:
     shape: str
     variants: dict[str, Run] = field(default_factory=dict)  # other ways to run ours
     in_graph: bool = False  # whether each call is the replay of a CUDA graph
+    checked: tuple[Run, Run] | None = None  # compared in place of ours and the reference, if those are random
 
 
 def training_step(function: Callable[..., Tensor], grad: Tensor, *arguments: Tensor) -> list[Tensor]:
@@ -86,8 +87,8 @@ def limit_us(device: torch.device, bytes_moved: float, flops: float, precision: 
 
 def check(name: str, case: Case) -> None:
     tolerance = {"fp64": 1e-12, "fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
-    reference = next(iter(case.peers.values()))
-    for actual, expected in zip(case.ours(), reference(), strict=True):
+    ours, reference = case.checked or (case.ours, next(iter(case.peers.values())))
+    for actual, expected in zip(ours(), reference(), strict=True):
         error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
         if not error <= tolerance * scale:
             raise AssertionError(f"{name}: differs from PyTorch by {error:.3g}, in values up to {scale:.3g}")

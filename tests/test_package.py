@@ -111,6 +111,7 @@ def test_docstring_examples(module):
         ),
         ("ternary", "17408x5120/1$", ["ternary/linear/17408x5120/1"], "torch bf16"),
         ("attention", "causal-2k/bwd", ["attention/causal-2k/bwd"], "torch flash"),
+        ("masks", "mla/bwd", ["attention/mla/bwd"], "torch flash"),
         ("pyg", "rgcn/small", ["pyg/rgcn/small"], "PyG"),
         ("float8", "135m", ["float8/llama-135m"], "bf16"),
     ],

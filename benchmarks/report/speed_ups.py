@@ -20,6 +20,7 @@ TITLES = {
     "attention": "Attention",
     PORTABLE: "Attention, portable",
     "decoding": "Attention, decoding",
+    "masks": "Attention, further forms",
     "delta": "Delta rule",
     "generation": "Generation",
     "pyg": "PyG's layers",

@@ -193,7 +193,8 @@ inline Schedule backward_schedule(const Layout& layout, Tile tile, bool determin
   Schedule schedule{tile, true, layout.group()};
   const Reach reach = layout.reach;
   const bool masked = layout.ranged() || reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
-  const bool first_is_longest = masked && reach.right < reach.left;
+  // Ranges without a window are most often causal all the same.
+  const bool first_is_longest = masked && (layout.ranged() ? reach.right <= reach.left : reach.right < reach.left);
 
   // An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
   // leave SMs idle, and long ones of unequal lengths drift further apart than L2 can bridge.

@@ -56,7 +56,11 @@ def needs_eager(module: torch.nn.Module, options: dict[str, Any]) -> bool:
 
 
 def fall_back(
-    feature: str, module: torch.nn.Module, heads: tuple[Tensor, ...], mask: Tensor | None, options: dict[str, Any]
+    feature: str,
+    module: torch.nn.Module,
+    heads: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """`mask` may be boolean or additive. Without one, `options` say whether attention is causal."""
     query, key, _ = heads

@@ -33,7 +33,7 @@ class MaskFunction(NamedTuple):
     def matrix(self, first_query: int | Tensor, count: int) -> Tensor:
         """`[B, count, Sk]`. The first query is counted among the keys."""
         queries: dict[str, Any] = {"q_length": count, "q_offset": first_query + self.kv_offset}
-        arguments = dict(zip(self._fields, self, strict=True))
+        arguments: dict[str, Any] = dict(zip(self._fields, self, strict=True))
         return sdpa_mask(**arguments, **queries, allow_is_causal_skip=False)[:, 0]  # type: ignore[index]
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
