@@ -1,4 +1,4 @@
-"""A tiny random model of each text architecture that transformers builds."""
+"""A tiny random model of each architecture that transformers builds for text, images or sound."""
 
 import inspect
 import re
@@ -17,6 +17,10 @@ _TASK_OF = {
 # Text stacks that are only parts of other models.
 _PARTS = [name for name in modeling_auto.MODEL_MAPPING_NAMES if name.endswith(("_text", "_text_model"))]
 ARCHITECTURES = sorted({*_TASK_OF, *_PARTS})
+_OTHER_TASKS = ["IMAGE_CLASSIFICATION", "AUDIO_CLASSIFICATION", "SPEECH_SEQ_2_SEQ"]
+_OTHERS = {name for task in _OTHER_TASKS for name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")}
+# timm's models come from another package.
+IMAGES_AND_SOUND = sorted(_OTHERS - {*ARCHITECTURES, "timm_wrapper"})
 
 LAYERS, MOST_PARAMETERS = 3, 60_000_000
 # By the names that configurations give them.
@@ -50,6 +54,7 @@ _SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * LAYERS},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_vl_moe_text": {"rope_parameters": _ROPE | {"mrope_section": [3, 3, 2]}},
     "funnel": {"block_sizes": [2]},
@@ -58,14 +63,17 @@ _SETTINGS = {
     "glm5_next_text": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention", "mamba"]},
+    "hy_v4_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
     "jamba": {"attn_layer_offset": 1, "attn_layer_period": 2},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "lilt": {"hidden_size": 96},
     "longcat_flash": {"head_dim": 8},
     "luke": {"entity_vocab_size": 8},
+    "m2m_100": {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "mimo_v2_flash": {"num_key_value_heads": 2},
-    "mobilebert": {"trigram_input": False},  # a convolution
+    "mobilebert": {"trigram_input": False, "normalization_type": "layer_norm"},  # no convolution, and sane scores
     "perceiver": {"d_latents": 64, "num_self_attends_per_block": 1, "max_position_embeddings": 64},
     "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},

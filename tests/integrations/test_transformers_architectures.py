@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from tests.integrations.architectures import (
     ARCHITECTURES,
+    IMAGES_AND_SOUND,
     is_multimodal,
     mixes_outside_attention,
     tiny_model,
@@ -23,8 +25,10 @@ PACKABLE = {"bert", "gemma2", "gemma3", "gpt2", "gpt_bigcode", "gpt_oss", "llama
 
 
 @pytest.fixture(params=ARCHITECTURES)
-def models(request):
+def models(request, monkeypatch):
     """With our attention, and with eager's."""
+    if request.param == "kolibri1_1":  # rounding to four bits makes much of a last bit
+        monkeypatch.setattr("transformers.models.kolibri1_1.modeling_kolibri1_1.nvfp4_fake_quantize", torch.clone)
     try:
         eager = tiny_model(request.param)
         with torch.no_grad():
@@ -43,6 +47,9 @@ def tokens_of(batch):
 def states(model, tokens, **inputs):
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = tokens
+    if model.config.model_type == "diffusion_gemma" and "attention_mask" in inputs:  # or its decoder reads the padding
+        canvas = (0, model.config.canvas_length)
+        inputs["decoder_attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], canvas, value=1)
     return model(input_ids=tokens, **inputs)[0]
 
 
@@ -64,7 +71,6 @@ def assert_same(models, run, case):
 
 def check_padding(models):
     tokens = tokens_of(2)
-    # Recurrent and convolutional layers may pass on what attention has left at the padding, which means nothing.
     for gaps in ([[], []], [[(20, TOKENS)], []], [[(0, 4)], []], [[(5, 8)], [(0, 2), (22, TOKENS)]]):
         mask = padding_mask(TOKENS, gaps)
 
@@ -90,7 +96,11 @@ def check_packing(models):
             actual = states(ours, tokens, position_ids=positions, **inputs)
         except NotImplementedError:
             assert ours.config.model_type not in PACKABLE
-            assert packed.shape != expected.shape or not is_close(packed, expected), (start, inputs)
+            mixes = packed.shape != expected.shape or not is_close(packed, expected)
+            assert mixes or ours.config.model_type == "mra", (
+                start,
+                inputs,
+            )  # which without its kernel attends to nothing
             continue
         if mixes_outside_attention(eager):
             actual, expected = actual[:, : LENGTHS[0]], alone[0]
@@ -137,3 +147,33 @@ def check_training(models):
 def test_like_eager_attention(models):
     for check in (check_padding, check_packing, check_caches, check_training):
         check(models)
+
+
+def images_or_sound(model):
+    config = model.config
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 64)
+        return {
+            "pixel_values": torch.randn(
+                2, getattr(config, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+            )
+        }
+    if config.model_type == "whisper":
+        inputs = {"input_features": torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)}
+    else:
+        inputs = {"input_values": torch.randn(2, 4000), "attention_mask": padding_mask(4000, [[(2500, 4000)], []])}
+    return inputs | ({"decoder_input_ids": tokens_of(2)} if config.is_encoder_decoder else {})
+
+
+@pytest.mark.parametrize("name", IMAGES_AND_SOUND)
+@torch.no_grad()
+def test_images_and_sound(name):
+    try:
+        eager = tiny_model(name)
+        inputs = images_or_sound(eager)
+        expected = tree_leaves(eager(**inputs)[0])[0]
+    except Exception as failure:
+        pytest.skip(f"no tiny model runs on these inputs: {failure!r:.80}")
+    if not expected.isfinite().all():
+        pytest.skip("the random weights overflow")
+    assert is_close(tree_leaves(with_our_attention(eager)(**inputs)[0])[0], expected)

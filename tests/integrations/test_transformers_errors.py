@@ -34,8 +34,14 @@ def test_packing_after_other_keys(inputs, static):
         model(input_ids=random_tokens(1, LENGTH), **inputs, **cache)
 
 
-@pytest.mark.parametrize("name", ["bart", "deberta-v2", "t5gemma"], ids=["no positions", "own attention", "two stacks"])
+@pytest.mark.parametrize(
+    "name",
+    ["bart", "deberta-v2", "convbert", "t5gemma", "deepseek_v4"],
+    ids=["no positions", "own masks", "own encoder", "two stacks", "compressed keys"],
+)
 def test_packing_in_a_model_that_cannot_keep_sequences_apart(name):
+    if name == "deepseek_v4":  # in 5.17 it widens only a real tensor to its compressed keys, and fails
+        pytest.importorskip("transformers", "5.27")
     model, tokens = with_our_attention(tiny_model(name)), random_tokens(1, LENGTH)
     inputs = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     model(input_ids=tokens, position_ids=torch.arange(LENGTH)[None], **inputs)

@@ -144,11 +144,13 @@ def test_a_packed_row_is_never_asked_for_its_matrix(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "back_end"), [("llama", "sdpa"), ("gemma2", "eager"), ("gpt_oss", "eager")])
-def test_a_4d_mask(device, name, back_end):
+def test_a_4d_mask_has_the_last_word(device, name, back_end):
     model, tokens = build(name, device), random_tokens(1, LENGTH, device)
-    bias = torch.randn(1, 1, LENGTH, LENGTH, device=device)
+    bias, positions = torch.randn(1, 1, LENGTH, LENGTH, device=device), packed_positions([[15, 25]], device)
     with falling_back(f"4-D masks, so {type(model.model.layers[0].self_attn).__name__} runs {back_end}"):
-        assert_matches_eager(model, lambda model: step(tokens, attention_mask=bias.to(model.dtype))(model))
+        assert_matches_eager(
+            model, lambda model: step(tokens, attention_mask=bias.to(model.dtype), position_ids=positions)(model)
+        )
 
 
 def test_position_biases(device):

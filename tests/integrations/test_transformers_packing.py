@@ -94,9 +94,12 @@ def test_packed_and_plain_rows_between_padding(device, name):
     assert_matches_each_alone(model, tokens, positions, [30, 35, 20, 40, 50], mask.bool(), attention_mask=mask)
 
 
-def test_packing_into_an_empty_static_cache(device):
+@pytest.mark.parametrize("bounds", [False, True])
+def test_packing_into_an_empty_static_cache(device, bounds):
     model = base_model("llama", device)
     cache = cache_argument(model, StaticCache(model.config, LENGTH + 50))
+    if bounds:
+        cache |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 31, 32, LENGTH], device=device))
     tokens, positions = random_tokens(1, LENGTH, device), packed_positions([LENGTHS], device)
     assert_matches_each_alone(model, tokens, positions, LENGTHS, **cache)
 

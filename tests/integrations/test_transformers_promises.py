@@ -68,6 +68,15 @@ def test_compiles_to_one_graph(given):
     assert_matches_eager(model, lambda model: run(compiled(model)), run)
 
 
+@pytest.mark.filterwarnings("error:tilewright has no kernel")
+def test_a_compiled_checkpoint_hands_the_mask_on_as_it_is():
+    """GPT-2 passes it to its layers by position."""
+    model, tokens = build("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0).train(), random_tokens(2, LENGTH)
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+    inputs = {"position_ids": packed_positions(PACKED), "use_cache": False}
+    torch.testing.assert_close(compiled(model)(tokens, **inputs).logits, model(tokens, **inputs).logits)
+
+
 def test_a_compiled_model_refuses_padding_holes():
     model, holes = compiled(build("llama", num_hidden_layers=1)), padding_mask(LENGTH, [[(3, 7)], []])
     with pytest.raises(RuntimeError, match=r"^tilewright attention does not support padding holes.* in a compiled"):

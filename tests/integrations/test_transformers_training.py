@@ -61,6 +61,12 @@ def test_loss_and_gradients(device, name, padded):
     assert_matches_eager(build(name, device), lambda model: step(model, attention_mask=mask if padded else None))
 
 
+@pytest.mark.parametrize("gaps", [[[(101, LENGTH)]], [[(40, 50)]]], ids=["right", "hole"])
+def test_padding_after_real_tokens_has_eagers_outputs_too(device, gaps):
+    tokens, mask = random_tokens(1, LENGTH, device), padding_mask(LENGTH, gaps, device)
+    assert_matches_eager(build("llama", device), lambda model: {"logits": model(tokens, attention_mask=mask).logits})
+
+
 def test_qwen2_moe_with_its_window_off(device):
     model = build("qwen2_moe", device, use_sliding_window=False, layer_types=None)
     assert_matches_eager(model, padded_step(random_tokens(3, LENGTH, device), padding_mask(LENGTH, HOLES, device)))

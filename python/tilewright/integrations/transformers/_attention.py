@@ -11,52 +11,65 @@ from ._batching import read_paged_cache
 from ._fallback import fall_back, missing_feature, needs_eager
 from ._mask import Mask, Ranges
 from ._pattern import Pattern
+from ._positions import current_call
 from ._spans import NO_WINDOW, UNBOUNDED, Spans, Window, sequence_spans
 
 
 def attention_forward(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes `[B, H, S, D]`, and returns `[B, S, H, D]`. The option `s_aux` holds each head's sink."""
-    key, value = read_paged_cache(module, key, value, options)
-    query = query.expand(len(key), -1, -1, -1) if len(query) == 1 else query  # learned queries
+    options["dropout"] = dropout if module.training else 0.0
+    options["scaling"] = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if options.get("cache") is not None and "read_index" in options:
+        (key, value), attention_mask = read_paged_cache(module, key, value, options), None
+    heads = query.expand(len(key), -1, -1, -1) if len(query) == 1 else query, key, value  # for learned queries
     feature = missing_feature(module, query, value, attention_mask, options)
-    if isinstance(attention_mask, Tensor):
-        return fall_back(feature or "", module, (query, key, value), attention_mask, options)
+    if feature and isinstance(attention_mask, Tensor):
+        if call := current_call():
+            call.refuse_mixing(attention_mask)
+        return fall_back(feature, module, heads, attention_mask, options)
 
-    shape = len(query), query.shape[2], key.shape[2]
-    mask = _layer_mask(attention_mask, shape, query, _keyword_window(module, options))
+    shape = len(heads[0]), query.shape[2], key.shape[2]
+    mask = _layer_mask(attention_mask, shape, query, _keyword_window(module, shape, options))
     window, spans, _ = mask.pattern
     if (bounds := _cu_seq_lens(options, shape)) is None:
         sequences, ranges = mask.resolve(options.get("position_ids"))
     else:
-        if attention_mask is None:  # the window then aligns with each sequence's end
-            mask.pattern = Pattern(NO_WINDOW)
+        # Without a mask the keys may be any in number, and the window aligns with each sequence's last.
+        is_alone = attention_mask is None or (mask.padding is None and spans is None and shape[1] == shape[2])
+        if feature is None and is_alone:
+            return _packed(heads, bounds, window, options), None
+        cu_q, cu_k = (bound.to(mask.device) for bound in bounds)
+        if is_alone:
+            mask = Mask(shape, query.dtype, mask.own_keys, Pattern(NO_WINDOW))
         elif window[1] == 0:
             mask.refuse_other_keys(True, "cu_seq_lens_q")
-        is_exact = attention_mask is None or mask.ends_at_last_key or window == NO_WINDOW
-        if feature is None and mask.padding is None and spans is None and is_exact:
-            return _packed(query, key, value, bounds, window, module, options), None
-        cu_q, cu_k = (bound.to(mask.device) for bound in bounds)
-        if attention_mask is None:
-            sequences = sequence_spans(cu_q, cu_k, window, *shape)
-        else:
-            sequences = sequence_spans(cu_q, cu_k, NO_WINDOW, *shape[:2], shape[1 if window[1] == 0 else 2])
+            shape = shape[0], shape[1], shape[1]  # the rest is a static cache's empty room
+        sequences = sequence_spans(cu_q, cu_k, window if is_alone else NO_WINDOW, *shape)
         ranges = mask.ranges(sequences)
 
     if feature is None:
-        return _padded(query, key, value, mask, ranges, module, options), None
+        return _padded(heads, mask, ranges, options), None
     visible = _visible(mask, sequences, ranges, module, options)
     options["is_causal"] = visible is None and ranges.window_size[1] == 0
-    return fall_back(
-        feature, module, (query, key, value), None if visible is None else visible.to(query.device), options
-    )
+    return fall_back(feature, module, heads, None if visible is None else visible.to(query.device), options)
 
 
-def _keyword_window(module: torch.nn.Module, options: dict[str, Any]) -> Window:
+def _keyword_window(module: torch.nn.Module, shape: tuple[int, int, int], options: dict[str, Any]) -> Window:
+    """A bidirectional window has no centre among other keys than the queries, and eager attention ignores it."""
     causal, size = options.get("is_causal"), options.get("sliding_window")
     reach = UNBOUNDED if size is None else size - 1
-    return reach, 0 if (getattr(module, "is_causal", False) if causal is None else causal) else reach
+    if getattr(module, "is_causal", False) if causal is None else causal:
+        return reach, 0
+    return (reach, reach) if shape[1] == shape[2] else NO_WINDOW
 
 
 def _layer_mask(given: Mask | None, shape: tuple[int, int, int], query: Tensor, window: Window) -> Mask:
@@ -96,25 +109,16 @@ def _visible(
     return mask.visible(sequences)
 
 
-def _scoring(query: Tensor, module: torch.nn.Module, options: dict[str, Any]) -> dict[str, Any]:
-    scale = options.get("scaling")
+def _scoring(options: dict[str, Any]) -> dict[str, Any]:
     return {
-        "softmax_scale": query.shape[-1] ** -0.5 if scale is None else scale,
+        "softmax_scale": options["scaling"],
         "softcap": options.get("softcap") or 0.0,
-        "dropout_p": options.get("dropout", 0.0) if module.training else 0.0,
+        "dropout_p": options["dropout"],
     }
 
 
-def _padded(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Mask,
-    ranges: Ranges,
-    module: torch.nn.Module,
-    options: dict[str, Any],
-) -> Tensor:
-    q, k, v = (widened(heads.transpose(1, 2)) for heads in (query, key, value))
+def _padded(heads: tuple[Tensor, ...], mask: Mask, ranges: Ranges, options: dict[str, Any]) -> Tensor:
+    q, k, v = (widened(each.transpose(1, 2)) for each in heads)
     # The layers of a model may be on several devices.
     if mask.padding is not None and mask.padding.key_order is not None:
         order = mask.padding.key_order.to(q.device)[:, :, None, None]
@@ -122,30 +126,24 @@ def _padded(
     start, end = (
         None if bound is None else bound.to(q.device).expand(len(q), *bound.shape[1:]) for bound in ranges[1:]
     )
-    scoring = _scoring(query, module, options)
-    out, lse = attention_with_lse(q, k, v, window_size=ranges.window_size, key_start=start, key_end=end, **scoring)
-    return _finished(out, lse, value.shape[-1], options)
+    out, lse = attention_with_lse(
+        q, k, v, window_size=ranges.window_size, key_start=start, key_end=end, **_scoring(options)
+    )
+    return _finished(out, lse, heads[2].shape[-1], options)
 
 
 def _packed(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bounds: tuple[Tensor, Tensor],
-    window: Window,
-    module: torch.nn.Module,
-    options: dict[str, Any],
+    heads: tuple[Tensor, ...], bounds: tuple[Tensor, Tensor], window: Window, options: dict[str, Any]
 ) -> Tensor:
-    q, k, v = (widened(heads.transpose(1, 2)).flatten(0, 1) for heads in (query, key, value))
+    q, k, v = (widened(each.transpose(1, 2)).flatten(0, 1) for each in heads)
     cu_q, cu_k = (bound if bound.is_cpu else bound.to(q.device) for bound in bounds)
     # Any upper bound will do, so there is no need to wait for a length that is a tensor.
     max_q, max_k = (
         len(tokens) if length is None or isinstance(length, Tensor) else length
         for length, tokens in ((options.get("max_length_q"), q), (options.get("max_length_k"), k))
     )
-    scoring = _scoring(query, module, options)
-    out, lse = attention_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, **scoring)
-    return _finished(out, lse, value.shape[-1], options).unflatten(0, (len(query), -1))
+    out, lse = attention_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, **_scoring(options))
+    return _finished(out, lse, heads[2].shape[-1], options).unflatten(0, (len(heads[0]), -1))
 
 
 def _finished(out: Tensor, lse: Tensor, value_dim: int, options: dict[str, Any]) -> Tensor:

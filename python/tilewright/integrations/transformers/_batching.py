@@ -24,8 +24,6 @@ def read_paged_cache(
     module: torch.nn.Module, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     """transformers 5.17 leaves the cache to attention. This does what later versions' layers do, to `options` too."""
-    if options.get("cache") is None or "read_index" not in options:
-        return key, value
     window = getattr(module, "sliding_window", None) or options.get("sliding_window")
     cu_k, max_k = options["cu_seq_lens_k"], options["max_seqlen_k"]
     if isinstance(cu_k, dict):

@@ -18,6 +18,8 @@ class LazyTensor:
 
     @property
     def tensor(self) -> Tensor:
+        if torch.compiler.is_compiling():  # which allows no side effect within a checkpoint
+            return self.build()
         if self.built is None:
             self.built = self.build()
         return self.built
@@ -30,6 +32,9 @@ class LazyTensor:
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and callable(args[0]):  # a compiled checkpoint, which only hands its arguments on
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
         args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 

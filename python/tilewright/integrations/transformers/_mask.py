@@ -56,13 +56,11 @@ class Mask(LazyTensor):
         (window, spans, _), padding, batch = self.pattern, self.padding, self.shape[0]
         start, end, order = (None, None, None) if padding is None else padding[1:]
         if spans is None and sequences is None:
-            if window == NO_WINDOW:
+            if padding is None and window[1] == 0 and not self.ends_at_last_key:
+                return Ranges(window, None, (self.own_keys[-1] + 1).int().expand(batch))
+            sees_to_the_end = window == NO_WINDOW or (window == (UNBOUNDED, 0) and self.shape[2] == 1)
+            if sees_to_the_end or (end is None and self.ends_at_last_key):
                 return Ranges(window, start, end)
-            if order is None and window[1] == 0:  # no real query sees the padding after it
-                filled = None if self.ends_at_last_key else (self.own_keys[-1] + 1).int().expand(batch)
-                return Ranges(window, start, filled)
-            if end is None and self.ends_at_last_key:
-                return Ranges(window, start)
         spans = self._spans(sequences)
         spans = spans if padding is None else padding.place(spans)
         start, end = (
@@ -141,6 +139,8 @@ def build_mask(
         return _for_model(attention_mask)
     # Only the makers of bidirectional masks pass this option.
     causal = mask_function is not bidirectional_mask_function and "allow_is_bidirectional_skip" not in options
+    is_plain = mask_function is causal_mask_function or mask_function is bidirectional_mask_function
+    local_size = None if is_plain else local_size  # which some models pass all the same
     if causal:  # its size counts the token itself, and a bidirectional mask's is a distance
         window = (UNBOUNDED if local_size is None else local_size - 1, 0)
     else:
@@ -149,9 +149,11 @@ def build_mask(
     function = MaskFunction(mask_function, batch_size, kv_length, kv_offset, use_vmap, device)
     real_keys = None if attention_mask is None else _real_keys(attention_mask, batch_size, kv_offset, kv_length)
 
-    if causal and local_size == 0:  # qwen2_moe builds this mask, and leaves it unused, if its window is off
+    if is_plain:
+        pattern = Pattern(window)
+    elif causal and local_size == 0:  # qwen2_moe builds this mask, and leaves it unused, if its window is off
         pattern = Pattern(NO_WINDOW, Spans(own_keys, own_keys))
-    elif q_length == 1 and mask_function not in (causal_mask_function, bidirectional_mask_function):
+    elif q_length == 1:
         seen = function.matrix(own_keys[0], 1)[:, 0]  # to one query, any mask is padding
         pattern, real_keys = Pattern(NO_WINDOW), seen if real_keys is None else seen & real_keys
     else:
@@ -173,7 +175,7 @@ def _for_model(mask: Mask, causal: bool = True) -> Mask | Tensor:
         return mask
     if call.attends_across and not causal:
         mask.attends_to_itself = False
-    elif mask.attends_to_itself:
+    elif mask.attends_to_itself and (causal or not call.has_own_attention):  # such encoders mix tokens in other ways
         mask.position_ids = call.take_positions()
     return mask.tensor if call.has_own_attention else mask
 

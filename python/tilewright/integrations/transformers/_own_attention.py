@@ -17,7 +17,7 @@ def allow_own_attention(implementation: str) -> None:
     def checked(model: PreTrainedModel, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == implementation:
             if not model._can_set_attn_implementation():
-                warn_once(type(model).__name__, "a model's own attention layers", "eager")
+                warn_once(model.config.model_type, "a model's own attention layers", "eager")
             for model_type in type(model).__mro__:
                 for name, classes in vars(sys.modules[model_type.__module__]).items():
                     if name.endswith("_ATTENTION_CLASSES") and "eager" in classes:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
+from transformers.masking_utils import sdpa_mask
 
 from ._refusals import can_read, refuse_any
 from ._spans import NO_WINDOW, Spans, Window, runs, window_spans
@@ -45,8 +45,6 @@ class MaskFunction(NamedTuple):
 
 def find_pattern(function: MaskFunction, window: Window, own_keys: Tensor) -> Pattern:
     """`window` is what the function's maker has said of it, and `own_keys`, `[Sq]`, where the queries lie."""
-    if function.mask_function is causal_mask_function or function.mask_function is bidirectional_mask_function:
-        return Pattern(window)
     is_among_keys = window[1] == 0 or len(own_keys) == function.kv_length
     if function.use_vmap or not is_among_keys:
         return _from_matrix(function, own_keys)

@@ -45,23 +45,41 @@ class ModelCall:
         self.attends_across = any(inputs.get(name) is not None for name in _CROSS_ATTENTION_INPUTS)
         self.reads_positions = "position_ids" in names
         self.has_two_stacks = "decoder_input_ids" in names  # whose cross-attention would mix the sequences
-        # Whether our attention has got its positions. A model around this one may have built its masks already.
-        # Continuous batching passes the sequences' bounds.
-        self.is_served = isinstance(self.attention_mask, dict) or "read_index" in inputs
+        # A user, `generate` or a model around this one may have built the masks already.
+        self.is_given_masks = isinstance(self.attention_mask, dict) or getattr(self.attention_mask, "ndim", 0) == 4
+        # Whether our attention has got its positions. Continuous batching passes the sequences' bounds.
+        self.is_served = self.is_given_masks or "read_index" in inputs
+        self.name = type(model).__name__
         self.has_own_attention = _has_own_attention(type(model))
 
     def take_positions(self) -> Tensor | None:
-        self.is_served = self.reads_positions
+        self.is_served = self.reads_positions or self.is_given_masks
         return self.position_ids
 
-    def refuse_unserved_packing(self, model: PreTrainedModel) -> None:
-        positions, mask = self.position_ids, self.attention_mask
-        if self.is_served and not self.has_two_stacks:
+    def refuse_unserved_packing(self) -> None:
+        if (not self.is_served or self.has_two_stacks) and (restarts := self._restarts()) is not None:
+            self._refuse(restarts)
+
+    def refuse_mixing(self, mask: Tensor) -> None:
+        """Of a `[B, H, Sq, Sk]` mask that the model has made for itself."""
+        if self.is_given_masks or self.attends_across or (restarts := self._restarts()) is None:
             return
-        if isinstance(positions, Tensor) and positions.ndim == 2 and positions.shape[1] > 1:
-            real = mask[:, -positions.shape[1] :].bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
-            feature = f"packed position_ids in {type(model).__name__}, which cannot keep the sequences apart"
-            refuse_any(find_restarts(positions, real), feature, "pad the batch instead")
+        if mask.shape[-2:] != (restarts.shape[1],) * 2:
+            return self._refuse(restarts)
+        numbers = restarts.cumsum(-1).to(mask.device)
+        shown = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min / 2
+        self._refuse(shown & (numbers[:, None, :, None] != numbers[:, None, None]))
+
+    def _restarts(self) -> Tensor | None:
+        positions, mask = self.position_ids, self.attention_mask
+        if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
+            return None
+        real = mask[:, -positions.shape[1] :].bool() if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        return find_restarts(positions, real)
+
+    def _refuse(self, found: Tensor) -> None:
+        feature = f"packed position_ids in {self.name}, which cannot keep the sequences apart"
+        refuse_any(found, feature, "pad the batch instead")
 
 
 @torch.compiler.assume_constant_result
@@ -94,7 +112,7 @@ def calling_with_positions(implementation: str) -> Callable[..., Any]:
         finally:
             _thread.call = outer
         if call.position_ids is not None:
-            call.refuse_unserved_packing(model)
+            call.refuse_unserved_packing()
             if outer is not None:
                 outer.is_served = True
         return result
