@@ -1,5 +1,6 @@
 """Masks beyond a window: those that ranges express, and the layers that go to transformers' own attention."""
 
+import random
 import warnings
 from contextlib import contextmanager
 
@@ -136,6 +137,62 @@ def test_a_window_that_the_mask_function_keeps_to_itself():
         torch.testing.assert_close(
             *(AttentionInterface()[name](torch.nn.Module(), *heads, masks[name])[0] for name in masks)
         )
+
+
+def random_mask_arguments(rng):
+    """As transformers' makers of masks would pass them."""
+    batch, queries, size = rng.randint(1, 3), rng.choice([1, 2, 9, 20]), rng.randint(1, 8)
+    past, room = rng.choice([0, 0, 6]), rng.choice([0, 0, 5])
+    kv_offset, total = rng.randint(0, past), past + queries + room
+    kind = rng.choice(["causal", "sliding", "chunked", "full", "two-sided"])
+    function = {
+        "causal": masking_utils.causal_mask_function,
+        "sliding": masking_utils.sliding_window_causal_mask_function(size),
+        "chunked": masking_utils.chunked_causal_mask_function(size, torch.randint(4, [batch])),
+        "full": masking_utils.bidirectional_mask_function,
+        "two-sided": masking_utils.sliding_window_bidirectional_mask_function(size),
+    }[kind]
+    causal, numbers = kind in ("causal", "sliding", "chunked"), (torch.rand(2, batch, total) < 0.25).cumsum(-1)
+    if kind in ("causal", "sliding") and rng.random() < 0.3:
+        function = masking_utils.or_masks(
+            function, masking_utils.blockwise_overlay(numbers[0].where(numbers[0] % 2 == 0, -1))
+        )
+    if rng.random() < 0.3:
+        function = masking_utils.and_masks(function, masking_utils.packed_sequence_mask_function(numbers[1]))
+    gaps = [
+        [sorted(rng.randint(0, total) for _ in "ab"), (0, rng.randint(0, 3))][rng.randint(0, 1) :] for _ in range(batch)
+    ]
+    return {
+        "batch_size": batch,
+        "q_length": queries,
+        "kv_length": total - kv_offset,
+        "q_offset": torch.tensor(past) if room else past,
+        "kv_offset": kv_offset,
+        "mask_function": function,
+        "attention_mask": padding_mask(total, gaps)[:, : past + queries].bool() if rng.random() < 0.6 else None,
+        "local_size": None if kind in ("causal", "full") else size,
+        "allow_is_causal_skip": False,
+    } | ({} if causal else {"allow_is_bidirectional_skip": False})
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("can_read", [True, False])
+def test_random_masks_against_transformers_own(monkeypatch, seed, can_read):
+    """Unreadable patterns take the way that a compiled model takes."""
+    rng = random.Random(seed)
+    monkeypatch.setattr(_pattern, "can_read", lambda _: can_read)
+    for _ in range(150):
+        arguments = random_mask_arguments(rng)
+        ours, expected = (AttentionMaskInterface()[name](**arguments) for name in ("tilewright", "sdpa"))
+        batch, _, queries, keys = expected.shape
+        # With equal scores and each key's value a feature of its own, the output shows the mask.
+        value = torch.eye(keys).expand(batch, 1, -1, -1)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore" if not can_read else "error")
+            out, _ = AttentionInterface()["tilewright"](
+                torch.nn.Module(), torch.zeros(batch, 1, queries, keys), value, value, ours
+            )
+        assert torch.equal(out.transpose(1, 2) > 0, expected) and torch.equal(ours == 0, expected), arguments
 
 
 def test_a_packed_row_is_never_asked_for_its_matrix(monkeypatch):

@@ -94,18 +94,18 @@ struct RunningSoftmax {
   }
 };
 
-// In the backward pass a strip's rows are keys and its columns queries, each with a statistic in shared memory. This
-// sets each value to change(value, its query's statistic).
-template <int kCount, class Change>
-TW_DEVICE void with_statistics(float (&values)[kCount], const float* statistics, Change&& change) {
-  using Run = Vector<float, Lanes::kRun>;
+// Sets each value to change(value, its column's entry in shared memory, which of the lane's rows it is in). In the
+// backward pass a strip's rows are keys and its columns queries.
+template <int kCount, class Entry, class Change>
+TW_DEVICE void with_columns(float (&values)[kCount], const Entry* entries, Change&& change) {
+  using Run = Vector<Entry, Lanes::kRun>;
 #pragma unroll
   for (int run = 0; run < kCount / Lanes::kRows / Lanes::kRun; ++run) {
-    const Run loaded = reinterpret_cast<const Run*>(statistics)[Lanes::kPeers * run + Lanes::peer()];
+    const Run loaded = reinterpret_cast<const Run*>(entries)[Lanes::kPeers * run + Lanes::peer()];
 #pragma unroll
     for (int index = 0; index < Lanes::kRows * Lanes::kRun; ++index) {
       float& value = values[Lanes::index(0, run * Lanes::kRun) + index];
-      value = change(value, loaded.values[index % Lanes::kRun]);
+      value = change(value, loaded.values[index % Lanes::kRun], Lanes::own_row(index));
     }
   }
 }
@@ -114,7 +114,7 @@ TW_DEVICE void with_statistics(float (&values)[kCount], const float* statistics,
 template <int kCount, class Mask>
 TW_DEVICE void restore_weights(float (&scores)[kCount], const float* log2_totals, float scale, const Mask& mask,
                                int query, int key) {
-  with_statistics(scores, log2_totals, [&](float score, float log2_total) {
+  with_columns(scores, log2_totals, [&](float score, float log2_total, int) {
     return math::exp2(math::multiply_add(score, scale, -log2_total));
   });
   if (!mask.shows_all({query, query + kCount / Lanes::kValues * kFragment}, {key, key + kFragment})) {
@@ -127,22 +127,14 @@ TW_DEVICE void restore_weights(float (&scores)[kCount], const float* log2_totals
 template <int kCount>
 TW_DEVICE void drop(float (&values)[kCount], const Dropout& dropout, const uint32_t* row_words,
                     const uint32_t* col_words) {
-  using Run = Vector<uint32_t, Lanes::kRun>;
-#pragma unroll
-  for (int run = 0; run < kCount / Lanes::kRows / Lanes::kRun; ++run) {
-    const Run loaded = reinterpret_cast<const Run*>(col_words)[Lanes::kPeers * run + Lanes::peer()];
-#pragma unroll
-    for (int index = 0; index < Lanes::kRows * Lanes::kRun; ++index) {
-      float& value = values[Lanes::index(0, run * Lanes::kRun) + index];
-      const uint32_t row_word = row_words[Lanes::row(Lanes::own_row(index))];
-      value = dropout.keeps(row_word, loaded.values[index % Lanes::kRun]) ? value : 0;
-    }
-  }
+  with_columns(values, col_words, [&](float value, uint32_t col_word, int own_row) {
+    return dropout.keeps(row_words[Lanes::row(own_row)], col_word) ? value : 0;
+  });
 }
 
 template <int kCount>
 TW_DEVICE void subtract_deltas(float (&grads)[kCount], const float* deltas) {
-  with_statistics(grads, deltas, [](float grad, float delta) { return grad - delta; });
+  with_columns(grads, deltas, [](float grad, float delta, int) { return grad - delta; });
 }
 
 // Applies the cap, and multiplies `grads` by its slope.
