@@ -78,7 +78,7 @@ def train(args: argparse.Namespace) -> None:
         weights, moments = get_state_dict(model, optimizer)
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=args.folder / f"step-{args.steps}")
     if rank == 0:
-        print(f"{args.folder} holds step {max(done, args.steps)}")
+        print(f"{args.folder} holds step {max(done, args.steps)}", flush=True)
 
 
 def main() -> None:
@@ -99,6 +99,8 @@ def main() -> None:
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")
     train(args)
     dist.destroy_process_group()
+    # DTensor's caches keep gloo's threads alive, and one that frees a tensor while Python shuts down aborts the rank.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def timed_tiles(left: int, descending: bool) -> list[Tile]:
     """Query block, key block, its place in the order and the step at which it adds, if all start together."""
     host: Any = host_module()
     sizes = (1, BLOCKS, BLOCKS, 1, 1, 8, 1, BLOCKS, BLOCKS)
-    layout = host.attention.Layout(sizes, True, (left, -1), [], [], [])
+    layout = host.attention.Layout(sizes, True, (left, -1), [], [], [], False)
     tiles, last_added = [], [0] * BLOCKS
     for _, _, key, steps in host.attention.Schedule((1, 1), True, 1, 1, 0, descending).items(layout):
         time = 0

@@ -27,8 +27,9 @@ def is_ours(value):
 
 
 def public_objects():
-    integrations = pkgutil.iter_modules(tilewright.integrations.__path__, "tilewright.integrations.")
-    for module in ["tilewright", "tilewright.nn", "tilewright.generation", *(found.name for found in integrations)]:
+    found = pkgutil.iter_modules(tilewright.integrations.__path__, "tilewright.integrations.")
+    integrations = [each.name for each in found if "._" not in each.name]
+    for module in ["tilewright", "tilewright.nn", "tilewright.generation", *integrations]:
         module = importlib.import_module(module)
         yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
 

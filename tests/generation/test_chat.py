@@ -2,7 +2,6 @@
 
 import io
 import re
-import signal
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
@@ -112,14 +111,14 @@ def test_ctrl_c_ends_the_answer_and_not_the_program(hybrid_path, capsys, monkeyp
     steps, text_of = [], Model._text_of
 
     def interrupted(self, ids):
-        def with_signal():
+        def until_ctrl_c():
             for token in ids:
                 steps.append(token)
                 if len(steps) == 4:
-                    signal.raise_signal(signal.SIGINT)
+                    raise KeyboardInterrupt
                 yield token
 
-        return text_of(self, with_signal())
+        return text_of(self, until_ctrl_c())
 
     monkeypatch.setattr(Model, "_text_of", interrupted)
     type_in(monkeypatch, b"one\ntwo\n")

@@ -16,6 +16,7 @@ def _run_rank(rank, function, folder, ranks):
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", timedelta(seconds=60), ranks, rank)
     torch.save(function(rank), folder / f"{rank}.pt")
     dist.destroy_process_group()
+    os._exit(0)  # a gloo thread that frees a tensor while Python shuts down aborts the rank
 
 
 def on_each_rank(function, folder, ranks=RANKS):
