@@ -2,7 +2,7 @@
 // before Hopper.
 #pragma once
 
-#include "core/host_device.h"
+#include "arch/register_hints.cuh"
 
 namespace tilewright {
 
@@ -17,6 +17,23 @@ TW_DEVICE void pdl_launch_dependents() {
 TW_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Waits, and calls body(1). A kernel of a few microseconds spends a good part of them waiting for its own instructions,
+// so one that `rehearses` first calls body(0), which must touch no global memory that may change.
+template <class Body>
+TW_DEVICE void pdl_wait_and_run([[maybe_unused]] bool rehearses, Body&& body) {
+#if __CUDA_ARCH__ >= 900
+#pragma unroll 1
+  for (int live = !rehearses;; live = recomputed(1)) {
+    if (live) pdl_wait(), pdl_launch_dependents();
+    body(live);
+    if (live) return;
+    __syncthreads();
+  }
+#else
+  body(1);
 #endif
 }
 

@@ -116,7 +116,8 @@ def test_draws_follow_the_distribution(device, temperature, top_k, top_p, weight
     sampler, count = Sampler(5, 1, 4000, device), 4000
     sampler.prepare(Sampling(temperature, top_k, top_p, None), list(range(count)), [0] * count, 1)
     logits = torch.tensor([1.0, 8, 0, 4, 3], device=device).log().expand(count, 5)
-    tokens, _ = sampler(logits, torch.zeros(count, 1, dtype=torch.long, device=device))
+    positions, tokens = torch.zeros(2, count, 1, dtype=torch.long, device=device)
+    sampler(logits, positions, tokens, logits.new_empty(count, 1))
     shares, expected = tokens.flatten().bincount(minlength=5).cpu() / count, torch.tensor(weights) / sum(weights)
     assert torch.equal(shares > 0, expected > 0) and (shares - expected).abs().max() < 0.025
 

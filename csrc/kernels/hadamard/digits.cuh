@@ -1,6 +1,7 @@
 // Writes a token's result as the digits of kernels/common/digits.h.
 #pragma once
 
+#include "arch/register_hints.cuh"
 #include "kernels/hadamard/stages.cuh"
 
 namespace tilewright::hadamard {
@@ -32,7 +33,6 @@ TW_DEVICE void store_digits(const Digits& digits, ChunkValues values, int col, b
     }
     run = run / 2 + run % 2 * 8;
   }
-  if (!present) return;
 
   uint32_t words[kLaneCols];
 #pragma unroll
@@ -53,12 +53,13 @@ TW_DEVICE void store_digits(const Digits& digits, ChunkValues values, int col, b
   }
   char* const slot = digits.data + (col >> (6 + long_group)) * Digits::slot_bytes(digits.group);
   run &= long_group ? 15 : 7;
-  store_words<16>(slot + 32 * run, words);
-  store_words<16>(slot + 32 * run + 16, words + 4);
+  for (uint32_t& word : words) word = recomputed(word);  // or a rehearsal would branch past their making
+  if (present) store_words<16>(slot + 32 * run, words);
+  if (present) store_words<16>(slot + 32 * run + 16, words + 4);
   // A single bit is half of a code. An infinity or a NaN reaches every row through the sum.
   const uint32_t unit = largest - ((29 - one_bit) << 23),
                  scales[] = {unit, 0, unit + (16 << 23), bit_cast<uint32_t>(-sum)};
-  if (run == 0) store_words<16>(slot + 4 * digits.group, scales);
+  if (present && run == 0) store_words<16>(slot + 4 * digits.group, scales);
 }
 #endif
 

@@ -6,9 +6,13 @@
 namespace tilewright::hadamard {
 namespace {
 
-// Two blocks of a mat-vec leave a quarter of the registers.
-template <DType kDType, Source kSource>
-__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::kFloat32 ? 2 : 4)
+// Two blocks of a mat-vec leave a quarter of the registers. The kernel that writes digits stands beside only one.
+template <DType kDType, bool kDigits>
+constexpr int kResident = kDType == DType::kFloat32 ? 2 : 4 - kDigits;
+
+// With digits it may rehearse, since a model's weights and signs never change.
+template <DType kDType, Source kSource, bool kDigits>
+__global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, (kResident<kDType, kDigits>))
     short_kernel(const __grid_constant__ Job job) {
   using Elements = Chunk<kDType>;
   constexpr int kBytes = element_bytes(kDType);
@@ -31,60 +35,66 @@ __global__ void TW_LAUNCH_BOUNDS(kMaxWarps* kLogicalWarpLanes, kDType == DType::
   Factors<kSource> stored(job, col);
   stored.prefetch();
   prefetch_to_l2(x);
-  pdl_wait();
-  pdl_launch_dependents();
 
-  Elements run[kMaxChunks], others[kMaxChunks];
-  if constexpr (is_norm(kSource)) {
+  pdl_wait_and_run(kDigits && job.overlaps_wait, [&](int live) {
+    Elements run[kMaxChunks], others[kMaxChunks];
+    if constexpr (is_norm(kSource)) {
 #pragma unroll
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
-      const int first = chunk * kChunkCols;
-      run[chunk] = Elements::template load_run<true>(x_run + first * kBytes, kBytes, run_cols - first);
-      if (has_other(kSource))
-        others[chunk] = Elements::template load_run<true>(other_run + first * kBytes, kBytes, run_cols - first);
+      for (int chunk = 0; chunk < kMaxChunks; ++chunk) {
+        const int first = chunk * kChunkCols;
+        run[chunk] = Elements::template load_run<true>(x_run + first * kBytes, kBytes, live * (run_cols - first));
+        if (has_other(kSource))
+          others[chunk] =
+              Elements::template load_run<true>(other_run + first * kBytes, kBytes, live * (run_cols - first));
+      }
     }
-  }
-  Elements own[] = {Elements::template load_run<true>(x, kBytes, kLaneCols)};
-  Elements own_other = Elements::template load_run<true>(other, kBytes, has_other(kSource) ? kLaneCols : 0);
-  stored.load();
+    Elements own[] = {Elements::template load_run<true>(x, kBytes, live)};
+    Elements own_other = Elements::template load_run<true>(other, kBytes, has_other(kSource) ? live : 0);
+    stored.load();
 
-  float norm_factor = 1;
-  if constexpr (is_norm(kSource)) {
-    __shared__ Vector<float, kMaxWarps> run_sums[kMaxWarps];
+    float norm_factor = 1;
+    if constexpr (is_norm(kSource)) {
+      __shared__ Vector<float, kMaxWarps> run_sums[kMaxWarps];
 #pragma unroll
-    for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
-    const float sum = sum_of_squares(run);
-    // Lane r of warp r keeps its sum. The first warp's lanes fill in zeros where there are no more warps.
-    const int lane = threadIdx.x % kLogicalWarpLanes;
-    if (lane == warp || (warp == 0 && lane >= job.warps && lane < kMaxWarps))
-      run_sums[slot][lane] = lane == warp ? sum : 0;
-    __syncthreads();
-    float total = 0;
-    for (const float part : Vector<float, kMaxWarps>(run_sums[slot]).values) total += part;
-    norm_factor = reciprocal_rms(job, total);
-  }
-  const ChunkValues factors[] = {stored.values()};
-  if constexpr (kSource == Source::kGatedNorm) {
-    const float head_factor =
-        reciprocal_rms(job, sum_over_lanes(own_squares(own_other), problem.weight.cols / kLaneCols));
-    ChunkValues values = own_other.widened();
+      for (int chunk = 0; chunk < kMaxChunks; ++chunk) run[chunk] = combined<kSource>(run[chunk], others[chunk]);
+      const float sum = sum_of_squares(run);
+      // Lane r of warp r keeps its sum. The first warp's lanes fill in zeros where there are no more warps.
+      const int lane = threadIdx.x % kLogicalWarpLanes;
+      if (lane == warp || (warp == 0 && lane >= job.warps && lane < kMaxWarps))
+        run_sums[slot][lane] = lane == warp ? sum : 0;
+      __syncthreads();
+      float total = 0;
+      for (const float part : Vector<float, kMaxWarps>(run_sums[slot]).values) total += part;
+      norm_factor = reciprocal_rms(job, total);
+    }
+    const ChunkValues factors[] = {stored.values()};
+    if constexpr (kSource == Source::kGatedNorm) {
+      const float head_factor =
+          reciprocal_rms(job, sum_over_lanes(own_squares(own_other), problem.weight.cols / kLaneCols));
+      ChunkValues values = own_other.widened();
 #pragma unroll
-    for (int index = 0; index < kLaneCols; ++index)
-      values[index] = math::multiply(math::multiply(values[index], head_factor), factors[0][index]);
-    own_other = Elements::nearest(values);
-  }
-  own[0] = combined<kSource>(own[0], own_other);
-  if constexpr (kSource == Source::kAddNorm) own[0].template store_run<true>(problem.sum + out_offset, present);
-  transform<kSource>(own, factors, {norm_factor}, job, warp);
-  own[0].template store_run<true>(out, present);
-  if (kBytes == 2 && problem.digits.data) store_digits(problem.digits, own[0].widened(), wanted_col, present);
+      for (int index = 0; index < kLaneCols; ++index)
+        values[index] = math::multiply(math::multiply(values[index], head_factor), factors[0][index]);
+      own_other = Elements::nearest(values);
+    }
+    own[0] = combined<kSource>(own[0], own_other);
+    if constexpr (kSource == Source::kAddNorm)
+      own[0].template store_run<true>(problem.sum + out_offset, present && live);
+    transform<kSource>(own, factors, {norm_factor}, job, warp);
+    own[0].template store_run<true>(out, present && live);
+    if constexpr (kDigits) store_digits(problem.digits, own[0].widened(), wanted_col, present && live);
+  });
 }
 
 }  // namespace
 
 void launch_short(const Job& job, const LaunchShape& shape, Gpu& gpu) {
   with_float_dtype(job.problem.x.dtype, [&]<DType kDType>() {
-    const auto launch_for = [&]<Source kSource>() { launch<short_kernel<kDType, kSource>>(gpu, shape, job); };
+    const auto launch_for = [&]<Source kSource>() {
+      if (job.problem.digits.data)
+        return launch<short_kernel<kDType, kSource, element_bytes(kDType) == 2 && !kForAmd>>(gpu, shape, job);
+      launch<short_kernel<kDType, kSource, false>>(gpu, shape, job);
+    };
     if (!is_output_gate(job.problem.source)) return with_source(job.problem.source, launch_for);
     with_constant<Source::kSigmoidGate, Source::kGatedNorm>(job.problem.source, launch_for);
   });

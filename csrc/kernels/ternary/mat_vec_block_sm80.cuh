@@ -141,7 +141,7 @@ struct MatVecBlock {
   // From the arrival of its last weights to its end, a block sends L2 those that the next layer's block of its index
   // will read first, at about the pace of memory.
   TW_DEVICE void prefetch_following() const {
-    constexpr int kLaneBytes = 256, kPauseCycles = 500;
+    constexpr int kLaneBytes = 256, kPauseCycles = 400;
     const TensorView& following = job.problem.following;
     if (job.plan.following_bytes == 0 || blockIdx.y + 1 < gridDim.y) return;
     const int last = job.plan.tiles * job.plan.steps - 1, lap = last / job.plan.stages;

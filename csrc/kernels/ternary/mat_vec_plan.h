@@ -111,7 +111,7 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
   plan.window = plan.is_wide() ? 1 : problem.frozen ? 3 : kMaxStages;
   if (problem.frozen) {
     const int64_t bytes = device.has_pdl ? problem.following.rows * problem.following.row_stride : 0;
-    plan.following_bytes = at_most(bytes, device.l2_bytes / 5 * 2) / plan.blocks;
+    plan.following_bytes = at_most(bytes, device.l2_bytes / 5 * 4) / plan.blocks;
     plan.overlap_steps = INT32_MAX;
     return;
   }
@@ -119,8 +119,10 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
   // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
   plan.overlap_steps = larger(4, plan.tiles * plan.steps / 8);
   if (plan.is_wide()) return;
-  plan.pause_cycles = 400;
-  plan.prefetch_bytes = (24 << 10) / plan.tile_rows;
+  // A block with few weights is soon done, and its prefetch would compete with all the loads of the kernel in front.
+  const int64_t block_bytes = int64_t{plan.tiles} * plan.tile_rows * problem.packed.row_bytes();
+  plan.pause_cycles = block_bytes < (48 << 10) ? 200 : 400;
+  plan.prefetch_bytes = at_most(block_bytes * 3 / 5, 36 << 10) / plan.tile_rows;
 }
 
 // Up to 8 tokens get a tile of rows that does not depend on their number.

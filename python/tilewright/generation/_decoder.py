@@ -23,13 +23,14 @@ class Decoder:
         self.next_logits = Step(network)
         self.sampler = Sampler(network.sizes.vocabulary, network.context, batch, device)
         # Each sequence's newest token, which the caches do not hold yet, and its position.
-        self._tokens, self._positions = torch.zeros(2, batch, 1, dtype=torch.long, device=device)
-        self._chosen = torch.zeros_like(self._tokens)  # the same tokens, or -1 after logits that are not finite
+        self._choices = torch.zeros(2, batch, 1, dtype=torch.long, device=device)  # one copy takes both to the host
+        self._tokens, self._largest = self._parts(self._choices)
+        self._positions = torch.zeros_like(self._tokens)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         if self._stream is not None:
             self._pool = torch.cuda.graph_pool_handle()
-            self._pinned = torch.zeros(batch, 1, dtype=torch.long, device="cpu", pin_memory=True)
+            self._pinned = torch.zeros_like(self._choices, device="cpu", pin_memory=True)
             torch.cuda.synchronize(device)
 
     @contextlib.contextmanager
@@ -63,9 +64,7 @@ class Decoder:
 
     def choose(self, logits: Tensor) -> None:
         count = len(logits)
-        tokens, largest = self.sampler(logits, self._positions[:count])
-        self._tokens[:count] = tokens
-        self._chosen[:count] = tokens.where(largest.abs() < torch.inf, -1)
+        self.sampler(logits, self._positions[:count], self._tokens[:count], self._largest[:count])
 
     def tokens(self, count: int, steps: int) -> Iterator[list[int]]:
         """The chosen tokens of the first `count` sequences, and then those of further steps.
@@ -74,16 +73,25 @@ class Decoder:
         """
         for left in reversed(range(steps)):
             if self._stream is None:
-                yield self._chosen[:count, 0].tolist()
+                yield self._chosen(self._choices, count)
                 if left:
                     self._step(count)
                 continue
-            self._pinned.copy_(self._chosen, non_blocking=True)
+            self._pinned.copy_(self._choices, non_blocking=True)
             copied = self._stream.record_event()
             if left:
                 self._replay_step(count)
             copied.synchronize()
-            yield self._pinned[:count, 0].tolist()
+            yield self._chosen(self._pinned, count)
+
+    def _parts(self, choices: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens, and the largest logit beside which each was chosen."""
+        return choices[0], choices[1].view(self.network.dtype)[:, :1]
+
+    def _chosen(self, choices: Tensor, count: int) -> list[int]:
+        """With -1 after logits that are not finite."""
+        tokens, largest = self._parts(choices)
+        return tokens.where(largest.isfinite(), -1)[:count, 0].tolist()
 
     def _step(self, count: int) -> None:
         positions = self._positions[:count]

@@ -55,14 +55,14 @@ class Sampler:
             draws, generator = row[start : start + count], torch.Generator().manual_seed(seed)
             draws.copy_(torch.rand(len(draws), generator=generator, dtype=torch.float64, device="cpu"))
 
-    def __call__(self, logits: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The token for each row's position, and the row's largest logit. All but `logits` are [sequences, 1]."""
+    def __call__(self, logits: Tensor, positions: Tensor, tokens: Tensor, largest: Tensor) -> None:
+        """Writes each row's token for its position, and its largest logit. All but `logits` are [sequences, 1]."""
         if self.is_greedy:
-            largest, tokens = logits.max(1, keepdim=True)
-            return tokens, largest
+            torch.max(logits, 1, keepdim=True, out=(largest, tokens))
+            return
         temperature, top_k, top_p = self._settings
         ranked, order = logits.sort(dim=1, descending=True, stable=True)
-        largest = ranked[:, :1]
+        largest.copy_(ranked[:, :1])
         weights = ((ranked.double() - largest) / temperature).exp() * _LIKELIEST_WEIGHT
         totals = (weights.long() * (self._ranks < top_k)).cumsum(1)
 
@@ -70,4 +70,4 @@ class Sampler:
             return torch.searchsorted(totals, amount.long(), right=True).clamp(max=len(self._ranks) - 1)
 
         kept = totals.gather(1, first_above((top_p * totals[:, -1:]).ceil() - 1))
-        return order.gather(1, first_above(self._draws.gather(1, positions) * kept)), largest
+        torch.gather(order, 1, first_above(self._draws.gather(1, positions) * kept), out=tokens)
