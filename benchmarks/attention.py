@@ -30,6 +30,8 @@ class Workload:
     softcap: float = 0.0
     portable: bool = False
     value_dim: int | None = None
+    keys: int | None = None  # of cross-attention
+    in_graph: bool = False  # for a forward pass so short that the host would count
 
     def lengths(self) -> list[int]:
         if not self.packed:
@@ -39,7 +41,7 @@ class Workload:
     def flops(self, backward: bool) -> int:
         def pairs(length: int) -> int:
             window = length if self.left < 0 else min(length, self.left + 1)
-            return window * length - window * (window - 1) // 2 if self.causal else length**2
+            return window * length - window * (window - 1) // 2 if self.causal else length * (self.keys or length)
 
         value_dim = self.value_dim or self.dim
         features = 3 * self.dim + 2 * value_dim if backward else self.dim + value_dim
@@ -47,6 +49,7 @@ class Workload:
 
     def __str__(self) -> str:
         length = f"S={min(self.lengths())}..{max(self.lengths())}" if self.packed else f"S={self.length}"
+        length += f" Sk={self.keys}" if self.keys else ""
         heads = f"Hq={self.heads[0]} Hkv={self.heads[1]} D={self.dim}" + (
             f" Dv={self.value_dim}" if self.value_dim else ""
         )
@@ -68,6 +71,13 @@ WORKLOADS = {
     "causal-8k-d256": Workload(2, 8192, (8, 8), 256),
     "softcap-8k": Workload(2, 8192, softcap=50.0),
     "softcap-8k-d256": Workload(2, 8192, (8, 8), 256, softcap=50.0),
+    "gpt2": Workload(32, 1024, (12, 12), 64, in_graph=True),
+    "vit": Workload(256, 197, (12, 12), 64, causal=False, in_graph=True),
+    "cross": Workload(16, 4096, (10, 10), 64, causal=False, keys=77, in_graph=True),
+    "sft-2k": Workload(8, 2048, (32, 8)),
+    "sft-4k": Workload(1, 4096, (32, 4)),
+    "d96-4k": Workload(4, 4096, (32, 32), 96),
+    "d256-4k": Workload(2, 4096, (24, 4), 256),
 }
 WORKLOADS |= {
     f"portable-{name}": replace(WORKLOADS[name], portable=True)
@@ -97,13 +107,14 @@ class Tensors:
         randn = partial(torch.randn, device=device, dtype=DTYPES[workload.precision])
         query_heads, key_heads = workload.heads
         dim, value_dim = workload.dim, workload.value_dim or workload.dim
-        sizes = [(query_heads, dim), (key_heads, dim), (key_heads, value_dim)]
-        self.qkv = [randn(*rows, *size, requires_grad=requires_grad) for size in sizes]
+        keys = (workload.batch, workload.keys) if workload.keys else rows
+        shapes = [(*rows, query_heads, dim), (*keys, key_heads, dim), (*keys, key_heads, value_dim)]
+        self.qkv = [randn(shape, requires_grad=requires_grad) for shape in shapes]
         self.grad_out = randn(*rows, query_heads, value_dim)
         self.cu_seqlens = (
             torch.tensor([0, *workload.lengths()], device=device).cumsum(0).int() if workload.packed else None
         )
-        self.sequences = (self.cu_seqlens, self.cu_seqlens, self.longest, self.longest)
+        self.sequences = (self.cu_seqlens, self.cu_seqlens, self.longest, workload.keys or self.longest)
         self.options: dict[str, Any] = {"causal": workload.causal, "window_size": (workload.left, -1)}
         self.options["softcap"] = workload.softcap
 
@@ -199,7 +210,8 @@ def make_case(workload: Workload, backward: bool, device: torch.device, in_depth
     ours = timed(lambda: tensors.ours()[0])
     if workload.portable:
         ours, variants = on_portable_kernels(ours), {name: on_portable_kernels(run) for name, run in variants.items()}
-    return Case(ours, peers, workload.precision, *tensors.work(backward), str(workload), variants)
+    case = Case(ours, peers, workload.precision, *tensors.work(backward), str(workload), variants)
+    return replace(case, in_graph=workload.in_graph and not backward)
 
 
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:

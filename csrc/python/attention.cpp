@@ -73,6 +73,8 @@ void bind_attention(py::module_ module) {
             return Schedule{{tile[0], tile[1]}, by_keys, heads_per_item, {width, closing_width}, descending};
           }))
       .def_readonly("heads_per_item", &Schedule::heads_per_item)
+      .def_readwrite("walks_down", &Schedule::walks_down)
+      .def_readwrite("group_items", &Schedule::group_items)
       .def("items", &list_items);
 
   // Of the forward and the backward pass, on Hopper's kernels.
@@ -82,7 +84,8 @@ void bind_attention(py::module_ module) {
                             .hopper_kernels = true,
                             .l2_bytes = l2_bytes,
                             .overrides = {.descending = descending}};
-    return py::make_tuple(forward_plan(own.view(), device).schedule, backward_plan(own.view(), true, device).schedule);
+    return py::make_tuple(forward_plan(own.view(), device).schedule,
+                          backward_plan(own.view(), true, false, device).schedule);
   });
 }
 

@@ -52,7 +52,7 @@ inline constexpr int kTmaTileCols = 64;
 // by the row, so that neither a row nor a column meets a bank twice. Hopper's TMA and wgmma know this layout.
 template <int kRows, int kCols>
 struct alignas(1024) SmemTile {
-  static constexpr int kTmaTiles = kCols / kTmaTileCols, kTmaTileBytes = kRows * 128,
+  static constexpr int kTmaTiles = ceil_div(kCols, kTmaTileCols), kTmaTileBytes = kRows * 128,
                        kBytes = kTmaTiles * kTmaTileBytes;
 
   char tma_tiles[kTmaTiles][kTmaTileBytes];

@@ -113,6 +113,33 @@ def test_bad_bounds_on_a_gpu_give_nan(gpu, changes):
     assert all(result.isnan().all() for result in tw.attention_paged_with_lse(**small_call(gpu, **changes)))
 
 
+@pytest.mark.parametrize("width", [2, 3000], ids=["checked by every block", "shared out"])
+@pytest.mark.parametrize("page", [3, 4, -(2**31)])
+def test_a_tables_last_page_is_checked(gpu, width, page):
+    table = torch.zeros(2, width, dtype=torch.int32, device=gpu)
+    table[1, -1] = page
+    out = tw.attention_paged(**small_call(gpu, block_table=table, cache_seqlens=[17, 16 * width]))
+    assert (out == 0).all() if page == 3 else out.isnan().all()
+
+
+@pytest.mark.parametrize("width", [100, 1000])
+def test_it_sees_what_the_kernel_in_front_wrote(gpu, width):
+    """Its main kernel starts beside its checks, and these beside any kernel of ours."""
+    q, k_cache, _, table, *rest = Problem.packed(gpu, *DECODING, dim=128).in_pages(16)
+    table = torch.nn.functional.pad(table, (0, width - table.shape[1]))
+    sources = torch.randn(2, 20_000, *k_cache.shape[1:], dtype=k_cache.dtype, device=gpu)
+    table += len(sources[0]) - len(k_cache)  # the pages that are written last
+
+    def attend(source, wait):
+        cache = tw.hadamard(source, 128)
+        wait()
+        return tw.attention_paged(q, cache, cache, table, *rest)
+
+    expected = [attend(source, torch.cuda.synchronize) for source in sources]
+    for index in range(20):
+        assert_same_bits([attend(sources[index % 2], lambda: None)], [expected[index % 2]])
+
+
 def test_the_form_of_the_caches():
     with refuses("k_cache's page size must be a positive multiple of 16, got 24"):
         tw.attention_paged(

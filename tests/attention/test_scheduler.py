@@ -121,7 +121,9 @@ def test_heads_swizzles_and_sequences(seed):
             lengths = [(queries, end - start) for start, end in zip(starts, ends, strict=True)]
 
         for by_keys in (False, True):
-            items = Schedule(tile, by_keys, sharing, rng.randint(1, 5), closing, rng.random() < 0.5).items(layout)
+            schedule = Schedule(tile, by_keys, sharing, rng.randint(1, 5), closing, rng.random() < 0.5)
+            schedule.walks_down, schedule.group_items = rng.random() < 0.5, rng.choice([0, 1, 7])
+            items = schedule.items(layout)
             assert_covers(items, lengths, range(0, heads[0], sharing), window, tile, by_keys)
         assert_adds_in_order(items)
         for workers in (1, 2, rng.randint(3, 40)):
@@ -219,6 +221,20 @@ def test_groups_split_to_fill_the_gpu(batch, heads, sharing):
 @pytest.mark.parametrize(("length", "left", "sharing"), [(2048, -1, 4), (4096, -1, 2), (8192, -1, 1), (8192, 1023, 4)])
 def test_groups_split_to_keep_causal_items_short(length, left, sharing):
     assert schedules(padded(16, length, length, (32, 8), (left, 0)))[1].heads_per_item == sharing
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "window", "chained"),
+    [
+        (2048, (32, 8), (-1, 0), True),
+        (2048, (32, 32), (-1, 0), False),
+        (8192, (32, 8), (-1, 0), False),
+        (2048, (32, 8), (511, 0), False),
+        (2048, (32, 8), (-1, -1), False),
+    ],
+)
+def test_causal_items_that_share_heads_form_chains(length, heads, window, chained):
+    assert schedules(padded(8, length, length, heads, window))[1].walks_down == chained
 
 
 def test_explain():

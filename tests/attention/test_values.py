@@ -25,14 +25,14 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_each_kernel_under_each_mask(device, dtype, dim, mask):
     length = 700 if device.type == "cuda" else 300
     assert_accurate(Problem.padded(device, 1, length, length, (2, 1), dim, dtype, **mask))
 
 
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 80, 128, 192, 256])
 @pytest.mark.parametrize(("softcap", "scale"), [(50.0, 0.5), (30.0, 0.01), (0.5, -0.2)])
 def test_softcap(device, dim, softcap, scale):
     """With scores on the cap's bend, far below it, and far above."""
@@ -106,11 +106,22 @@ def test_several_cpu_tiles_each_way(mask):
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+@pytest.mark.parametrize("dim", [64, 72, 128, (192, 128), 256], ids=str)
 @pytest.mark.parametrize("heads", [(12, 12), (48, 12), (24, 6), (12, 1)], ids=str)
 def test_many_items_for_each_block(gpu, heads, dim, mask):
     """With items that take a whole group, a part of it or one head."""
     assert_accurate(Problem.padded(gpu, 8, 200, 1100, heads, dim, **mask))
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128, (192, 128), 256], ids=str)
+@pytest.mark.parametrize("packed", [False, True])
+def test_chains_of_items_that_share_heads(gpu, packed, dim):
+    options = {"heads": (48, 24), "dim": dim, "causal": True}
+    bounds = [0, 700, 710, 1500, 2300]
+    problem = Problem.packed(gpu, bounds, bounds, **options) if packed else Problem.padded(gpu, 4, 600, 650, **options)
+    results = problem.run()
+    assert_accurate(problem, results)
+    assert_same_bits(results, problem.run())
 
 
 @each_mask

@@ -115,6 +115,13 @@ struct Layout {
     return fits(query_span(index), query_rows, max_queries) && fits(key_span(index), key_rows, max_keys);
   }
 
+  // Of every `step`th sequence.
+  TW_HOST_DEVICE bool valid_from(int first, int step) const {
+    bool all = true;
+    for (int index = first; index < sequences; index += step) all &= valid(index);
+    return all;
+  }
+
   TW_HOST_DEVICE Sequence sequence(int index) const {
     const Span queries = query_span(index), keys = key_span(index);
     return {packed() ? 0 : index, queries.begin, queries.size(), keys.begin, keys.size()};

@@ -1,6 +1,9 @@
-// The backward pass on any GPU. A block takes one item: K stays in shared memory, and V, dK and dV in registers. For
-// each query block the warps form the transposed weights and dS, and exchange both through shared memory. Then each
-// adds to its part of dK and dV, and forms its part of a partial dQ while the next query block arrives.
+// The backward pass on any GPU. A block takes one item: K stays in shared memory, and dK and dV in registers. For each
+// query block the warps form the transposed weights and dS, and add to dK and dV. Then each forms its part of a partial
+// dQ while the next query block arrives.
+//
+// With short heads a warp holds all features of its keys, and only dS passes through shared memory. With longer ones
+// the weights do too, and a warp takes more keys and fewer features, which needs fewer loads.
 #include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
@@ -9,14 +12,12 @@
 namespace tilewright::attention {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / kWarpLanes;
-
 struct Parameters : BackwardCall {
   Heads q, k, v, grad_out, grad_k, grad_v;
 };
 
 // A warp's part of a GEMM's result, kWarpRows high. Warps beyond the result's width have none.
-template <int kRows, int kCols, int kWarpRows>
+template <int kWarps, int kRows, int kCols, int kWarpRows>
 struct WarpPart {
   static constexpr int kStrips = kWarpRows / kFragment, kWarpsDown = kRows / kWarpRows;
   static constexpr int kWidth = larger(kCols / (kWarps / kWarpsDown), kFragment);
@@ -35,11 +36,17 @@ class BackwardBlock {
   static constexpr bool kExtras = kWithExtras;
   static constexpr int kQueries = portable_backward_tile(kDim, kForAmd).queries;
   static constexpr int kKeys = portable_backward_tile(kDim, kForAmd).keys;
+  // Two small blocks on an SM compute during each other's barriers and loads.
+  static constexpr int kThreads = kDim == 64 && !kForAmd ? 128 : 256, kWarps = kThreads / kWarpLanes;
+  static constexpr bool kWholeKeys = kDim == 64 && kKeys / kWarps >= kFragment;
+  static constexpr int kScoreRows = kWholeKeys ? kKeys / kWarps : kFragment;
+  static constexpr bool kValuesInRegisters = kScoreRows == kFragment;
+  static constexpr int kGradScoresCol = kWholeKeys ? 0 : kQueries;
 
   struct Shared {
-    SmemTile<kKeys, kDim> k;
+    SmemTile<kKeys, kDim> k[kValuesInRegisters ? 1 : 2];  // and V
     SmemTile<kQueries, kDim> q, grad_out;
-    SmemTile<kKeys, 2 * kQueries> exchange;  // the weights, and beside them dS
+    SmemTile<kKeys, kGradScoresCol + kQueries> exchange;  // dS, after the weights if they pass too
     alignas(16) float log2_totals[kQueries], deltas[kQueries];
     Item item;
     Semaphore semaphores[2];                                                                   // of even and odd steps
@@ -66,10 +73,10 @@ class BackwardBlock {
   }
 
  private:
-  using ScorePart = WarpPart<kKeys, kQueries, kFragment>;
-  using KeyPart = WarpPart<kKeys, kDim, 2 * kFragment>;
-  using QueryPart = WarpPart<kQueries, kDim, 2 * kFragment>;
-  // Both stall their warp, so they are in different ones, and stall before the same barrier.
+  using ScorePart = WarpPart<kWarps, kKeys, kQueries, kScoreRows>;
+  using KeyPart = WarpPart<kWarps, kKeys, kDim, kWholeKeys ? kScoreRows : 2 * kFragment>;
+  using QueryPart = WarpPart<kWarps, kQueries, kDim, 2 * kFragment>;
+  // Both stall their warp, so they are in different ones.
   static constexpr int kAcquiringThread = 0, kReleasingThread = kThreads - 1;
 
   TW_DEVICE bool drops() const { return kExtras && call_.layout.dropout.on(); }
@@ -77,36 +84,64 @@ class BackwardBlock {
 
   TW_DEVICE void walk() {
     const HeadRows keys = own_keys();
-    start_rows(shared_.k, call_.k, keys, call_.layout.dim);
+    start_rows(shared_.k[0], call_.k, keys, call_.layout.dim);
     if (const int row = threadIdx.x; drops() && row < kKeys)
-      shared_.key_words[row] = call_.layout.dropout.key_word(keys.batch, keys.head, keys.first + row);
-    start_queries(item_.partner(0), item_.head);
-    load_values();
-    // With the head changing fastest, the next key block would be further ahead than L2 can bridge.
+      shared_.key_words[row] = call_.layout.dropout.key_words(keys.batch, keys.head)[keys.first + row];
+    start_queries(rows_at({}));
+    if constexpr (kValuesInRegisters) {
+      load_values();
+    } else {
+      start_rows(shared_.k[1], call_.v, keys, call_.layout.value_dim);
+    }
+    if constexpr (kWholeKeys) start_grads(rows_at({}));
+    Walk at;
     const int steps = item_.partners * call_.plan.schedule.heads_per_item;
 #pragma unroll 1
-    for (int step = 0, partner = 0, head = item_.head; step < steps; ++step) {
-      const int block = item_.partner(partner);
+    for (int step = 0; step < steps; ++step) {
+      const int block = item_.partner(at.step);
+      const auto start_next = [&] {
+        at.advance(item_.walks_down, item_.partners, call_.plan.schedule.heads_per_item);
+        if (step + 1 == steps) return;
+        start_queries(rows_at(at));
+        if constexpr (kWholeKeys) start_grads(rows_at(at));
+      };
+      // By now the step before has added its dQ, and its release need not wait for that.
+      const auto pass_semaphores = [&] {
+        if (threadIdx.x == kReleasingThread && step > 0) shared_.semaphores[(step - 1) % 2].release();
+        if (threadIdx.x != kAcquiringThread) return;
+        Semaphore& own = shared_.semaphores[step % 2];
+        (own = call_.template dq_semaphore<kExtras>(item_, {kQueries, kKeys}, block, item_.head + at.head)).acquire();
+      };
       finish_copies();
-      if (ScorePart::exists()) exchange_scores(block * kQueries);
-      // By now the step before has added its dQ, and this need not wait for it.
-      if (threadIdx.x == kReleasingThread && step > 0) shared_.semaphores[(step - 1) % 2].release();
-      if (threadIdx.x == kAcquiringThread)
-        (shared_.semaphores[step % 2] = call_.template dq_semaphore<kExtras>(item_, {kQueries, kKeys}, block, head))
-            .acquire();
-      __syncthreads();
-
-      const int row = KeyPart::row(), col = KeyPart::col();
-      warp_gemm<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
-      warp_gemm<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
-      __syncthreads();
-
-      if (++partner == item_.partners) partner = 0, ++head;
-      if (step + 1 < steps) start_queries(item_.partner(partner), head);
-      add_dq(step);
+      typename QueryPart::Accumulator dq = {};
+      if constexpr (kWholeKeys) {
+        take_whole_keys(block * kQueries);
+        pass_semaphores();
+        __syncthreads();
+        start_next();
+        form_dq(dq);
+        add_dq(dq, step);
+      } else {
+        // dO arrives during the scores, and the next Q and the additions to dQ travel during dV's GEMM.
+        start_grads(rows_at(at));
+        exchange_scores(block * kQueries);
+        __syncthreads();
+        pass_semaphores();  // here the other warps can go on with the GEMMs
+        const int row = KeyPart::row(), col = KeyPart::col();
+        warp_gemm<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
+        form_dq(dq);
+        __syncthreads();
+        start_next();
+        add_dq(dq, step);
+        warp_gemm<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
+      }
     }
     __syncthreads();
     if (threadIdx.x == kReleasingThread) shared_.semaphores[(steps - 1) % 2].release();
+  }
+
+  TW_DEVICE HeadRows rows_at(Walk at) const {
+    return query_rows(item_.sequence, item_.head + at.head, item_.partner(at.step) * kQueries);
   }
 
   template <class Tile>
@@ -116,16 +151,18 @@ class BackwardBlock {
   }
 
   // Rows past the end are zeros throughout, and so add nothing although their weights are 1.
-  TW_DEVICE void start_queries(int block, int head) {
-    const HeadRows rows = query_rows(item_.sequence, head, block * kQueries);
+  TW_DEVICE void start_queries(const HeadRows& rows) {
     start_rows(shared_.q, call_.q, rows, call_.layout.dim);
-    start_rows(shared_.grad_out, call_.grad_out, rows, call_.layout.value_dim);
     if (const int row = threadIdx.x; row < kQueries) {
-      const int64_t index = call_.layout.statistic_index(rows.batch, rows.first + row, head);
+      const int64_t index = call_.layout.statistic_index(rows.batch, rows.first + row, rows.head);
       start_copy<4>(shared_.log2_totals + row, call_.workspace.log2_totals + index, row < rows.count);
       start_copy<4>(shared_.deltas + row, call_.workspace.deltas + index, row < rows.count);
-      if (drops()) shared_.query_words[row] = call_.layout.dropout.query_word(rows.batch, head, rows.first + row);
+      if (drops()) shared_.query_words[row] = call_.layout.dropout.query_words(rows.batch, rows.head)[rows.first + row];
     }
+  }
+
+  TW_DEVICE void start_grads(const HeadRows& rows) {
+    start_rows(shared_.grad_out, call_.grad_out, rows, call_.layout.value_dim);
   }
 
   TW_DEVICE void load_values() {
@@ -144,38 +181,76 @@ class BackwardBlock {
   }
 
   // The columns of scores that the registers have room for. As a local constant it crashes CUDA 12.8's compiler.
-  static constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 ? 64 : 32);
+  static constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 && kValuesInRegisters ? 64 : 32);
 
-  // Of the query block that starts at `query`.
-  TW_DEVICE void exchange_scores(int query) {
-    const int row = ScorePart::row();
+  // Both take the query block that starts at `query`.
+  TW_DEVICE void take_whole_keys(int query) {
+    constexpr int kStrips = ScorePart::kStrips;
 #pragma unroll 1
-    for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
-      const int col = ScorePart::col() + done;
-      Strip<kAtOnce> weights[1] = {}, grads[1] = {};
-      warp_gemm<T, kDim>(weights, shared_.k.left(row), shared_.q.right(col));
-      warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
-      if (drops()) {
-        drop(grads[0], call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
-        scale_all(grads[0], call_.layout.dropout.scale);
+    for (int col = 0; col < kQueries; col += kAtOnce) {
+      Strip<kAtOnce> weights[kStrips] = {}, grads[kStrips] = {};
+      warp_gemm<T, kDim>(weights, shared_.k[0].left(ScorePart::row()), shared_.q.right(col));
+      if constexpr (kValuesInRegisters) {
+        warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
+      } else {
+        warp_gemm<T, kDim>(grads, shared_.k[1].left(ScorePart::row()), shared_.grad_out.right(col));
       }
-      subtract_deltas(grads[0], shared_.deltas + col);
-      if (call_.scoring.capped) cap_with_slopes(weights[0], grads[0], call_.scoring);
-      restore_weights(weights[0], shared_.log2_totals + col, call_.scoring.outer,
-                      call_.layout.template mask<kExtras>(item_.sequence), query + col, item_.block * kKeys + row);
-      multiply_each(grads[0], weights[0]);
-      if (drops()) drop(weights[0], call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
-      shared_.exchange.template store_strip<T>(weights[0], row, col);
-      shared_.exchange.template store_strip<T>(grads[0], row, kQueries + col);
+      RoundedStrips<kStrips, kAtOnce / kFragment> rounded_weights, rounded_grads;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        weigh(weights[strip], grads[strip], query, ScorePart::row(strip), col);
+        shared_.exchange.template store_strip<T>(grads[strip], ScorePart::row(strip), col);
+        round_to_fragments<T>(weights[strip], rounded_weights.fragments[strip]);
+        round_to_fragments<T>(grads[strip], rounded_grads.fragments[strip]);
+      }
+      warp_gemm<T, kAtOnce>(grad_v_, rounded_weights, shared_.grad_out.template right<true>(0, col));
+      warp_gemm<T, kAtOnce>(grad_k_, rounded_grads, shared_.q.template right<true>(0, col));
     }
   }
 
-  TW_DEVICE void add_dq(int step) {
+  // The whole block calls it, and waits in it for dO.
+  TW_DEVICE void exchange_scores(int query) {
+    const int row = ScorePart::row();
+    Strip<ScorePart::kWidth> scores[1] = {};
+    if (ScorePart::exists()) warp_gemm<T, kDim>(scores, shared_.k[0].left(row), shared_.q.right(ScorePart::col()));
+    finish_copies();
+    if (!ScorePart::exists()) return;
+#pragma unroll
+    for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
+      const int col = ScorePart::col() + done;
+      auto& weights = *reinterpret_cast<Strip<kAtOnce>*>(scores[0] + done / kFragment * Lanes::kValues);
+      Strip<kAtOnce> grads[1] = {};
+      warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
+      weigh(weights, grads[0], query, row, col);
+      shared_.exchange.template store_strip<T>(weights, row, col);
+      shared_.exchange.template store_strip<T>(grads[0], row, kGradScoresCol + col);
+    }
+  }
+
+  // Turns a strip's scores into the weights, and their gradient into dS. It starts at `row` and `col` of the tile.
+  TW_DEVICE void weigh(Strip<kAtOnce>& weights, Strip<kAtOnce>& grads, int query, int row, int col) {
+    if (drops()) {
+      drop(grads, call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
+      scale_all(grads, call_.layout.dropout.scale);
+    }
+    subtract_deltas(grads, shared_.deltas + col);
+    if (call_.scoring.capped) cap_with_slopes(weights, grads, call_.scoring);
+    restore_weights(weights, shared_.log2_totals + col, call_.scoring.outer,
+                    call_.layout.template mask<kExtras>(item_.sequence), query + col, item_.block * kKeys + row);
+    multiply_each(grads, weights);
+    if (drops()) drop(weights, call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
+  }
+
+  TW_DEVICE void form_dq(typename QueryPart::Accumulator& accumulator) {
     const int col = QueryPart::col();
     if (col >= call_.layout.dim) return;
-    typename QueryPart::Accumulator accumulator = {};
-    warp_gemm<T, kKeys>(accumulator, shared_.exchange.template left<true>(kQueries + QueryPart::row()),
-                        shared_.k.template right<true>(col));
+    warp_gemm<T, kKeys>(accumulator, shared_.exchange.template left<true>(kGradScoresCol + QueryPart::row()),
+                        shared_.k[0].template right<true>(col));
+  }
+
+  TW_DEVICE void add_dq(const typename QueryPart::Accumulator& accumulator, int step) {
+    const int col = QueryPart::col();
+    if (col >= call_.layout.dim) return;
     const Semaphore semaphore = shared_.semaphores[step % 2];
 #pragma unroll
     for (int strip = 0; strip < QueryPart::kStrips; ++strip) {
@@ -206,7 +281,8 @@ class BackwardBlock {
 };
 
 template <class Block>
-__global__ void TW_LAUNCH_BOUNDS(kThreads, 1) backward(const __grid_constant__ Parameters call) {
+__global__ void TW_LAUNCH_BOUNDS(Block::kThreads, 256 / Block::kThreads)
+    backward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
   if (threadIdx.x == 0) {
     // Blocks may start in any order, and an item must not wait for one that has yet to start.
@@ -227,7 +303,8 @@ void launch_backward(const Backward& problem, const BackwardPlan& plan, const Wo
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
       using Block = BackwardBlock<T, kDim, kExtras>;
       static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
-      launch<backward<Block>>(gpu, {dim3(plan.blocks), kThreads, kBlockSharedBytes<typename Block::Shared>}, call);
+      launch<backward<Block>>(gpu, {dim3(plan.blocks), Block::kThreads, kBlockSharedBytes<typename Block::Shared>},
+                              call);
     });
   });
 }

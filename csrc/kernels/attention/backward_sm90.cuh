@@ -31,6 +31,10 @@ struct BackwardInputs {
   using StripMask = std::conditional_t<kExtras, KeyStripMask, Mask>;
   static constexpr int kQueries = hopper_backward_tile(kDim).queries, kKeys = hopper_backward_tile(kDim).keys;
   static constexpr int kStages = 2;
+  // MLA's tiles leave room for only one of dS, and one of results. Its dK and dV leave few registers too.
+  static constexpr bool kCrowded = kDim == kMlaDims.keys;
+  // The producers get the rest. With MLA they spill a few, off the critical path.
+  static constexpr int kConsumerRegisters = kCrowded ? 240 : kDim == 256 ? 224 : 232;
 
   struct Call : BackwardCall {
     HeadsMap<kQueries> q, grad_out;
@@ -50,7 +54,7 @@ struct BackwardInputs {
     SharedTile<kKeys, kValueDim> v;
     SharedTile<kQueries, kDim> q[kStages];
     SharedTile<kQueries, kValueDim> grad_out[kStages];
-    SharedTile<kKeys, kQueries> grad_scores[kStages];
+    SharedTile<kKeys, kQueries> grad_scores[kCrowded ? 1 : kStages];
   };
 
   struct Signals {
@@ -68,15 +72,13 @@ struct BackwardInputs {
     }
   };
 
-  // Calls body(query block, head). With the head changing fastest, the next key block would be further ahead than L2
-  // can bridge.
+  // Calls body(query block, head).
   template <class Body>
   TW_DEVICE static void for_each_step(const Call& call, const Item& item, Body&& body) {
+    const int heads = call.plan.schedule.heads_per_item;
 #pragma unroll 1
-    for (int head = item.head; head < item.head + call.plan.schedule.heads_per_item; ++head) {
-#pragma unroll 1
-      for (int step = 0; step < item.partners; ++step) body(item.partner(step), head);
-    }
+    for (Walk at; at.step < item.partners && at.head < heads; at.advance(item.walks_down, item.partners, heads))
+      body(item.partner(at.step), item.head + at.head);
   }
 
   // The same steps for a consumer warp, whose keys start at `row` of the block. Calls body(mask, query, key, last).
@@ -88,10 +90,13 @@ struct BackwardInputs {
     const StripMask mask = strip_mask(call.layout.template mask<kExtras>(sequence), key);
     const int first = same_in_warp(item.partner(0)) * kQueries;
     const int stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
-    // One loop for all heads: two would spill registers.
+    // As Walk counts, in fewer registers.
+    const int heads = call.plan.schedule.heads_per_item;
 #pragma unroll 1
-    for (int left = partners * call.plan.schedule.heads_per_item, step = 0; left > 0; --left) {
+    for (int left = partners * heads, step = 0, repeats = 0; left > 0; --left) {
       body(mask, first + step * stride, key, left == 1);
+      if (stride < 0 && ++repeats < heads) continue;
+      repeats = 0;
       if (++step == partners) step = 0;
     }
   }
@@ -146,19 +151,6 @@ struct BackwardInputs {
       at.advance(1);
     }
   }
-
-  // Starts 64 x 64 of a partial dQ, from one TMA tile of a step's dS and one of K.
-  template <class T>
-  TW_DEVICE static void start_dq(Strip<kSlabCols>& accumulator, const Tiles& tiles, int stage, int query_tma_tile,
-                                 int slab) {
-    const auto grad_scores = tiles.grad_scores[stage].template operand<true>(0, query_tma_tile);
-    const auto keys = tiles.k.template operand<true>(0, slab);
-    wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < kKeys / kFragment; ++step)
-      wgmma<T, kSlabCols>(accumulator, grad_scores, keys, step, step > 0);
-    wgmma_commit();
-  }
 };
 
 // Once every warp has done this, what they stored is there for the tensor cores and TMA.
@@ -177,16 +169,17 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
   pdl_wait();
   pdl_launch_dependents();
 
+  constexpr int kRegisters = Kernel::Inputs::kConsumerRegisters;
   const int warp = warp_index();
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * kRegisters>();
     if (warp == 0) {
       Kernel::Inputs::load_queries(call, shared, shared);
     } else if (cute::elect_one_sync()) {
       warp == 1 ? Kernel::Inputs::load_keys(call, shared, shared) : Kernel::serve_semaphores(call, shared, warp - 2);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<kRegisters>();
     Kernel::consume(call, shared, warp - 4);
   }
 }

@@ -1,8 +1,8 @@
-// The backward pass on Hopper, for heads of more than 128 features.
+// The backward pass on Hopper, for heads of up to 256 features.
 //
 // Tile: 64 keys by 64 queries. Either dK or dV fills a warpgroup's registers.
 // Warps: one claims items and loads the query blocks, one loads K and V, and two acquire and release the semaphores.
-// One consumer warpgroup forms P and dV, and passes P to the other, which forms dS and dK. Each forms some slabs of a
+// One consumer warpgroup forms P and dV, and passes P to the other, which forms dS and dK. Each forms two slabs of a
 // partial dQ, and adds them to global memory itself: shared memory has no room for results.
 // Pipelines: two stages of Q and dO, and one of K and V.
 // Order: a semaphore for each query block admits the partial dQs in the order that schedule.h fixes.
@@ -12,9 +12,10 @@
 namespace tilewright::attention {
 namespace {
 
-template <class T, int kDim, int kValueDim, bool kExtras>
+template <class T, bool kExtras>
 struct WideKernel {
-  using Inputs = BackwardInputs<kDim, kValueDim, kExtras>;
+  static constexpr int kDim = 256;
+  using Inputs = BackwardInputs<kDim, kDim, kExtras>;
   using StripMask = typename Inputs::StripMask;
   static constexpr int kQueries = Inputs::kQueries, kKeys = Inputs::kKeys, kSlabs = kDim / kSlabCols;
 
@@ -85,12 +86,6 @@ struct WideKernel {
     }
 
    private:
-    static constexpr int kGradientCols = kOfKeys ? kDim : kValueDim;
-    // Alternate slabs of dQ are each warpgroup's, so that shorter heads spare both some additions. Of three, the one
-    // without the exponentials takes two.
-    static constexpr int kFirstSlab = kSlabs == 3 ? !kOfKeys : kOfKeys, kOwnSlabs = (kSlabs - kFirstSlab + 1) / 2;
-    static constexpr int kLast = kOwnSlabs - 1;
-
     // The transposed scores, or for dK their gradient before the softmax's.
     TW_DEVICE void start_scores() {
       shared_.query_pipeline.wait_full(queries_at_);
@@ -132,24 +127,21 @@ struct WideKernel {
         shared_.query_pipeline.arrive_empty(queries_at_);
       }
       shared_.semaphore_pipeline.wait_full(semaphore_at_);
-      static_assert(kOwnSlabs == 2 || !kOfKeys, "the wait below is also the one for dK");
-      if constexpr (kOwnSlabs == 2) {
-        add_dq(0);
-        start_dq(1);
-        wgmma_wait<1>();
-      }
-      pin_registers<kGradientCols / 2>(gradient_);
+      add_dq(0);
+      start_dq(1);
+      wgmma_wait<1>();
+      pin_registers<kDim / 2>(gradient_);
       if (kOfKeys) shared_.query_pipeline.arrive_empty(queries_at_);
       queries_at_.advance(Inputs::kStages);
       if (last) {
         wgmma_wait<0>();
-        add_dq(kLast);
+        add_dq(1);
 #pragma unroll
         for (float& score : scores_) score = 0;  // or the compiler would keep the old ones in registers until here
       } else {
         start_scores();
         wgmma_wait<1>();
-        add_dq(kLast);
+        add_dq(1);
         finish_scores();
       }
     }
@@ -204,10 +196,12 @@ struct WideKernel {
       wgmma_commit();
     }
 
-    TW_DEVICE static int own_slab(int index) { return 2 * index + kFirstSlab; }
+    // They alternate, so that shorter heads spare both warpgroups some additions.
+    TW_DEVICE static int own_slab(int index) { return 2 * index + kOfKeys; }
 
     TW_DEVICE void start_dq(int index) {
-      Inputs::template start_dq<T>(dq_accumulator_, shared_, queries_at_.stage, 0, own_slab(index));
+      start_gemm_tn<T, kKeys>(dq_accumulator_, shared_.grad_scores[queries_at_.stage].template operand<true>(),
+                              shared_.k.template operand<true>(0, own_slab(index)));
     }
 
     TW_DEVICE void add_slab(const float* values, const GlobalAccumulator& accumulator, int first_slab, int slab,
@@ -220,7 +214,7 @@ struct WideKernel {
     TW_DEVICE void add_dq(int index) {
       pin_registers<kSlabCols / 2>(dq_accumulator_);
       add_slab(dq_accumulator_, call_.workspace.dq_accumulator, 0, own_slab(index), call_.layout.dim);
-      if (index == kLast) release_semaphore();
+      if (index == 1) release_semaphore();
     }
 
     TW_DEVICE void release_semaphore() {
@@ -238,7 +232,7 @@ struct WideKernel {
       } else {
         shared_.semaphore_pipeline.wait_full(semaphore_at_);
 #pragma unroll
-        for (int slab = 0; slab < kGradientCols / kSlabCols; ++slab)
+        for (int slab = 0; slab < kSlabs; ++slab)
           add_slab(gradient_ + slab * kSlabCols / 2, call_.workspace.dkv_accumulator, kOfKeys * kSlabs, slab, cols);
         release_semaphore();
       }
@@ -248,7 +242,7 @@ struct WideKernel {
     Shared& shared_;
     const int warp_;  // within the warpgroup
     PipelineState queries_at_, semaphore_at_;
-    Strip<kGradientCols> gradient_;
+    Strip<kDim> gradient_;
     Strip<kQueries> scores_;
     Strip<kSlabCols> dq_accumulator_;
   };
@@ -263,10 +257,7 @@ struct WideKernel {
 void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace,
                                Gpu& gpu) {
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
-    with_constant<kMlaDims.keys, 256>(plan.dims.keys, [&]<int kDim>() {
-      launch_backward_kernel<WideKernel<T, kDim, kDim == 256 ? 256 : kMlaDims.values, kExtras>>(
-          {{problem, plan, workspace}, problem.grad_k, problem.grad_v}, gpu);
-    });
+    launch_backward_kernel<WideKernel<T, kExtras>>({{problem, plan, workspace}, problem.grad_k, problem.grad_v}, gpu);
   });
 }
 

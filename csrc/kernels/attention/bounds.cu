@@ -1,6 +1,6 @@
 // Checks the bounds, and writes the rows that no work item will: zeros outside the sequences, or NaN everywhere if a
 // bound is bad. Each block checks every sequence's bounds for itself, and then takes a share of the rows. Ranges and
-// page tables are too long for that, and a kernel in front shares them out.
+// most page tables are too long for that, and a kernel in front shares them out.
 #include "kernels/attention/launchers.cuh"
 #include "kernels/common/launchers.cuh"
 #include "tile/reg_tile.cuh"
@@ -8,7 +8,7 @@
 namespace tilewright::attention {
 namespace {
 
-constexpr int kThreads = 256, kMostVerdicts = 4 * kThreads;
+constexpr int kThreads = 256, kMostVerdicts = 4 * kThreads, kFewPages = 4 * kThreads;
 
 // The results of one pass that have a row for each query, or for each key.
 struct Results {
@@ -17,17 +17,26 @@ struct Results {
   float* lse;
 };
 
+// Of every `step`th entry.
+TW_DEVICE bool pages_valid(const Layout& layout, int first, int step) {
+  const int width = layout.pages.width;
+  bool valid = true;
+  for (int64_t index = first; index < int64_t{layout.sequences} * width; index += step)
+    valid &= layout.pages.valid(index / width, index % width, layout.key_ends[index / width]);
+  return valid;
+}
+
 // A table has `width` entries for each sequence. Each block gives a verdict on its share.
+//
+// Of the two kernels, the first lets others start only after its wait. A paged call can then begin without one.
 __global__ void __launch_bounds__(kThreads)
     check_table(Layout layout, RangeTables tables, int width, uint32_t* verdicts) {
+  pdl_wait();
   pdl_launch_dependents();
-  bool valid = true;
-  const int64_t entries = int64_t{layout.sequences} * width;
-  for (int64_t index = blockIdx.x * kThreads + threadIdx.x; index < entries; index += gridDim.x * kThreads) {
-    const int sequence = index / width, entry = index % width;
-    valid &= layout.paged() ? layout.pages.valid(sequence, entry, layout.key_ends[sequence])
-                            : tables.write(layout, sequence, entry);
-  }
+  const int first = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;
+  bool valid = !layout.paged() || pages_valid(layout, first, step);
+  for (int64_t index = first; layout.ranged() && index < int64_t{layout.sequences} * width; index += step)
+    valid &= tables.write(layout, index / width, index % width);
   valid = __syncthreads_and(valid);
   if (threadIdx.x == 0) verdicts[blockIdx.x] = valid;
 }
@@ -35,9 +44,11 @@ __global__ void __launch_bounds__(kThreads)
 // The verdict goes in front of those on the table.
 __global__ void __launch_bounds__(kThreads)
     check_and_fill(Layout layout, Results results, uint32_t* verdict, int table_verdicts) {
+  if (table_verdicts) pdl_launch_dependents();
   pdl_wait();
-  bool valid = true;
-  for (int index = threadIdx.x; index < layout.sequences; index += kThreads) valid &= layout.valid(index);
+  pdl_launch_dependents();
+  bool valid = layout.valid_from(threadIdx.x, kThreads);
+  if (layout.paged() && !table_verdicts) valid &= pages_valid(layout, threadIdx.x, kThreads);
   for (int index = threadIdx.x; index < table_verdicts; index += kThreads) valid &= verdict[1 + index];
   valid = __syncthreads_and(valid);
   if (blockIdx.x == 0 && threadIdx.x == 0) *verdict = valid;
@@ -73,13 +84,16 @@ const uint32_t* check_bounds(Layout& layout, const Results& results, Gpu& gpu) {
   if (layout.ranged()) tables = {layout, results.of_keys, gpu.scratch(RangeTables::bytes(layout, results.of_keys))};
   if (!layout.has_bounds()) return nullptr;
   const int width = layout.ranged() ? RangeTables::rows(layout) : layout.pages.width;
-  const int table_verdicts = at_most(ceil_div(int64_t{layout.sequences} * width, kThreads), kMostVerdicts);
+  const int64_t entries = int64_t{layout.sequences} * width;
+  const int table_verdicts =
+      layout.paged() && entries <= kFewPages ? 0 : at_most(ceil_div(entries, kThreads), kMostVerdicts);
   auto* const verdict = static_cast<uint32_t*>(gpu.scratch((1 + table_verdicts) * sizeof(uint32_t)));
-  if (table_verdicts) launch<check_table>(gpu, {dim3(table_verdicts), kThreads}, layout, tables, width, verdict + 1);
+  LaunchShape shape = pdl_launch(table_verdicts, kThreads);
+  shape.beside_large_blocks = true;
+  if (table_verdicts) launch<check_table>(gpu, shape, layout, tables, width, verdict + 1);
 
   const int64_t rows = int64_t{layout.batch} * (results.of_keys ? layout.key_rows : layout.query_rows);
-  LaunchShape shape{dim3(at_most(rows, 4 * gpu.info.sm_count)), kThreads};
-  shape.pdl = table_verdicts > 0;
+  shape.blocks = dim3(at_most(rows, 4 * gpu.info.sm_count));
   launch<check_and_fill>(gpu, shape, layout, results, verdict, table_verdicts);
   return verdict;
 }

@@ -32,6 +32,7 @@ inline Dims padded_dims(const Layout& layout, Kernel kernel, bool forward) {
     if (layout.value_dim <= kMlaDims.values) return kMlaDims;
     if (forward) return {192, 192};
   }
+  if (kernel == Kernel::kHopper && widest > 64 && widest <= 96 && !layout.has_extras()) return {96, 96};
   const int dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
   return {dim, dim};
 }
@@ -42,9 +43,9 @@ TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int value_dim) {
   return {value_dim == 64 ? 192 : 128, value_dim == 256 ? 80 : value_dim == 192 ? 112 : 128};
 }
 
-// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. Beyond 128 features both
+// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. At 256 features both
 // warpgroups take the same keys.
-TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim > 128 ? 64 : 128}; }
+TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim == 256 ? 64 : 128}; }
 
 // The other kernels' tiles fit what the smallest chips give a block: 99 KB on NVIDIA's, and 64 on AMD's.
 inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10;
@@ -139,11 +140,13 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool i
   Plan plan = plan_for(Kernel::kDecoding, dims, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
+  // Items that need a second round anyway are cut shorter still.
   const int fewest_keys = in_step ? 128 : 256;
-  constexpr int kLongKeys = 2048, kRounds = 4;
+  constexpr int kRounds = 4;
   const int room = device.sm_count * decoding_blocks(dims.keys), items = plan.schedule.items;
+  const int long_keys = items > room ? 1024 : 2048;
   const int keys = keys_in_reach(layout, schedule.tile.queries);
-  const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / kLongKeys));
+  const int wanted = larger(room / items, smaller<int>(ceil_div(int64_t{kRounds} * room, items), keys / long_keys));
   plan.splits = larger(smaller(wanted, keys / fewest_keys), 1);
   plan.blocks *= plan.splits;
   return plan;
@@ -186,51 +189,68 @@ struct BackwardPlan : Plan {
   }
 
   // Whether TMA adds to the accumulators, in RowOrder. Otherwise warps add from registers, in LaneOrder.
-  bool adds_by_tma() const { return kernel == Kernel::kHopper && dims.keys <= 128; }
+  bool adds_by_tma() const { return kernel == Kernel::kHopper && dims.keys < 256; }
 };
 
-inline Schedule backward_schedule(const Layout& layout, Tile tile, bool deterministic, const DeviceInfo& device) {
-  Schedule schedule{tile, true, layout.group()};
+// An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
+// leave SMs idle, and long ones of unequal lengths drift further apart than L2 can bridge.
+inline void share_heads(Schedule& schedule, const Layout& layout, int most_steps, int fewest_items) {
+  const int seen_by = smaller(layout.max_queries, layout.reach.left + layout.reach.right + schedule.tile.keys);
+  int& sharing = schedule.heads_per_item;
+  sharing = std::clamp(most_steps / larger(ceil_div(seen_by, schedule.tile.queries), 1), 1, layout.group());
+  while (sharing > 1 && (layout.group() % sharing || schedule.count_items(layout) < fewest_items)) --sharing;
+}
+
+inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, bool deterministic,
+                                  const DeviceInfo& device) {
+  const bool hopper = kernel == Kernel::kHopper;
+  Schedule schedule{hopper ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd), true};
+  const Overrides& overrides = device.overrides;
   const Reach reach = layout.reach;
-  const bool masked = layout.ranged() || reach.left < layout.max_keys - 1 || reach.right < layout.max_queries - 1;
+  const int blocks = ceil_div(layout.max_keys, schedule.tile.keys);
+  const bool windowed = reach.left < layout.max_keys - 1, planned = overrides.descending < 0;
+  const bool masked = layout.ranged() || windowed || reach.right < layout.max_queries - 1;
   // Ranges without a window are most often causal all the same.
   const bool first_is_longest = masked && (layout.ranged() ? reach.right <= reach.left : reach.right < reach.left);
+  const bool may_chain = hopper && planned && first_is_longest && !windowed && !layout.ranged() && blocks > 2;
 
-  // An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
-  // leave SMs idle, and long ones of unequal lengths drift further apart than L2 can bridge.
-  constexpr int kItemsPerWorker = 6, kMostUnequalSteps = 128;
-  const int seen_by = smaller(layout.max_queries, reach.left + reach.right + schedule.tile.keys);
-  const int most_steps = larger(ceil_div(seen_by, schedule.tile.queries), 1);
-  int& sharing = schedule.heads_per_item;
-  if (first_is_longest) sharing = std::clamp(kMostUnequalSteps / most_steps, 1, sharing);
-  while (sharing > 1 &&
-         (layout.group() % sharing || schedule.count_items(layout) < kItemsPerWorker * device.sm_count)) {
-    --sharing;
-  }
+  // Most packed sequences are much shorter than the longest.
+  const int most_steps = (hopper && dim == 256 ? 64 : 128) * (may_chain && layout.packed() ? 4 : 1);
+  share_heads(schedule, layout, first_is_longest ? most_steps : INT32_MAX, (may_chain ? 3 : 6) * device.sm_count);
+  const int sharing = schedule.heads_per_item;
 
   // Q and dO take 2 bytes an element, and dQ's accumulator 4.
-  const Overrides& overrides = device.overrides;
-  const int64_t head_bytes = int64_t{layout.max_queries} * (layout.dim * 6 + layout.value_dim * 2);
-  const int heads = overrides.swizzle_heads > 0 ? overrides.swizzle_heads : heads_in_l2(head_bytes, device);
-  schedule.swizzle.width = larger(heads / sharing, 1);
-  // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
-  // Without semaphores nothing waits, and the longest items should come first.
-  schedule.descending =
-      overrides.descending < 0 ? masked && (deterministic || !first_is_longest) : overrides.descending;
-  if (overrides.descending < 0 && first_is_longest && !layout.packed()) {
-    schedule.swizzle.closing_width = closing_width(layout, schedule, 2, device);
+  int width = heads_in_l2(int64_t{layout.max_queries} * (layout.dim * 6 + layout.value_dim * 2), device) / sharing;
+  if (may_chain && sharing > 1) {
+    // Descending items would keep all their heads' dQ in L2 at once. In a chain only the steps between one item and the
+    // next count, and the width of a swizzle group sets how many those are.
+    schedule.walks_down = true;
+    schedule.group_items = larger(device.l2_bytes / (64 * 8 * dim * sharing), 1);
+    width = (schedule.group_items + blocks / 2) / blocks;
+  } else {
+    // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
+    // Without semaphores nothing waits, and the longest items should come first.
+    schedule.descending = planned ? masked && (deterministic || !first_is_longest) : overrides.descending;
+  }
+  if (overrides.swizzle_heads > 0) width = overrides.swizzle_heads / sharing, schedule.group_items = 0;
+  schedule.swizzle.width = larger(width, 1);
+  if (planned && first_is_longest && !layout.packed()) {
+    const int rounds = schedule.walks_down && blocks < 16 ? 1 : 2;
+    schedule.swizzle.closing_width = closing_width(layout, schedule, rounds, device);
   }
   return schedule;
 }
 
-inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, const DeviceInfo& device) {
+inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, bool capped, const DeviceInfo& device) {
   const Kernel kernel = training_kernel(layout, device);
-  const Dims dims = padded_dims(layout, kernel, false);
-  const int dim = dims.keys;  // of every accumulator
-  const Tile tile = kernel == Kernel::kHopper ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd);
+  Dims dims = padded_dims(layout, kernel, false);
+  // The kernels for 96 and 192 features have no cap: MLA's lacks the registers.
+  if (capped && !std::has_single_bit<unsigned>(dims.keys)) dims.keys = dims.values = std::bit_ceil<unsigned>(dims.keys);
+  const int dim = round_up(dims.keys, kSlabCols);  // of every accumulator
   BackwardPlan plan{};
   static_cast<Plan&>(plan) =
-      plan_for(kernel, dims, layout, backward_schedule(layout, tile, deterministic, device), device);
+      plan_for(kernel, dims, layout, backward_schedule(layout, kernel, dim, deterministic, device), device);
+  const Tile tile = plan.schedule.tile;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
   plan.query_counters = CounterIndex::for_queries(layout, tile);
@@ -260,7 +280,7 @@ inline void describe(const Forward& problem, const DeviceInfo& device, Report& r
 }
 
 inline void describe(const Backward& problem, const DeviceInfo& device, Report& report) {
-  const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, device);
+  const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, problem.softcap > 0, device);
   describe(plan, plan.workspace_bytes() + RangeTables::bytes(problem.layout, true), report);
 }
 

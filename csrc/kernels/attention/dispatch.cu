@@ -57,7 +57,7 @@ void run_on_gpu(Forward problem, Gpu& gpu) {
 
 void run_on_gpu(Backward problem, Gpu& gpu) {
   require_half_precision(problem.layout);
-  const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, gpu.info);
+  const BackwardPlan plan = backward_plan(problem.layout, problem.deterministic, problem.softcap > 0, gpu.info);
   const Workspace workspace = make_workspace(problem, plan, gpu);
   prepare_statistics(problem, workspace, gpu);
   launch_items(problem, plan, workspace, gpu);

@@ -17,9 +17,15 @@ struct Dropout {
 
   TW_HOST_DEVICE bool on() const { return seed; }
 
-  // Of a row of q or k.
-  TW_HOST_DEVICE uint32_t query_word(int batch, int head, int row) const { return word(batch, 2 * head, row); }
-  TW_HOST_DEVICE uint32_t key_word(int batch, int head, int row) const { return word(batch, 2 * head + 1, row); }
+  // Of the rows of one head of q or k.
+  struct Words {
+    uint64_t state;
+
+    TW_HOST_DEVICE uint32_t operator[](uint32_t row) const { return split_mix(state, row) >> 32 | 1; }
+  };
+
+  TW_HOST_DEVICE Words query_words(int batch, int head) const { return words(batch, 2 * head); }
+  TW_HOST_DEVICE Words key_words(int batch, int head) const { return words(batch, 2 * head + 1); }
 
   TW_HOST_DEVICE bool keeps(uint32_t query_word, uint32_t key_word) const { return query_word * key_word >= threshold; }
 
@@ -32,9 +38,7 @@ struct Dropout {
     return bits ^ bits >> 31;
   }
 
-  TW_HOST_DEVICE uint32_t word(uint64_t batch, uint32_t stream, uint32_t row) const {
-    return split_mix(split_mix(*seed, batch << 32 | stream), row) >> 32 | 1;
-  }
+  TW_HOST_DEVICE Words words(uint64_t batch, uint32_t stream) const { return {split_mix(*seed, batch << 32 | stream)}; }
 };
 
 }  // namespace tilewright::attention

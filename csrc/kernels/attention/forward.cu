@@ -28,13 +28,20 @@ class ForwardBlock {
       kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd, kExtras);
   static constexpr int kRows = kTile.queries, kKeys = kTile.keys;
   static constexpr int kThreads = kForAmd || (kDim == 256 && !kDecoding) ? 256 : 128;
-  static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : 256 / kThreads;
+  // With the extras' 64 keys and as many features, a third block fits an SM, and is worth the few registers that spill.
+  static constexpr bool kSmall = kDim == 64 && kExtras && !kForAmd;
+  static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : kSmall ? 3 : 256 / kThreads;
+  // At 256 features a warp has one strip and few keys, so that loading Q again would take a fifth of its time.
+  static constexpr bool kHoldsQueries = kDim == 256 && !kDecoding && !kExtras && !kForAmd;
+  static constexpr int kPageRuns = kKeys / kPageMultiple;
 
   struct Shared {
     SmemTile<kRows, kDim> q;
     SmemTile<kKeys, kDim> k, v;
     Item item;
     alignas(32) uint32_t key_words[kDrops ? kKeys : 1], query_words[kDrops ? kRows : 1];  // of dropout
+    Dropout::Words words_of_keys;
+    int64_t page_offsets[2][2][kExtras ? kPageRuns : 1];  // of even and odd key blocks, in K and in V
   };
 
   TW_DEVICE ForwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
@@ -50,29 +57,52 @@ class ForwardBlock {
     shared_.q.template start_copies<kThreads>(row_count, call_.layout.dim, [&](int row) {
       return call_.q.at(item_.sequence.batch, item_.sequence.query_begin + query_of(row), head_of(row));
     });
+    if (paged()) {
+      find_pages(keys.begin, mask.keys);
+      __syncthreads();
+    }
     if (keys.begin < keys.end) start_key_block<false>(k, keys.begin, mask.keys);
     if (const int row = threadIdx.x; drops() && row < kRows) {
-      shared_.query_words[row] = call_.layout.dropout.query_word(item_.sequence.batch, head_of(row),
-                                                                 item_.sequence.query_begin + query_of(row));
+      const Dropout& dropout = call_.layout.dropout;
+      shared_.query_words[row] =
+          dropout.query_words(item_.sequence.batch, item_.head)[item_.sequence.query_begin + query_of(row)];
+      if (row == 0) shared_.words_of_keys = dropout.key_words(item_.sequence.batch, item_.key_head);
     }
     if (kDecoding && !kExtras && call_.in_step && keys.size() <= 4 * kKeys)
       prefetch(k, v, {keys.begin, smaller(keys.end, mask.keys)});
+    RoundedStrips<1, kDim / kFragment> held_queries;
+    if constexpr (kHoldsQueries) {
+      finish_copies();
+#pragma unroll
+      for (int step = 0; step < kDim / kFragment; ++step) {
+        const Mma::Operand operand = shared_.q.left(warp_row()).at(0, step);
+#pragma unroll
+        for (int word = 0; word < Lanes::kWords; ++word) held_queries.fragments[0][step][word] = operand[word];
+      }
+    }
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kKeys) {
       const bool busy = key < seen.end && key + kKeys > seen.begin;
       Strip<kKeys> scores[kStrips] = {};
       finish_copies();
       start_key_block<true>(v, key, mask.keys);
-      if (const int row = threadIdx.x; drops() && row < kKeys) {
-        shared_.key_words[row] =
-            call_.layout.dropout.key_word(item_.sequence.batch, item_.key_head, item_.sequence.key_begin + key + row);
+      if (const int row = threadIdx.x; drops() && row < kKeys)
+        shared_.key_words[row] = shared_.words_of_keys[item_.sequence.key_begin + key + row];
+      if (paged()) find_pages(key + kKeys, mask.keys);
+      if constexpr (kHoldsQueries) {
+        if (busy) warp_gemm<T, kDim>(scores, held_queries, shared_.k.right(0));
+      } else {
+        if (busy) warp_gemm<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
       }
-      if (busy) warp_gemm<T, kDim>(scores, shared_.q.left(warp_row()), shared_.k.right(0));
       finish_copies();
       if (key + kKeys < keys.end) start_key_block<false>(k, key + kKeys, mask.keys);
       if (busy) add_values(scores, mask, queries, key);
     }
     finish_copies();  // without keys, Q is still on its way
+    if (!kForAmd && paged()) {
+      pdl_wait();
+      if (!*call_.bounds_valid) return;
+    }
     store_output(row_count);
   }
 
@@ -82,6 +112,7 @@ class ForwardBlock {
 
   TW_DEVICE static int warp_row() { return threadIdx.x / kWarpLanes * kWarpRows; }
   TW_DEVICE bool drops() const { return kDrops && call_.layout.dropout.on(); }
+  TW_DEVICE bool paged() const { return kExtras && call_.layout.paged(); }
   TW_DEVICE int heads() const { return kDecoding ? call_.schedule.heads_per_item : 1; }
   TW_DEVICE int tile_queries() const { return kDecoding ? call_.schedule.tile.queries : kRows; }
   TW_DEVICE int first_query() const { return item_.block * tile_queries(); }
@@ -111,20 +142,32 @@ class ForwardBlock {
     }
   }
 
+  // For the key block that starts at `key`. In decoding the last warp has the least to do. A page that the checks will
+  // refuse is replaced by one that exists.
+  TW_DEVICE void find_pages(int key, int keys) {
+    const int run = kThreads - 1 - recomputed(threadIdx.x), first = key + run * kPageMultiple;
+    if (run >= kPageRuns || first >= keys) return;
+    const Pages& pages = call_.layout.pages;
+    const auto [given, row] = pages.place(item_.sequence_index, first);
+    const int page = smaller<uint32_t>(given, pages.count - 1);
+    auto& offsets = shared_.page_offsets[uint32_t(key) / kKeys % 2];
+    offsets[0][run] = call_.k.offset(page, row, item_.key_head);
+    offsets[1][run] = call_.v.offset(page, row, item_.key_head);
+  }
+
   // `first` is where the sequence starts, unless it lies in pages.
   template <bool kOfValues>
   TW_DEVICE void start_key_block(const char* first, int key, int keys) {
     SmemTile<kKeys, kDim>& tile = kOfValues ? shared_.v : shared_.k;
     const Heads& tensor = kOfValues ? call_.v : call_.k;
     const int cols = kOfValues ? call_.layout.value_dim : call_.layout.dim;
-    if (kExtras && call_.layout.paged()) {
-      tile.template start_copies<kThreads>(keys - key, cols, [&](int row) {
-        const Pages::Place place =
-            call_.layout.pages.place(item_.sequence_index, smaller(recomputed(key) + row, keys - 1));
-        return tensor.at(place.page, place.row, item_.key_head);
+    const int64_t stride = tensor.row_stride;
+    if (paged()) {
+      const int64_t* const offsets = shared_.page_offsets[uint32_t(key) / kKeys % 2][kOfValues];
+      tile.template start_copies<kThreads>(keys - key, cols, [&](uint32_t row) {
+        return tensor.data + offsets[row / kPageMultiple] + row % kPageMultiple * stride;
       });
     } else {
-      const int64_t stride = tensor.row_stride;
       first += key * stride;
       tile.template start_copies<kThreads>(keys - key, cols, [&](int row) { return first + row * stride; });
     }
@@ -149,6 +192,8 @@ class ForwardBlock {
     for (int strip = 0; strip < kStrips; ++strip) {
       softmax_[strip].absorb(scores[strip], call_.scoring.outer, rescale[strip]);
       if (drops()) {
+        // Summed after the drop, the weights would need their registers twice.
+        for (float& total : softmax_[strip].total) total = __uint_as_float(recomputed(to_bits(total)));
         drop(scores[strip], call_.layout.dropout, shared_.query_words + warp_row() + strip * kFragment,
              shared_.key_words);
       }
@@ -201,16 +246,20 @@ class ForwardBlock {
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
+  // A paged call runs ahead of the kernels that check its bounds, and waits for their verdict only to store.
+  const bool ahead = Block::kExtras && !kForAmd && call.layout.paged();
   if (call.in_step) pdl_launch_dependents();
-  pdl_wait();
+  if (!ahead) pdl_wait();
   pdl_launch_dependents();
+  const bool in_bounds = ahead && __syncthreads_and(call.layout.valid_from(threadIdx.x, Block::kThreads));
   if (threadIdx.x == 0) {
-    const bool valid = !call.bounds_valid || *call.bounds_valid;
+    const bool valid = ahead ? in_bounds : !call.bounds_valid || *call.bounds_valid;
     if (!valid || !call.schedule.template find<Block::kExtras>(call.layout, blockIdx.x, shared.item))
       shared.item = Item::end();
   }
   __syncthreads();
-  if (!shared.item.is_end()) Block(call, shared).run();
+  if (!shared.item.is_end()) Block(read_on_use(call), shared).run();
+  if (ahead) pdl_wait();  // in a block without an item too: the next kernel waits for this one alone
 }
 
 }  // namespace

@@ -15,8 +15,9 @@
 namespace tilewright::attention {
 namespace {
 
-template <class T, int kDim, int kValueDim, bool kExtras>
+template <class T, int kDim, int kValueDim, bool kWithExtras>
 struct ForwardKernel {
+  static constexpr bool kExtras = kWithExtras;
   static constexpr int kQueries = hopper_forward_tile(kValueDim).queries, kKeys = hopper_forward_tile(kValueDim).keys;
   static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
@@ -24,9 +25,11 @@ struct ForwardKernel {
   // registers.
   static constexpr bool kWide = kDim > 128;
   // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must ping-pong.
-  static constexpr bool kQueriesInRegisters = kDim == 128, kPingPong = kGroups > 2;
+  static constexpr bool kQueriesInRegisters = kDim > 64 && !kWide, kPingPong = kGroups > 2;
   static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
   static constexpr int kKeyStages = kDim == 64 ? 4 : kWide ? 2 : 3, kValueStages = kDim == 64 ? 4 : 2;
+
+  static constexpr int kSpanSlots = 2 * kQueryStages;  // an item reads its spans for longer than its Q
 
   struct Parameters {
     HeadsMap<kQueries> q;
@@ -48,6 +51,7 @@ struct ForwardKernel {
     Pipeline<kKeyStages> k_pipeline;
     Pipeline<kValueStages> v_pipeline;
     WorkQueue<Item> queue;
+    Span spans[kSpanSlots][kExtras ? kQueries : 1];
   };
 
   TW_DEVICE static void send_items(const Parameters& call, Shared& shared) {
@@ -65,12 +69,32 @@ struct ForwardKernel {
     scheduler.send(Item::end());
   }
 
+  // With extras the whole warp calls it, and also passes on each query's keys.
   TW_DEVICE static void load_queries(const Parameters& call, Shared& shared) {
     PipelineState in_queue, at;
-    for (Item item; !(item = shared.queue.template receive<false>(in_queue)).is_end(); at.advance(kQueryStages)) {
-      const HeadRows rows = query_rows(item.sequence, item.head, item.block * kQueries);
-      if (kWide) call.q.template prefetch<kDim>(rows);  // the only stage is in use until the item's last block
-      call.q.load(shared.q[at.stage], rows, shared.q_pipeline.begin_loads(at, shared.q[0].kBytes));
+    for (Item item; !(item = shared.queue.template receive<kExtras>(in_queue)).is_end(); at.advance(kQueryStages)) {
+      Span spans[kQueries / 32];
+      if constexpr (kExtras) {
+        const RangeMask mask = call.layout.mask(item.sequence);
+#pragma unroll
+        for (int index = 0; index < kQueries / 32; ++index) {
+          const int query = item.block * kQueries + 32 * index + threadIdx.x % 32;
+          spans[index] = mask.keys_of({query, query + 1});
+        }
+      }
+      if (!kExtras || cute::elect_one_sync()) {
+        const HeadRows rows = query_rows(item.sequence, item.head, item.block * kQueries);
+        if (kWide) call.q.template prefetch<kDim>(rows);  // the only stage is in use until the item's last block
+        call.q.load(shared.q[at.stage], rows, shared.q_pipeline.begin_loads(at, shared.q[0].kBytes));
+      }
+      if constexpr (kExtras) {
+        __syncwarp();
+        shared.q_pipeline.wait_empty(at);
+#pragma unroll
+        for (int index = 0; index < kQueries / 32; ++index)
+          shared.spans[in_queue.stage % kSpanSlots][32 * index + threadIdx.x % 32] = spans[index];
+        shared.q_pipeline.full[at.stage].arrive();
+      }
     }
   }
 
@@ -130,9 +154,7 @@ struct ForwardKernel {
     }
 
    private:
-    TW_DEVICE MaskOf<kExtras> own_mask() const {
-      return call_.layout.template mask<kExtras>({kExtras ? recomputed(rows_.batch) : 0, 0, queries_, 0, keys_});
-    }
+    TW_DEVICE const Span* spans() const { return shared_.spans[in_queue_.stage % kSpanSlots] + warp_row_; }
 
     TW_DEVICE bool begin_item() {
       const Item item = shared_.queue.template receive<true>(in_queue_);
@@ -146,6 +168,7 @@ struct ForwardKernel {
       key_end_ = key_ + same_in_warp(item.partners) * kKeys;
       softmax_ = {};
       shared_.q_pipeline.wait_full(q_at_);
+      if (kExtras) shown_keys_ = {same_in_warp(spans()[kFragment - 1].begin), same_in_warp(spans()[0].end)};
       if constexpr (kQueriesInRegisters) {
         shared_.q[0].load(query_fragments_, warp_row_);
 #pragma unroll
@@ -181,10 +204,6 @@ struct ForwardKernel {
     }
 
     TW_DEVICE void start_scores() {
-      if constexpr (kExtras) {
-        const int query = recomputed(query_);
-        shown_keys_ = own_mask().keys_of_all({query, query + kFragment});
-      }
       shared_.k_pipeline.wait_full(k_at_);
       if (kPingPong) sync_threads(1 + group_, 2 * kWarpgroupThreads);
       if constexpr (kQueriesInRegisters) {
@@ -202,15 +221,15 @@ struct ForwardKernel {
         shared_.q_pipeline.arrive_empty(q_at_);
         q_at_.advance(kQueryStages);
       }
-      const MaskOf<kExtras> mask = own_mask();
+      const Mask mask = call_.layout.template mask<false>({0, 0, queries_, 0, keys_});
       const Span keys{key_, key_ + kKeys};
       const bool shown = kExtras ? shown_keys_.covers(keys) : mask.shows_all({query_, query_ + kFragment}, keys);
       if (!call_.scoring.plain() || !shown) {
         if (!call_.scoring.capped || !cap_small_scores()) apply_inner(scores_, call_.scoring);
-        if (!shown) {
-          const int query = kExtras ? recomputed(query_) : query_;
-          hide_outside(scores_, [&](int row) { return mask.keys_of({query + row, query + row + 1}); }, key_, -INFINITY);
-        }
+        const auto keys_of = [&](int row) {
+          return kExtras ? spans()[recomputed(row)] : mask.keys_of({query_ + row, query_ + row + 1});
+        };
+        if (!shown) hide_outside(scores_, keys_of, key_, -INFINITY);
       }
       softmax_.absorb(scores_, call_.scoring.outer, rescale_);
       rescales_ = !first_block && __any_sync(~0u, rescale_[0] != 1 || rescale_[1] != 1);
@@ -278,7 +297,7 @@ struct ForwardKernel {
 
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
-    Span shown_keys_;  // to all of this warp's queries, read from the table while the scores are formed
+    Span shown_keys_;  // with extras, to all of this warp's queries
     RunningSoftmax softmax_;
     PerRow rescale_;
     bool rescales_;
@@ -294,7 +313,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     forward_sm90(const __grid_constant__ typename Kernel::Parameters call) {
   auto& shared = block_shared<typename Kernel::Shared>();
   if (threadIdx.x == 0) {
-    shared.q_pipeline.initialise(Kernel::kWarps);
+    shared.q_pipeline.initialise(Kernel::kWarps, 1 + 32 * Kernel::kExtras);
     shared.k_pipeline.initialise(Kernel::kWarps);
     shared.v_pipeline.initialise(Kernel::kWarps);
     shared.queue.initialise(Kernel::kWarps + 3);
@@ -304,9 +323,10 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
   const int warp = warp_index();
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<(Kernel::kGroups == 2 ? 40 : 32)>();
+    if (Kernel::kExtras && warp == 1) return Kernel::load_queries(call, shared);
     if (!cute::elect_one_sync()) return;
     if (warp == 0) Kernel::send_items(call, shared);
-    if (warp == 1) Kernel::load_queries(call, shared);
+    if (!Kernel::kExtras && warp == 1) Kernel::load_queries(call, shared);
     if (warp == 2) Kernel::load_key_blocks(call.layout, call.k, shared.k, shared.k_pipeline, shared.queue);
     if (warp == 3) Kernel::load_key_blocks(call.layout, call.v, shared.v, shared.v_pipeline, shared.queue);
   } else {
@@ -317,6 +337,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
 
 template <class Kernel>
 void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
+  static_assert(sizeof(typename Kernel::Shared) <= 227 << 10);
   const Layout& layout = problem.layout;
   uint32_t* const claimed = claim_counter(plan.schedule.items, plan.blocks, gpu);
   const typename Kernel::Parameters call{{problem.q, layout.dtype, layout.dim},
@@ -339,6 +360,9 @@ void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     if (plan.dims == kMlaDims)
       return launch_kernel<ForwardKernel<T, kMlaDims.keys, kMlaDims.values, kExtras>>(problem, plan, bounds_valid, gpu);
+    if constexpr (!kExtras) {
+      if (plan.dims.keys == 96) return launch_kernel<ForwardKernel<T, 96, 96, false>>(problem, plan, bounds_valid, gpu);
+    }
     with_constant<64, 128, 192, 256>(plan.dims.keys, [&]<int kDim>() {
       launch_kernel<ForwardKernel<T, kDim, kDim, kExtras>>(problem, plan, bounds_valid, gpu);
     });

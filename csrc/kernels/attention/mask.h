@@ -83,12 +83,11 @@ struct RangeMask : Mask {
     return rows.begin < keys ? Span{of_keys[rows.begin].begin, of_keys[smaller(rows.end, keys) - 1].end} : Span{0, 0};
   }
 
-  // The keys that each of these queries sees, and the queries that see each of these keys.
-  TW_HOST_DEVICE Span keys_of_all(Span rows) const { return keys_of({rows.end - 1, rows.begin + 1}); }
+  // The queries that see each of these keys.
   TW_HOST_DEVICE Span queries_of_all(Span rows) const { return queries_of({rows.end - 1, rows.begin + 1}); }
 
   TW_HOST_DEVICE bool shows_all(Span query_rows, Span key_rows) const {
-    return keys_of_all(query_rows).covers(key_rows);
+    return keys_of({query_rows.end - 1, query_rows.begin + 1}).covers(key_rows);
   }
 
   TW_HOST_DEVICE Span key_blocks_of(Span rows, int size) const {

@@ -64,6 +64,22 @@ struct alignas(16) Item {
   }
 };
 
+// Counts through the blocks and heads of a backward item. Walking down, the head changes fastest, or a shorter item
+// would catch up with the one that it follows. Walking up it changes slowest, or the next key block would be further
+// ahead than L2 can bridge.
+struct Walk {
+  int step = 0;
+  int head = 0;  // from the item's first
+
+  TW_HOST_DEVICE void advance(bool walks_down, int partners, int heads) {
+    if (walks_down) {
+      if (++head == heads) head = 0, ++step;
+    } else if (++step == partners) {
+      step = 0, ++head;
+    }
+  }
+};
+
 // Packed sequences get numbers for their blocks without a prefix sum: sequence i starts at row / size + i, which leaves
 // at most one number unused after each.
 TW_HOST_DEVICE int first_slot(int row, int size, int index) { return row / size + index; }
@@ -96,10 +112,13 @@ struct Schedule {
   bool by_keys = false;
   int heads_per_item = 1;  // divides the group; the swizzle counts such runs of query heads
   L2Swizzle swizzle{};
-  // Of the blocks outside the closing swizzle group, whose own come longest first under a causal mask. Its key blocks
-  // ascend, and walk down from the last query block: each then follows the one that it waits for.
+  // These two are of the blocks outside the closing swizzle group, whose own come longest first under a causal mask.
   bool descending = false;
-  int items = 0;  // with those that turn out to be empty
+  // Key blocks that ascend and walk down from the last query block form a chain: each follows the one that it waits
+  // for. Those of the closing group do.
+  bool walks_down = false;
+  int group_items = 0;  // if not 0, each packed sequence gets swizzle groups of about so many
+  int items = 0;        // with those that turn out to be empty
 
   int64_t count_items(const Layout& layout) const {
     const int slots = by_keys ? slots_per_head(layout, layout.key_rows, tile.keys)
@@ -124,7 +143,8 @@ struct Schedule {
       }
       blocks = ceil_div(starts[index + 1] - starts[index], size);
       if (slot < slot_of(index) || slot >= slot_of(index) + blocks) return false;
-      place = swizzle.place(number - slot_of(index) * heads, heads, blocks);
+      const L2Swizzle own{group_items ? larger(group_items / blocks, 1) : swizzle.width};
+      place = own.place(number - slot_of(index) * heads, heads, blocks);
       item.sequence_index = index;
     } else {
       blocks = ceil_div(by_keys ? layout.key_rows : layout.query_rows, size);
@@ -136,7 +156,7 @@ struct Schedule {
     item.head = place.head * heads_per_item;
     item.key_head = item.head / layout.group();
     item.descending = place.closing ? !by_keys : descending;
-    item.walks_down = place.closing && by_keys;
+    item.walks_down = place.closing ? by_keys : walks_down;
     item.block = item.descending ? blocks - 1 - place.rank : place.rank;
 
     const auto mask = layout.mask<kExtras>(item.sequence);

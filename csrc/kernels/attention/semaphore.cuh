@@ -57,7 +57,7 @@ struct BackwardCall {
   TW_DEVICE Semaphore dkv_semaphore(const Item& item, Tile tile, int slab = 0) const {
     const int64_t block = plan.key_counters.of(item, item.key_head, item.sequence.key_begin, tile.keys, item.block);
     return {key_rows(item.sequence, item.key_head, item.block * tile.keys),
-            workspace.dkv_semaphores + block * (2 * plan.dims.keys / kSlabCols) + slab,
+            workspace.dkv_semaphores + block * 2 * ceil_div(plan.dims.keys, kSlabCols) + slab,
             item.head / plan.schedule.heads_per_item % plan.parts};
   }
 };

@@ -83,6 +83,15 @@ TW_DEVICE void start_gemm_nn(float (&accumulator)[kCols / 2], uint32_t (&a)[kTil
   wgmma_commit();
 }
 
+// Starts accumulator = a.T @ b, over kTileK of their rows.
+template <class T, int kTileK, int kCount>
+TW_DEVICE void start_gemm_tn(float (&accumulator)[kCount], SharedOperand<true> a, SharedOperand<true> b) {
+  wgmma_begin();
+#pragma unroll
+  for (int step = 0; step < kTileK / kFragment; ++step) wgmma<T, 2 * kCount>(accumulator, a, b, step, step > 0);
+  wgmma_commit();
+}
+
 // Copies kRows rows at a time. Those past a sequence's end read as zeros, whatever they hold, and are not written.
 template <int kRows>
 class HeadsMap {
@@ -131,7 +140,7 @@ class HeadsMap {
     TmaCorner at = floating_corner(tensor_.offset(rows.batch, rows.first, rows.head), tensor_.row_stride,
                                    kAtOnce - smaller(larger(rows.count, 0), kAtOnce));
 #pragma unroll
-    for (int tma_tile = 0; tma_tile < kDim / kTmaTileCols; ++tma_tile, at.col += kTmaTileCols) body(tma_tile, at);
+    for (int tma_tile = 0; tma_tile * kTmaTileCols < kDim; ++tma_tile, at.col += kTmaTileCols) body(tma_tile, at);
   }
 
   TensorMap map_;
