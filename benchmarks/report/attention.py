@@ -1,9 +1,9 @@
 """The tables of attention."""
 
-from ..harness import Row
+from ..harness import Row, fastest_peer
 from .pages import PERFORMANCE, filled
 from .results import hardware, load, read, split_sweep
-from .tables import cpu_table, markdown, stated_table
+from .tables import cpu_table, escaped, factor, markdown, microseconds, stated_table
 
 PAGE = PERFORMANCE / "attention.md"
 
@@ -66,18 +66,28 @@ def decoding_table(rows: list[Row]) -> str:
     return markdown(["Shape", "tilewright", "Times the limit", *peers], list(map(cells, rows)))
 
 
+def forms_table(rows: list[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        peer, peer_us = fastest_peer(row)
+        ours = [microseconds(row["us"]), f"{row['limit_us'] / row['us']:.0%}"]
+        return [row["case"].split("/", 1)[1], row["shape"], *ours, escaped(peer), factor(peer_us / row["us"])]
+
+    return markdown(["Case", "Shape", "tilewright", "Of the limit", "Beside", "Speed-up"], list(map(cells, rows)))
+
+
 def rendered_page() -> str:
     workloads, sweep = split_sweep(load("h100", "attention"))
     forward, backward = of_pass(workloads, "fwd"), of_pass(workloads, "bwd")
     blocks = {
         "shapes": markdown(["Case", "Shape"], [[name_of(row), row["shape"]] for row in forward]),
-        "hardware": hardware("h100", "attention", "decoding", "attention-traffic"),
+        "hardware": hardware("h100", "attention", "decoding", "masks", "attention-traffic"),
         "forward": pass_table(forward),
         "backward": pass_table(backward),
         "stated": stated_table("attention"),
         "schedules": schedule_table(backward),
         "traffic": traffic_table(),
         "decoding": decoding_table(load("h100", "decoding")),
+        "forms": forms_table(load("h100", "masks")),
         "sweep": sweep_table(sweep),
         "cpu_hardware": hardware("cpu", "attention"),
         "cpu": cpu_table(load("cpu", "attention")),

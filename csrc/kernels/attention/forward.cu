@@ -99,7 +99,7 @@ class ForwardBlock {
       if (busy) add_values(scores, mask, queries, key);
     }
     finish_copies();  // without keys, Q is still on its way
-    if (!kForAmd && paged()) {
+    if (!kForAmd && paged() && call_.partials.splits == 1) {
       pdl_wait();
       if (!*call_.bounds_valid) return;
     }
@@ -246,7 +246,7 @@ class ForwardBlock {
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
-  // A paged call runs ahead of the kernels that check its bounds, and waits for their verdict only to store.
+  // A paged call runs ahead of the kernels that check its bounds, and needs their verdict only for its output.
   const bool ahead = Block::kExtras && !kForAmd && call.layout.paged();
   if (call.in_step) pdl_launch_dependents();
   if (!ahead) pdl_wait();

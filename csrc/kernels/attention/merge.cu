@@ -58,11 +58,11 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
   const int head = statistic / layout.query_rows % layout.query_heads;
   const int entry = statistic / layout.query_rows / layout.query_heads;
   if (call.in_step) pdl_launch_dependents();
+  // check_bounds writes the other rows. The queries' bounds were final before the kernel in front let this one start.
+  const bool wanted = entry < layout.batch && layout.used_rows(entry, false).contains(row);
   pdl_wait();
   pdl_launch_dependents();
-  // check_bounds has written the other rows.
-  const bool wanted = entry < layout.batch && (!call.bounds_valid || *call.bounds_valid) &&
-                      layout.used_rows(entry, false).contains(row);
+  const uint32_t valid = call.bounds_valid ? *call.bounds_valid : 1;  // no other load waits for it
   const int splits = wanted ? call.partials.splits : 0;
 
   Merged merged;
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
     for (const Merged& part : parts) merged.add(part);
   }
   for (int distance = 1; distance < call.lanes; distance *= 2) merged.add(merged.of_other_lane(distance));
-  if (!wanted || lane > 0) return;
+  if (!wanted || !valid || lane > 0) return;
 
   const float factor = merged.total == 0 ? 0 : math::reciprocal(merged.total);
   scale_all(merged.sums.values, factor);

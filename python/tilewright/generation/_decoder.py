@@ -85,8 +85,8 @@ class Decoder:
             yield self._chosen(self._pinned, count)
 
     def _parts(self, choices: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, and the largest logit beside which each was chosen."""
-        return choices[0], choices[1].view(self.network.dtype)[:, :1]
+        """The tokens, and the largest logit beside which each was chosen. `torch.max` needs equal strides."""
+        return choices[0], choices[1].flatten().view(self.network.dtype)[: self.network.batch, None]
 
     def _chosen(self, choices: Tensor, count: int) -> list[int]:
         """With -1 after logits that are not finite."""
