@@ -121,7 +121,9 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
   plan.overlap_steps = larger(plan.tokens > 4 && !plan.is_wide() ? 3 : 4, plan.tiles * plan.steps / 8);
   if (plan.is_wide()) return;
   // A block with few weights is soon done, and its prefetch would compete with all the loads of the kernel in front.
-  const bool few = int64_t{plan.tiles} * plan.tile_rows * problem.packed.row_bytes() < (48 << 10);
+  // One with very few must still pause, or it would end before the next mat-vec is launched.
+  const int64_t block_bytes = int64_t{plan.tiles} * plan.tile_rows * problem.packed.row_bytes();
+  const bool few = block_bytes > (20 << 10) && block_bytes < (48 << 10);
   plan.pause_cycles = few ? 200 : 400;
   plan.prefetch_bytes = ((few ? 20 : 40) << 10) / plan.tile_rows;
 }
