@@ -237,6 +237,11 @@ def test_causal_items_that_share_heads_form_chains(length, heads, window, chaine
     assert schedules(padded(8, length, length, heads, window))[1].walks_down == chained
 
 
+def test_a_window_over_shared_heads_descends_throughout():
+    layout = padded(2, 8192, 8192, (32, 8), (1023, 0))
+    assert schedules(layout)[1].items(layout) == schedules(layout, descending=1)[1].items(layout)
+
+
 def test_explain():
     q = torch.empty(2, 8192, 16, 128, dtype=torch.bfloat16, device="meta")
     backward = tw.explain(tw.attention, q, q, q, causal=True, gpu=tw.H100)["backward"]

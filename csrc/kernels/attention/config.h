@@ -226,7 +226,7 @@ inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, 
     // next count, and the width of a swizzle group sets how many those are.
     schedule.walks_down = true;
     schedule.group_items = larger(device.l2_bytes / (64 * 8 * dim * sharing), 1);
-    width = (schedule.group_items + blocks / 2) / blocks;
+    width = schedule.group_items / blocks;
   } else {
     // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
     // Without semaphores nothing waits, and the longest items should come first.
@@ -234,7 +234,8 @@ inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, 
   }
   if (overrides.swizzle_heads > 0) width = overrides.swizzle_heads / sharing, schedule.group_items = 0;
   schedule.swizzle.width = larger(width, 1);
-  if (planned && first_is_longest && !layout.packed()) {
+  // Under a window, a closing chain of items that share heads would spread further than L2 can bridge.
+  if (planned && first_is_longest && !layout.packed() && !(windowed && sharing > 1)) {
     const int rounds = schedule.walks_down && blocks < 16 ? 1 : 2;
     schedule.swizzle.closing_width = closing_width(layout, schedule, rounds, device);
   }
