@@ -84,7 +84,8 @@ inline Plan plan_for(const Transform& problem, const DeviceInfo& device) {
   plan.slots = at_most(problem.x.rows, larger(kMaxWarps / 2 / plan.warps, 1));
   plan.threads = round_up(plan.slots * plan.warps * kLogicalWarpLanes, device.amd ? 64 : 32);
   plan.row_blocks = ceil_div(problem.x.rows, plan.slots);
-  plan.overlaps_wait = plan.config == Config::kShort && plan.pieces * plan.row_blocks <= sparse_blocks;
+  plan.overlaps_wait =
+      device.has_pdl && plan.config == Config::kShort && plan.pieces * plan.row_blocks <= sparse_blocks;
   if (plan.config == Config::kShort) return plan;
 
   // A block stays for several rows, so that it reads the weight and the signs once. That counts most for the fused
