@@ -129,6 +129,9 @@ class Tensors:
             return attention_with_lse(q, k, v, **self.options)
         return attention_varlen_with_lse(q, k, v, cu_seqlens, cu_seqlens, self.longest, self.longest, **self.options)
 
+    def output(self) -> Tensor:
+        return self.ours()[0]
+
     def flash(self) -> Tensor:
         """The operator behind SDPA's flash back end, which unlike SDPA takes windows and packed sequences."""
         window = {"window_size_left": self.workload.left, "window_size_right": 0} if self.workload.left >= 0 else {}
@@ -157,6 +160,9 @@ class Tensors:
 
     def gradients_of(self, out: Tensor) -> Run:
         return lambda: list(torch.autograd.grad(out, self.qkv, self.grad_out, retain_graph=True))
+
+    def timed(self, forward: Callable[[], Tensor], backward: bool) -> Run:
+        return self.gradients_of(forward()) if backward else lambda: [forward()]
 
     @torch.no_grad()
     def scheduled_backward(self) -> dict[str, Run]:
@@ -196,18 +202,16 @@ def on_portable_kernels(run: Run) -> Run:
 def make_case(workload: Workload, backward: bool, device: torch.device, in_depth: bool) -> Case:
     """The peers have no softcap. It changes these scores by less than the check allows."""
     tensors = Tensors(workload, device, backward)
-
-    def timed(forward: Callable[[], Tensor]) -> Run:
-        return tensors.gradients_of(forward()) if backward else lambda: [forward()]
-
+    timed = partial(tensors.timed, backward=backward)
     peers = {"torch flash": timed(tensors.flash if device.type == "cuda" else tensors.sdpa(SDPBackend.FLASH_ATTENTION))}
     variants = {}
     if in_depth and not workload.packed:
         peers["cuDNN"] = timed(tensors.sdpa(SDPBackend.CUDNN_ATTENTION))
     if in_depth and backward:
         peers["torch flash, deterministic"] = deterministically(peers["torch flash"])
-        variants = tensors.scheduled_backward()
-    ours = timed(lambda: tensors.ours()[0])
+        if workload.portable or workload.dim <= 128:  # Hopper's kernels for wider heads have no dQ semaphore
+            variants = tensors.scheduled_backward()
+    ours = timed(tensors.output)
     if workload.portable:
         ours, variants = on_portable_kernels(ours), {name: on_portable_kernels(run) for name, run in variants.items()}
     case = Case(ours, peers, workload.precision, *tensors.work(backward), str(workload), variants)

@@ -84,7 +84,7 @@ def rendered_page() -> str:
         "forward": pass_table(forward),
         "backward": pass_table(backward),
         "stated": stated_table("attention"),
-        "schedules": schedule_table(backward),
+        "schedules": schedule_table([row for row in backward if "variants" in row]),
         "traffic": traffic_table(),
         "decoding": decoding_table(load("h100", "decoding")),
         "forms": forms_table(load("h100", "masks")),

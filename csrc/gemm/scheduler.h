@@ -161,6 +161,10 @@ class EvenTiles {
     for (; group_ < ptr_.groups(); ++group_) {
       const auto begin = static_cast<uint32_t>(ptr_[group_]);
       const auto rows = static_cast<uint32_t>(ptr_[group_ + 1]) - begin;
+      if (rows == 0) {
+        go_to_last_empty_group(begin);
+        continue;
+      }
       const uint32_t row_tiles = ceil_div(rows, max_rows_);
       if (index - first_ < row_tiles * cols_) {
         const auto [row, col] = banded_tile(index - first_, row_tiles, cols_);
@@ -175,6 +179,14 @@ class EvenTiles {
   }
 
  private:
+  // In decoding most experts have no rows, and one thread's walk over them would outlast the GEMM.
+  TW_HOST_DEVICE void go_to_last_empty_group(uint32_t row) {
+    for (int stride = 16; stride > 0;) {
+      const bool empty = stride < ptr_.groups() - group_ && ptr_[group_ + stride + 1] == row;
+      empty ? group_ += stride : stride /= 4;
+    }
+  }
+
   const Offsets& ptr_;
   uint32_t cols_;
   uint32_t row_step_;

@@ -27,17 +27,17 @@ std::vector<std::string> end_dry_run() {
 }
 
 void set_overrides(int64_t fp8_candidate, int64_t row_tile, int64_t descending, int64_t swizzle_heads,
-                   int64_t shared_mainloop, int64_t cutlass) {
+                   int64_t shared_mainloop, int64_t cutlass, int64_t shared_bytes) {
   const auto narrow = [](int64_t value) { return at_most(value, INT32_MAX); };
-  overrides = {narrow(fp8_candidate), narrow(row_tile),        narrow(descending),
-               narrow(swizzle_heads), narrow(shared_mainloop), narrow(cutlass)};
+  overrides = {narrow(fp8_candidate),   narrow(row_tile), narrow(descending),  narrow(swizzle_heads),
+               narrow(shared_mainloop), narrow(cutlass),  narrow(shared_bytes)};
 }
 
 const Operators operators{
     {"_begin_dry_run(int[] described, int? index) -> ()", TORCH_BOX(&begin_dry_run)},
     {"_end_dry_run() -> str[]", TORCH_BOX(&end_dry_run)},
     {"_override(int fp8_candidate=-1, int row_tile=-1, int descending=-1, int swizzle_heads=-1, int "
-     "shared_mainloop=-1, int cutlass=-1) -> ()",
+     "shared_mainloop=-1, int cutlass=-1, int shared_bytes=-1) -> ()",
      TORCH_BOX(&set_overrides)},
 };
 

@@ -26,6 +26,7 @@ class Executor final : public Gpu {
       activate(*gpu_index);
     }
     info.overrides = overrides;
+    if (overrides.shared_bytes > 0) info.shared_bytes = std::min(info.shared_bytes, overrides.shared_bytes);
   }
 
   bool on_gpu() const { return on_gpu_; }

@@ -15,6 +15,7 @@ struct Overrides {
   int swizzle_heads = -1;    // the heads of its L2 swizzle groups
   int shared_mainloop = -1;  // 1 leaves out the GEMM kernels that have a mainloop of their own
   int cutlass = -1;          // 0 leaves out CUTLASS's GEMMs, and 1 gives them all that they can take
+  int shared_bytes = -1;     // at most so many of an SM's, as on a smaller chip
 };
 
 struct DeviceInfo {

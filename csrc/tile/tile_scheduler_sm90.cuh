@@ -58,15 +58,18 @@ class TileScheduler {
   TW_DEVICE TileScheduler(WorkQueue<Work>& queue, int cluster, uint32_t worker, uint32_t workers, uint32_t* counter)
       : queue_(queue), cluster_(cluster), worker_(worker), workers_(workers), counter_(counter) {}
 
-  // The next item for this worker; the caller knows where they end.
-  TW_DEVICE uint32_t claim() {
+  // The next item for this worker; the caller knows where they end. It waits until the last one has begun, or with
+  // `lookahead` the work sent so many places before that: a worker that ran further ahead would hoard the last items.
+  TW_DEVICE uint32_t claim(int lookahead = 0) {
     if (sent_ < 0) {
       sent_ = 0;
       return worker_;
     }
     if (!counter_) return workers_;
-    // Stay one item ahead and no more, or one worker would hoard the last items.
-    if (sent_ > 0 && sent_ <= kSlots) queue_.pipeline.empty[item_start_.stage].wait(item_start_.phase);
+    if (sent_ > 0 && sent_ + lookahead <= kSlots) {
+      const int stage = item_start_.stage - lookahead;
+      queue_.pipeline.empty[stage < 0 ? stage + kSlots : stage].wait(item_start_.phase ^ (stage < 0));
+    }
     item_start_ = position_;
     sent_ = 0;
     pdl_wait();

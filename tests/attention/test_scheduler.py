@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright._explain import overridden
 from tilewright._info import host_module
 
 from .reference import band, cumulative, random_ranges, within_ranges
@@ -187,7 +188,7 @@ def test_the_head_changes_fastest_within_a_swizzle_group():
 
 
 @pytest.mark.parametrize(
-    ("length", "dim", "heads"), [(8192, 128, 4), (8192, 64, 8), (2048, 128, 16), (16384, 128, 2), (2**16, 128, 1)]
+    ("length", "dim", "heads"), [(8192, 128, 2), (8192, 64, 4), (2048, 128, 8), (16384, 128, 1), (2**16, 128, 1)]
 )
 def test_swizzle_groups_fit_l2(length, dim, heads):
     assert explained(2, length, length, (16, 16), dim=dim)["backward"].section_heads == heads
@@ -242,6 +243,27 @@ def test_a_window_over_shared_heads_descends_throughout():
     assert schedules(layout)[1].items(layout) == schedules(layout, descending=1)[1].items(layout)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "window", "height"),
+    [(197, 197, (-1, -1), 128), (384, 384, (-1, -1), 192), (1024, 1024, (-1, 0), 128), (4096, 4096, (-1, 0), 192)],
+)
+def test_a_third_warpgroup_is_for_rows_that_it_pads_little(queries, keys, window, height):
+    assert explained(8, queries, keys, (12, 12), window, dim=64)["forward"].tile == (height, 128)
+
+
+@pytest.mark.parametrize(("shared_kb", "tiles"), [(100, [(128, 32), (32, 64)]), (164, [(128, 64), (64, 64)])])
+def test_portable_tiles_follow_the_shared_memory(shared_kb, tiles):
+    q = torch.empty(2, 8192, 8, 256, dtype=torch.bfloat16, device="meta")
+    with overridden(shared_bytes=shared_kb << 10):
+        choices = tw.explain(tw.attention, q, q, q, gpu=tw.Gpu(80, 108, 164 * 1024))
+    assert [choice.tile for choice in choices.values()] == tiles
+
+
+@pytest.mark.parametrize("dim", [136, 256])
+def test_wide_heads_need_no_accumulator_for_dq(dim):
+    assert explained(2, 8192, 8192, (8, 8), dim=dim)["backward"].workspace_bytes < 9 * 2 * 8192 * 8
+
+
 def test_explain():
     q = torch.empty(2, 8192, 16, 128, dtype=torch.bfloat16, device="meta")
     backward = tw.explain(tw.attention, q, q, q, causal=True, gpu=tw.H100)["backward"]
@@ -249,7 +271,7 @@ def test_explain():
         "backward_sm90",
         (64, 128),
         132,
-        4,
+        2,
     )
     assert 4 * q.numel() < backward.workspace_bytes < 4.1 * q.numel()
 

@@ -106,7 +106,7 @@ def test_several_cpu_tiles_each_way(mask):
 
 
 @each_mask
-@pytest.mark.parametrize("dim", [64, 72, 128, (192, 128), 256], ids=str)
+@pytest.mark.parametrize("dim", [64, 72, 128, (192, 128), 160, 256], ids=str)
 @pytest.mark.parametrize("heads", [(12, 12), (48, 12), (24, 6), (12, 1)], ids=str)
 def test_many_items_for_each_block(gpu, heads, dim, mask):
     """With items that take a whole group, a part of it or one head."""
@@ -143,6 +143,54 @@ def test_scores_that_drift_along_the_keys(device, dtype, slope):
     problem.q[..., 0] = 8
     problem.k[..., 0] = slope * torch.arange(1100, device=device)[:, None]
     assert_accurate(problem)
+
+
+def with_leaps(problem, leap, queries):
+    """Raises these queries' scores by `leap` from one key on, and again from another."""
+    problem.q[..., 0] = problem.k[..., 0] = 0
+    problem.q[:, queries, :, 0] = 8
+    for key in (300, 700):
+        problem.k[:, key:, :, 0] += leap * problem.q.shape[-1] ** 0.5 / 8
+    return problem
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("leap", [7, 11, 17, 100])
+@pytest.mark.parametrize(("dim", "queries"), [(64, 128), (64, 192), (96, 128), (128, 128), (192, 128), (256, 128)])
+def test_scores_that_leap_in_a_later_tile(gpu, dim, queries, leap, dtype):
+    """Short of the running softmax's headroom, past it, and past float32. Other queries keep their bits."""
+    problem = Problem.padded(gpu, 1, queries, 1100, (1, 1), dim, dtype)
+    out, lse = with_leaps(problem, leap, []).forward(problem.q, problem.k, problem.v)
+    results = with_leaps(problem, leap, slice(None, None, 40)).run()
+    assert_accurate(problem, results)
+    others = torch.arange(queries) % 40 > 0
+    assert_same_bits([results[0][:, others], results[1][..., others]], [out[:, others], lse[..., others]])
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window_size": (1200, 200)}, {"softcap": 20.0}], ids=str)
+def test_the_taller_tile_of_short_heads(gpu, dtype, mask):
+    problem = Problem.padded(gpu, 8, 380, 1500, (24, 8), 56, dtype, **mask)
+    choice = tw.explain(tw.attention, problem.q, problem.k, problem.v, gpu=tw.H100, **mask)["forward"]
+    assert choice.tile == (192, 128)
+    assert_accurate(problem)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(128, 70), (190, 70), (250, 250)])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_items_so_short_that_blocks_claim_ahead(gpu, dim, queries, keys):
+    assert_accurate(Problem.padded(gpu, 50, queries, keys, (24, 24), dim, causal=True))
+
+
+@each_mask
+@pytest.mark.parametrize("dim", [104, 128, 200, 256])
+def test_the_tiles_of_a_gpu_with_99_kb(gpu, dim, mask, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_KERNELS", "portable")
+    problem = Problem.padded(gpu, 2, 500, 700, (4, 2), dim, **mask)
+    with overridden(shared_bytes=100 << 10), torch.autograd.set_multithreading_enabled(False):
+        results = problem.run()
+        assert_same_bits(results, problem.run())
+    assert_accurate(problem, results)
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.2])

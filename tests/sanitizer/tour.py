@@ -177,6 +177,7 @@ def attention():
         yield from call(dim=dim, queries=330, keys=400)
         yield from call(paths=["cuda"], dim=dim, queries=3, keys=900, key_end=True, gradient_chance=0)
     yield from call(paths=["cuda"], dim=80, queries=330, keys=400)
+    yield from call(paths=["cuda"], dim=64, queries=330, keys=400, causal=False)  # three warpgroups
     for dim in [40, 104, 160]:
         yield from call(dim=dim, dtype=FP16, queries=200, keys=300, softcap=30.0, left=150, deterministic=False)
     yield from call("attention_varlen_with_lse", dim=64, queries=500, keys=600, sequences=3, margins=True)

@@ -4,6 +4,9 @@
 //
 // With short heads a warp holds all features of its keys, and only dS passes through shared memory. With longer ones
 // the weights do too, and a warp takes more keys and fewer features, which needs fewer loads.
+// With room, V stays in shared memory too, and the queries come in two stages or in a larger tile.
+#include <variant>
+
 #include "kernels/attention/semaphore.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
@@ -30,24 +33,26 @@ struct WarpPart {
   TW_DEVICE static bool exists() { return kWidth * (kWarps / kWarpsDown) == kCols || col() < kCols; }
 };
 
-template <class T, int kDim, bool kWithExtras>
+template <class T, int kDim, bool kWithExtras, bool kRoomy>
 class BackwardBlock {
  public:
   static constexpr bool kExtras = kWithExtras;
-  static constexpr int kQueries = portable_backward_tile(kDim, kForAmd).queries;
-  static constexpr int kKeys = portable_backward_tile(kDim, kForAmd).keys;
+  static constexpr int kQueries = portable_backward_tile(kDim, kForAmd, kRoomy).queries;
+  static constexpr int kKeys = portable_backward_tile(kDim, kForAmd, kRoomy).keys;
   // Two small blocks on an SM compute during each other's barriers and loads.
   static constexpr int kThreads = kDim == 64 && !kForAmd ? 128 : 256, kWarps = kThreads / kWarpLanes;
   static constexpr bool kWholeKeys = kDim == 64 && kKeys / kWarps >= kFragment;
-  static constexpr int kScoreRows = kWholeKeys ? kKeys / kWarps : kFragment;
-  static constexpr bool kValuesInRegisters = kScoreRows == kFragment;
+  static constexpr int kScoreRows = kWholeKeys ? kKeys / kWarps : kRoomy && kDim == 128 ? 2 * kFragment : kFragment;
+  static constexpr bool kValuesInRegisters = kScoreRows == kFragment && !kRoomy;
+  static constexpr int kStages = kRoomy && kDim == 128 ? 2 : 1;
   static constexpr int kGradScoresCol = kWholeKeys ? 0 : kQueries;
 
   struct Shared {
-    SmemTile<kKeys, kDim> k[kValuesInRegisters ? 1 : 2];  // and V
-    SmemTile<kQueries, kDim> q, grad_out;
+    SmemTile<kKeys, kDim> k;
+    [[no_unique_address]] std::conditional_t<kValuesInRegisters, std::monostate, SmemTile<kKeys, kDim>> v;
+    SmemTile<kQueries, kDim> q[kStages], grad_out[kStages];
     SmemTile<kKeys, kGradScoresCol + kQueries> exchange;  // dS, after the weights if they pass too
-    alignas(16) float log2_totals[kQueries], deltas[kQueries];
+    alignas(16) float log2_totals[kStages][kQueries], deltas[kStages][kQueries];
     Item item;
     Semaphore semaphores[2];                                                                   // of even and odd steps
     alignas(32) uint32_t query_words[kExtras ? kQueries : 1], key_words[kExtras ? kKeys : 1];  // of dropout
@@ -84,36 +89,39 @@ class BackwardBlock {
 
   TW_DEVICE void walk() {
     const HeadRows keys = own_keys();
-    start_rows(shared_.k[0], call_.k, keys, call_.layout.dim);
+    start_rows(shared_.k, call_.k, keys, call_.layout.dim);
     if (const int row = threadIdx.x; drops() && row < kKeys)
       shared_.key_words[row] = call_.layout.dropout.key_words(keys.batch, keys.head)[keys.first + row];
     start_queries(rows_at({}));
     if constexpr (kValuesInRegisters) {
       load_values();
     } else {
-      start_rows(shared_.k[1], call_.v, keys, call_.layout.value_dim);
+      start_rows(shared_.v, call_.v, keys, call_.layout.value_dim);
     }
-    if constexpr (kWholeKeys) start_grads(rows_at({}));
+    if constexpr (kWholeKeys || kStages > 1) start_grads(rows_at({}));
     Walk at;
     const int steps = item_.partners * call_.plan.schedule.heads_per_item;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const int block = item_.partner(at.step);
+      const int block = item_.partner(at.step), head = item_.head + at.head;
+      stage_ = step % kStages;
       const auto start_next = [&] {
         at.advance(item_.walks_down, item_.partners, call_.plan.schedule.heads_per_item);
         if (step + 1 == steps) return;
-        start_queries(rows_at(at));
-        if constexpr (kWholeKeys) start_grads(rows_at(at));
+        start_queries(rows_at(at), (step + 1) % kStages);
+        if constexpr (kWholeKeys || kStages > 1) start_grads(rows_at(at), (step + 1) % kStages);
       };
       // By now the step before has added its dQ, and its release need not wait for that.
       const auto pass_semaphores = [&] {
         if (threadIdx.x == kReleasingThread && step > 0) shared_.semaphores[(step - 1) % 2].release();
         if (threadIdx.x != kAcquiringThread) return;
         Semaphore& own = shared_.semaphores[step % 2];
-        (own = call_.template dq_semaphore<kExtras>(item_, {kQueries, kKeys}, block, item_.head + at.head)).acquire();
+        (own = call_.template dq_semaphore<kExtras>(item_, {kQueries, kKeys}, block, head)).acquire();
       };
       finish_copies();
       typename QueryPart::Accumulator dq = {};
+      // Of the two warps on a scheduler, one adds to dQ while the other has a GEMM to run.
+      const bool adds_early = !kRoomy || threadIdx.x < kThreads / 2;
       if constexpr (kWholeKeys) {
         take_whole_keys(block * kQueries);
         pass_semaphores();
@@ -121,19 +129,28 @@ class BackwardBlock {
         start_next();
         form_dq(dq);
         add_dq(dq, step);
+      } else if constexpr (kStages > 1) {
+        start_next();
+        pass_semaphores();
+        exchange_scores(block * kQueries);
+        __syncthreads();
+        if (adds_early) form_dq(dq), add_dq(dq, step);
+        add_to_dk();
+        if (!adds_early) form_dq(dq), add_dq(dq, step);
+        add_to_dv();
       } else {
         // dO arrives during the scores, and the next Q and the additions to dQ travel during dV's GEMM.
         start_grads(rows_at(at));
         exchange_scores(block * kQueries);
         __syncthreads();
         pass_semaphores();  // here the other warps can go on with the GEMMs
-        const int row = KeyPart::row(), col = KeyPart::col();
-        warp_gemm<T, kQueries>(grad_k_, shared_.exchange.left(row, kQueries), shared_.q.template right<true>(col));
+        add_to_dk();
         form_dq(dq);
         __syncthreads();
         start_next();
-        add_dq(dq, step);
-        warp_gemm<T, kQueries>(grad_v_, shared_.exchange.left(row), shared_.grad_out.template right<true>(col));
+        if (adds_early) add_dq(dq, step);
+        add_to_dv();
+        if (!adds_early) add_dq(dq, step);
       }
     }
     __syncthreads();
@@ -151,18 +168,18 @@ class BackwardBlock {
   }
 
   // Rows past the end are zeros throughout, and so add nothing although their weights are 1.
-  TW_DEVICE void start_queries(const HeadRows& rows) {
-    start_rows(shared_.q, call_.q, rows, call_.layout.dim);
+  TW_DEVICE void start_queries(const HeadRows& rows, int stage = 0) {
+    start_rows(shared_.q[stage], call_.q, rows, call_.layout.dim);
     if (const int row = threadIdx.x; row < kQueries) {
       const int64_t index = call_.layout.statistic_index(rows.batch, rows.first + row, rows.head);
-      start_copy<4>(shared_.log2_totals + row, call_.workspace.log2_totals + index, row < rows.count);
-      start_copy<4>(shared_.deltas + row, call_.workspace.deltas + index, row < rows.count);
+      start_copy<4>(shared_.log2_totals[stage] + row, call_.workspace.log2_totals + index, row < rows.count);
+      start_copy<4>(shared_.deltas[stage] + row, call_.workspace.deltas + index, row < rows.count);
       if (drops()) shared_.query_words[row] = call_.layout.dropout.query_words(rows.batch, rows.head)[rows.first + row];
     }
   }
 
-  TW_DEVICE void start_grads(const HeadRows& rows) {
-    start_rows(shared_.grad_out, call_.grad_out, rows, call_.layout.value_dim);
+  TW_DEVICE void start_grads(const HeadRows& rows, int stage = 0) {
+    start_rows(shared_.grad_out[stage], call_.grad_out, rows, call_.layout.value_dim);
   }
 
   TW_DEVICE void load_values() {
@@ -183,18 +200,22 @@ class BackwardBlock {
   // The columns of scores that the registers have room for. As a local constant it crashes CUDA 12.8's compiler.
   static constexpr int kAtOnce = smaller(ScorePart::kWidth, kDim == 64 && kValuesInRegisters ? 64 : 32);
 
+  TW_DEVICE void form_grad_weights(Strip<kAtOnce> (&grads)[ScorePart::kStrips], int col) {
+    if constexpr (kValuesInRegisters) {
+      warp_gemm<T, kDim>(grads, values_, shared_.grad_out[stage_].right(col));
+    } else {
+      warp_gemm<T, kDim>(grads, shared_.v.left(ScorePart::row()), shared_.grad_out[stage_].right(col));
+    }
+  }
+
   // Both take the query block that starts at `query`.
   TW_DEVICE void take_whole_keys(int query) {
     constexpr int kStrips = ScorePart::kStrips;
 #pragma unroll 1
     for (int col = 0; col < kQueries; col += kAtOnce) {
       Strip<kAtOnce> weights[kStrips] = {}, grads[kStrips] = {};
-      warp_gemm<T, kDim>(weights, shared_.k[0].left(ScorePart::row()), shared_.q.right(col));
-      if constexpr (kValuesInRegisters) {
-        warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
-      } else {
-        warp_gemm<T, kDim>(grads, shared_.k[1].left(ScorePart::row()), shared_.grad_out.right(col));
-      }
+      warp_gemm<T, kDim>(weights, shared_.k.left(ScorePart::row()), shared_.q[stage_].right(col));
+      form_grad_weights(grads, col);
       RoundedStrips<kStrips, kAtOnce / kFragment> rounded_weights, rounded_grads;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
@@ -203,27 +224,33 @@ class BackwardBlock {
         round_to_fragments<T>(weights[strip], rounded_weights.fragments[strip]);
         round_to_fragments<T>(grads[strip], rounded_grads.fragments[strip]);
       }
-      warp_gemm<T, kAtOnce>(grad_v_, rounded_weights, shared_.grad_out.template right<true>(0, col));
-      warp_gemm<T, kAtOnce>(grad_k_, rounded_grads, shared_.q.template right<true>(0, col));
+      warp_gemm<T, kAtOnce>(grad_v_, rounded_weights, shared_.grad_out[stage_].template right<true>(0, col));
+      warp_gemm<T, kAtOnce>(grad_k_, rounded_grads, shared_.q[stage_].template right<true>(0, col));
     }
   }
 
   // The whole block calls it, and waits in it for dO.
   TW_DEVICE void exchange_scores(int query) {
     const int row = ScorePart::row();
-    Strip<ScorePart::kWidth> scores[1] = {};
-    if (ScorePart::exists()) warp_gemm<T, kDim>(scores, shared_.k[0].left(row), shared_.q.right(ScorePart::col()));
-    finish_copies();
+    Strip<ScorePart::kWidth> scores[ScorePart::kStrips] = {};
+    if (ScorePart::exists()) warp_gemm<T, kDim>(scores, shared_.k.left(row), shared_.q[stage_].right(ScorePart::col()));
+    if constexpr (kStages == 1) finish_copies();
     if (!ScorePart::exists()) return;
 #pragma unroll
     for (int done = 0; done < ScorePart::kWidth; done += kAtOnce) {
       const int col = ScorePart::col() + done;
-      auto& weights = *reinterpret_cast<Strip<kAtOnce>*>(scores[0] + done / kFragment * Lanes::kValues);
-      Strip<kAtOnce> grads[1] = {};
-      warp_gemm<T, kDim>(grads, values_, shared_.grad_out.right(col));
-      weigh(weights, grads[0], query, row, col);
-      shared_.exchange.template store_strip<T>(weights, row, col);
-      shared_.exchange.template store_strip<T>(grads[0], row, kGradScoresCol + col);
+      Strip<kAtOnce> grads[ScorePart::kStrips] = {};
+      form_grad_weights(grads, col);
+#pragma unroll
+      for (int strip = 0; strip < ScorePart::kStrips; ++strip) {
+        Strip<kAtOnce> weights;
+#pragma unroll
+        for (int index = 0; index < kAtOnce / kFragment * Lanes::kValues; ++index)
+          weights[index] = scores[strip][done / kFragment * Lanes::kValues + index];
+        weigh(weights, grads[strip], query, ScorePart::row(strip), col);
+        shared_.exchange.template store_strip<T>(weights, ScorePart::row(strip), col);
+        shared_.exchange.template store_strip<T>(grads[strip], ScorePart::row(strip), kGradScoresCol + col);
+      }
     }
   }
 
@@ -233,19 +260,29 @@ class BackwardBlock {
       drop(grads, call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
       scale_all(grads, call_.layout.dropout.scale);
     }
-    subtract_deltas(grads, shared_.deltas + col);
+    subtract_deltas(grads, shared_.deltas[stage_] + col);
     if (call_.scoring.capped) cap_with_slopes(weights, grads, call_.scoring);
-    restore_weights(weights, shared_.log2_totals + col, call_.scoring.outer,
+    restore_weights(weights, shared_.log2_totals[stage_] + col, call_.scoring.outer,
                     call_.layout.template mask<kExtras>(item_.sequence), query + col, item_.block * kKeys + row);
     multiply_each(grads, weights);
     if (drops()) drop(weights, call_.layout.dropout, shared_.key_words + row, shared_.query_words + col);
+  }
+
+  TW_DEVICE void add_to_dk() {
+    warp_gemm<T, kQueries>(grad_k_, shared_.exchange.left(KeyPart::row(), kGradScoresCol),
+                           shared_.q[stage_].template right<true>(KeyPart::col()));
+  }
+
+  TW_DEVICE void add_to_dv() {
+    warp_gemm<T, kQueries>(grad_v_, shared_.exchange.left(KeyPart::row()),
+                           shared_.grad_out[stage_].template right<true>(KeyPart::col()));
   }
 
   TW_DEVICE void form_dq(typename QueryPart::Accumulator& accumulator) {
     const int col = QueryPart::col();
     if (col >= call_.layout.dim) return;
     warp_gemm<T, kKeys>(accumulator, shared_.exchange.template left<true>(kGradScoresCol + QueryPart::row()),
-                        shared_.k[0].template right<true>(col));
+                        shared_.k.template right<true>(col));
   }
 
   TW_DEVICE void add_dq(const typename QueryPart::Accumulator& accumulator, int step) {
@@ -276,6 +313,7 @@ class BackwardBlock {
   const Parameters& call_;
   Shared& shared_;
   const Item& item_;
+  int stage_;
   RoundedStrips<1, kDim / kFragment> values_ = {};
   typename KeyPart::Accumulator grad_k_ = {}, grad_v_ = {};
 };
@@ -301,10 +339,12 @@ void launch_backward(const Backward& problem, const BackwardPlan& plan, const Wo
                         problem.grad_out,           problem.grad_k, problem.grad_v};
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
-      using Block = BackwardBlock<T, kDim, kExtras>;
-      static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
-      launch<backward<Block>>(gpu, {dim3(plan.blocks), Block::kThreads, kBlockSharedBytes<typename Block::Shared>},
-                              call);
+      with_room<has_roomy_backward(kDim, kExtras)>(plan, [&]<bool kRoomy>() {
+        using Block = BackwardBlock<T, kDim, kExtras, kRoomy>;
+        static_assert(sizeof(typename Block::Shared) <= (kRoomy ? kRoomySharedBytes : kPortableSharedBytes));
+        launch<backward<Block>>(gpu, {dim3(plan.blocks), Block::kThreads, kBlockSharedBytes<typename Block::Shared>},
+                                call);
+      });
     });
   });
 }

@@ -11,12 +11,19 @@
 namespace tilewright::attention {
 namespace {
 
+// Once every warp has done this, what they stored is there for the tensor cores and TMA.
+TW_DEVICE void publish(Barrier& stored) {
+  fence_for_async_readers();
+  __syncwarp();
+  if (arrives_for_warp()) stored.arrive();
+}
+
 template <class T, int kDim, int kValueDim, bool kCapped, bool kExtras>
 struct BackwardKernel {
   using Inputs = BackwardInputs<kDim, kValueDim, kExtras>;
   using StripMask = typename Inputs::StripMask;
   static constexpr int kQueries = Inputs::kQueries, kKeys = Inputs::kKeys, kSlabs = ceil_div(kDim, kSlabCols);
-  static constexpr int kValueSlabs = ceil_div(kValueDim, kSlabCols);
+  static constexpr int kValueSlabs = ceil_div(kValueDim, kSlabCols), kWriters = Inputs::kWriters;
   static constexpr bool kCrowded = Inputs::kCrowded;
 
   struct Parameters : Inputs::Call {
@@ -31,16 +38,19 @@ struct BackwardKernel {
   };
 
   struct Outbox {
-    Outgoing stages[kCrowded ? 1 : kSemaphoreWarps];
+    SharedTile<kKeys, kQueries> grad_scores[kCrowded ? 1 : Inputs::kStages];
+    Outgoing stages[kCrowded ? 1 : kWriters];
 
     TW_DEVICE Outgoing& outgoing(int stage) { return stages[kCrowded ? 0 : stage]; }
   };
 
   struct Shared : Inputs::Tiles, Outbox, Inputs::Signals {
-    Pipeline<kSemaphoreWarps> outgoing_pipeline;
+    Barrier grad_scores_stored[Inputs::kStages];
+    Pipeline<kWriters> outgoing_pipeline;
 
     TW_DEVICE void initialise() {
-      Inputs::Signals::initialise(kConsumerWarps);
+      for (Barrier& stored : grad_scores_stored) stored.init(kConsumerWarps * kWarpArrivals);
+      Inputs::Signals::initialise();
       outgoing_pipeline.initialise(1, kConsumerWarps * kWarpArrivals);
     }
   };
@@ -75,10 +85,10 @@ struct BackwardKernel {
     }
 
    private:
-    TW_DEVICE bool takes_next() { return results_++ % kSemaphoreWarps == stage_; }
+    TW_DEVICE bool takes_next() { return results_++ % kWriters == stage_; }
 
     TW_DEVICE const Outgoing& receive() {
-      shared_.outgoing_pipeline.full[stage_].wait((results_ - 1) / kSemaphoreWarps % 2);
+      shared_.outgoing_pipeline.full[stage_].wait((results_ - 1) / kWriters % 2);
       return shared_.outgoing(stage_);
     }
 
@@ -139,7 +149,7 @@ struct BackwardKernel {
         if (const int partners = same_in_warp(item.partners); partners > 0) {
           shared_.key_pipeline.wait_full(keys_at);
           const int query_begin = same_in_warp(item.sequence.query_begin);
-          Inputs::walk(call_, item, partners, warp_row_, [&](const StripMask& mask, int query, int key, bool) {
+          Inputs::walk(call_, item, partners, warp_row_, [&](const StripMask& mask, int query, int key) {
             if constexpr (kCrowded) {
               take_crowded_step(mask, query, key, query_begin);
             } else {
@@ -277,7 +287,7 @@ struct BackwardKernel {
 
     TW_DEVICE void end_result() {
       publish(shared_.outgoing_pipeline.full[outgoing_at_.stage]);
-      outgoing_at_.advance(kSemaphoreWarps);
+      outgoing_at_.advance(kWriters);
     }
 
     // 64 rows of a sequence that starts at `first_row` of its tensor. Columns past a slab's go to the third.
@@ -320,9 +330,6 @@ struct BackwardKernel {
     float grad_k_[kDim / 2], grad_v_[kValueDim / 2];
   };
 
-  TW_DEVICE static void serve_semaphores(const Parameters& call, Shared& shared, int stage) {
-    Writer(call, shared, stage).run();
-  }
   TW_DEVICE static void consume(const Parameters& call, Shared& shared, int warp) {
     Consumer(call, shared, warp).run();
   }

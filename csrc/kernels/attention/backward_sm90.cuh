@@ -1,4 +1,5 @@
-// What Hopper's two backward kernels share: their inputs in shared memory, and the warps that load them.
+// What Hopper's two kernels whose item is a key block share: their inputs in shared memory, and the warps that load
+// them.
 #pragma once
 
 #include "kernels/attention/semaphore.cuh"
@@ -9,7 +10,6 @@
 namespace tilewright::attention {
 
 inline constexpr int kConsumerWarps = 8, kBackwardThreads = 3 * kWarpgroupThreads;
-inline constexpr int kSemaphoreWarps = 2;  // which alternate at the semaphores, while the GEMMs go on
 
 // The mask of a warp's keys under ranges. It knows the queries that see them all, so that a step reads no table.
 struct KeyStripMask : RangeMask {
@@ -29,12 +29,14 @@ TW_DEVICE KeyStripMask strip_mask(const RangeMask& mask, int key) { return {mask
 template <int kDim, int kValueDim, bool kExtras>
 struct BackwardInputs {
   using StripMask = std::conditional_t<kExtras, KeyStripMask, Mask>;
-  static constexpr int kQueries = hopper_backward_tile(kDim).queries, kKeys = hopper_backward_tile(kDim).keys;
+  static constexpr int kQueries = hopper_backward_tile(kValueDim).queries, kKeys = hopper_backward_tile(kValueDim).keys;
   static constexpr int kStages = 2;
   // MLA's tiles leave room for only one of dS, and one of results. Its dK and dV leave few registers too.
-  static constexpr bool kCrowded = kDim == kMlaDims.keys;
+  static constexpr bool kCrowded = kDim != kValueDim;
+  // They alternate at the semaphores of dQ, while the GEMMs go on.
+  static constexpr int kWriters = kValueDim > 128 ? 0 : 2;
   // The producers get the rest. With MLA they spill a few, off the critical path.
-  static constexpr int kConsumerRegisters = kCrowded ? 240 : kDim == 256 ? 224 : 232;
+  static constexpr int kConsumerRegisters = kCrowded ? 240 : kWriters ? 232 : 224;
 
   struct Call : BackwardCall {
     HeadsMap<kQueries> q, grad_out;
@@ -54,21 +56,18 @@ struct BackwardInputs {
     SharedTile<kKeys, kValueDim> v;
     SharedTile<kQueries, kDim> q[kStages];
     SharedTile<kQueries, kValueDim> grad_out[kStages];
-    SharedTile<kKeys, kQueries> grad_scores[kCrowded ? 1 : kStages];
   };
 
   struct Signals {
     float log2_totals[kStages][kQueries], deltas[kStages][kQueries];
     Pipeline<1> key_pipeline;
     Pipeline<kStages> query_pipeline;
-    Barrier grad_scores_stored[kStages];
     WorkQueue<Item> queue;
 
-    TW_DEVICE void initialise(int warps_with_grad_scores) {
-      for (Barrier& stored : grad_scores_stored) stored.init(warps_with_grad_scores * kWarpArrivals);
+    TW_DEVICE void initialise() {
       key_pipeline.initialise(kConsumerWarps);
       query_pipeline.initialise(kConsumerWarps, 1 + 32);
-      queue.initialise(kConsumerWarps + 1 + kSemaphoreWarps);
+      queue.initialise(kConsumerWarps + 1 + kWriters);
     }
   };
 
@@ -81,7 +80,7 @@ struct BackwardInputs {
       body(item.partner(at.step), item.head + at.head);
   }
 
-  // The same steps for a consumer warp, whose keys start at `row` of the block. Calls body(mask, query, key, last).
+  // The same steps for a consumer warp, whose keys start at `row` of the block. Calls body(mask, query, key).
   template <class Body>
   TW_DEVICE static void walk(const Call& call, const Item& item, int partners, int row, Body&& body) {
     const Sequence sequence{kExtras ? same_in_warp(item.sequence.batch) : 0, 0, same_in_warp(item.sequence.queries), 0,
@@ -90,15 +89,10 @@ struct BackwardInputs {
     const StripMask mask = strip_mask(call.layout.template mask<kExtras>(sequence), key);
     const int first = same_in_warp(item.partner(0)) * kQueries;
     const int stride = same_in_warp(item.walks_down) ? -kQueries : kQueries;
-    // As Walk counts, in fewer registers.
     const int heads = call.plan.schedule.heads_per_item;
 #pragma unroll 1
-    for (int left = partners * heads, step = 0, repeats = 0; left > 0; --left) {
-      body(mask, first + step * stride, key, left == 1);
-      if (stride < 0 && ++repeats < heads) continue;
-      repeats = 0;
-      if (++step == partners) step = 0;
-    }
+    for (Walk at; at.step < partners && at.head < heads; at.advance(stride < 0, partners, heads))
+      body(mask, first + at.step * stride, key);
   }
 
   // Claims each item as late as it can: one that is claimed and not started holds up those that wait for it.
@@ -143,8 +137,10 @@ struct BackwardInputs {
     for (Item item; !(item = signals.queue.template receive<false>(in_queue)).is_end();) {
       if (item.partners == 0) continue;
       const HeadRows rows = key_rows(item.sequence, item.key_head, item.block * kKeys);
-      call.k.template prefetch<kDim>(rows);
-      call.v.template prefetch<kValueDim>(rows);
+      if constexpr (kDim == 64) {  // wider ones would only hold up the queries that are needed sooner
+        call.k.template prefetch<kDim>(rows);
+        call.v.template prefetch<kValueDim>(rows);
+      }
       Barrier& loaded = signals.key_pipeline.begin_loads(at, tiles.k.kBytes + tiles.v.kBytes);
       call.k.load(tiles.k, rows, loaded);
       call.v.load(tiles.v, rows, loaded);
@@ -152,13 +148,6 @@ struct BackwardInputs {
     }
   }
 };
-
-// Once every warp has done this, what they stored is there for the tensor cores and TMA.
-TW_DEVICE void publish(Barrier& stored) {
-  fence_for_async_readers();
-  __syncwarp();
-  if (arrives_for_warp()) stored.arrive();
-}
 
 template <class Kernel>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
@@ -176,7 +165,8 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
     if (warp == 0) {
       Kernel::Inputs::load_queries(call, shared, shared);
     } else if (cute::elect_one_sync()) {
-      warp == 1 ? Kernel::Inputs::load_keys(call, shared, shared) : Kernel::serve_semaphores(call, shared, warp - 2);
+      if (warp == 1) return Kernel::Inputs::load_keys(call, shared, shared);
+      if constexpr (Kernel::Inputs::kWriters > 0) typename Kernel::Writer(call, shared, warp - 2).run();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kRegisters>();

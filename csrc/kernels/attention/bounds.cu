@@ -13,7 +13,7 @@ constexpr int kThreads = 256, kMostVerdicts = 4 * kThreads, kFewPages = 4 * kThr
 // The results of one pass that have a row for each query, or for each key.
 struct Results {
   bool of_keys;
-  Heads out_or_grad_v, grad_k;
+  Heads like_values, like_keys;  // in their features; either may have no data
   float* lse;
 };
 
@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(kThreads)
         for (int64_t byte = 16 * threadIdx.x; byte < heads * dim * 2; byte += 16 * kThreads)
           store_words<16>(tensor.at(entry, row, 0) + byte, words);
       };
-      fill(results.out_or_grad_v, layout.value_dim);
-      if (results.of_keys) fill(results.grad_k, layout.dim);
+      if (results.like_values.data) fill(results.like_values, layout.value_dim);
+      if (results.like_keys.data) fill(results.like_keys, layout.dim);
       for (int head = threadIdx.x; results.lse && head < layout.query_heads; head += kThreads) {
         results.lse[layout.statistic_index(entry, row, head)] = valid ? -INFINITY : NAN;
       }
@@ -79,9 +79,10 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-const uint32_t* check_bounds(Layout& layout, const Results& results, Gpu& gpu) {
+const uint32_t* check_bounds(Layout& layout, std::initializer_list<Results> all_results, Gpu& gpu) {
+  const bool backward = all_results.begin()->of_keys;
   RangeTables tables;
-  if (layout.ranged()) tables = {layout, results.of_keys, gpu.scratch(RangeTables::bytes(layout, results.of_keys))};
+  if (layout.ranged()) tables = {layout, backward, gpu.scratch(RangeTables::bytes(layout, backward))};
   if (!layout.has_bounds()) return nullptr;
   const int width = layout.ranged() ? RangeTables::rows(layout) : layout.pages.width;
   const int64_t entries = int64_t{layout.sequences} * width;
@@ -92,20 +93,25 @@ const uint32_t* check_bounds(Layout& layout, const Results& results, Gpu& gpu) {
   shape.beside_large_blocks = true;
   if (table_verdicts) launch<check_table>(gpu, shape, layout, tables, width, verdict + 1);
 
-  const int64_t rows = int64_t{layout.batch} * (results.of_keys ? layout.key_rows : layout.query_rows);
-  shape.blocks = dim3(at_most(rows, 4 * gpu.info.sm_count));
-  launch<check_and_fill>(gpu, shape, layout, results, verdict, table_verdicts);
+  for (const Results& results : all_results) {
+    const int64_t rows = int64_t{layout.batch} * (results.of_keys ? layout.key_rows : layout.query_rows);
+    shape.blocks = dim3(at_most(rows, 4 * gpu.info.sm_count));
+    launch<check_and_fill>(gpu, shape, layout, results, verdict, table_verdicts);
+  }
   return verdict;
 }
 
 }  // namespace
 
 const uint32_t* check_bounds(Forward& problem, Gpu& gpu) {
-  return check_bounds(problem.layout, {false, problem.out, {}, static_cast<float*>(problem.lse)}, gpu);
+  return check_bounds(problem.layout, {{false, problem.out, {}, static_cast<float*>(problem.lse)}}, gpu);
 }
 
-const uint32_t* check_bounds(Backward& problem, Gpu& gpu) {
-  return check_bounds(problem.layout, {true, problem.grad_v, problem.grad_k, nullptr}, gpu);
+const uint32_t* check_bounds(Backward& problem, const BackwardPlan& plan, Gpu& gpu) {
+  const Results of_keys{true, problem.grad_v, problem.grad_k, nullptr}, of_queries{false, {}, problem.grad_q, nullptr};
+  // Otherwise the conversion of dQ's accumulator writes every row.
+  return plan.two_passes() ? check_bounds(problem.layout, {of_keys, of_queries}, gpu)
+                           : check_bounds(problem.layout, {of_keys}, gpu);
 }
 
 }  // namespace tilewright::attention

@@ -26,38 +26,63 @@ struct Dims {
 // Of DeepSeek's multi-head latent attention, for which Hopper has kernels of its own.
 inline constexpr Dims kMlaDims{192, 128};
 
-inline Dims padded_dims(const Layout& layout, Kernel kernel, bool forward) {
+inline Dims padded_dims(const Layout& layout, Kernel kernel) {
   const int widest = larger(layout.dim, layout.value_dim);
-  if (kernel == Kernel::kHopper && widest > 128 && widest <= 192) {
-    if (layout.value_dim <= kMlaDims.values) return kMlaDims;
-    if (forward) return {192, 192};
-  }
+  if (kernel == Kernel::kHopper && widest > 128 && widest <= 192)
+    return layout.value_dim <= kMlaDims.values ? kMlaDims : Dims{192, 192};
   if (kernel == Kernel::kHopper && widest > 64 && widest <= 96 && !layout.has_extras()) return {96, 96};
   const int dim = widest <= 64 ? 64 : widest <= 128 ? 128 : 256;
   return {dim, dim};
 }
 
-// A warpgroup takes 64 queries. At 64 features the exponentials take as long as the GEMMs, and a third warpgroup
-// keeps both units busy. Beyond 128, two stages of keys fill the shared memory.
-TW_HOST_DEVICE constexpr Tile hopper_forward_tile(int value_dim) {
-  return {value_dim == 64 ? 192 : 128, value_dim == 256 ? 80 : value_dim == 192 ? 112 : 128};
+// Beyond 128 features, two stages of keys fill the shared memory.
+TW_HOST_DEVICE constexpr int hopper_forward_keys(int value_dim) {
+  return value_dim == 256 ? 80 : value_dim == 192 ? 112 : 128;
 }
 
-// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. At 256 features both
-// warpgroups take the same keys.
-TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int dim) { return {dim == 64 ? 128 : 64, dim == 256 ? 64 : 128}; }
+// About how many scores a head's query blocks of that size compute, hidden ones included.
+inline double padded_scores(const Layout& layout, int block) {
+  const int length = layout.query_rows / (layout.packed() ? layout.sequences : 1);
+  const double queries = layout.packed() ? length + block / 2 : round_up(length, block);
+  if (layout.reach.right >= layout.max_queries - 1 && layout.reach.left >= layout.max_keys - 1) return queries;
+  const double causal = larger(layout.max_keys - layout.max_queries / 2, 0) + block / 2;
+  return queries * smaller<double>(causal, layout.reach.left + layout.reach.right + block);
+}
+
+// A warpgroup takes 64 queries. At 64 features the exponentials take as long as the GEMMs, and a third warpgroup keeps
+// both units busy. That gains a twentieth, unless padding eats it. It leaves no registers for the extras.
+inline Tile hopper_forward_tile(const Layout& layout, int value_dim) {
+  const bool third =
+      value_dim == 64 && !layout.has_extras() && padded_scores(layout, 192) < 1.05 * padded_scores(layout, 128);
+  return {third ? 192 : 128, hopper_forward_keys(value_dim)};
+}
+
+// A warpgroup takes 64 keys, and as many queries as its registers hold beside dK and dV. Beyond 128 features
+// both warpgroups take the same keys.
+TW_HOST_DEVICE constexpr Tile hopper_backward_tile(int value_dim) {
+  return {value_dim == 64 ? 128 : 64, value_dim > 128 ? 64 : 128};
+}
+
+// Two stages of keys and values take what Q and dO leave of the shared memory.
+TW_HOST_DEVICE constexpr Tile grad_queries_tile(int dim) { return {128, dim == 256 ? 48 : 80}; }
 
 // The other kernels' tiles fit what the smallest chips give a block: 99 KB on NVIDIA's, and 64 on AMD's.
-inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10;
+// Roomy ones are for chips that give as much as the A100.
+inline constexpr int kPortableSharedBytes = (kForAmd ? 64 : 99) << 10, kRoomySharedBytes = 163 << 10;
+
+inline bool has_room(const DeviceInfo& device) { return !device.amd && device.shared_bytes > kRoomySharedBytes; }
+constexpr bool has_roomy_forward(int dim, bool extras) { return dim == 256 && !extras; }
+constexpr bool has_roomy_backward(int dim, bool extras) { return dim > 64 && !extras; }
 
 // The scores of 128 keys leave no registers for the extras.
-TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd, bool extras) {
+TW_HOST_DEVICE constexpr Tile portable_forward_tile(int dim, bool amd, bool extras, bool roomy) {
+  if (roomy) return {128, 64};
   return amd ? Tile{dim == 256 ? 64 : 128, 4096 / dim} : Tile{128, smaller(8192 / dim, extras ? 64 : 128)};
 }
 
-TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd) {
+TW_HOST_DEVICE constexpr Tile portable_backward_tile(int dim, bool amd, bool roomy) {
   if (amd) return {dim == 64 ? 64 : 32, dim == 256 ? 32 : 64};
-  return dim == 256 ? Tile{32, 64} : Tile{64, 128};
+  return dim == 256 ? Tile{roomy ? 64 : 32, 64} : Tile{64, 128};
 }
 
 // Its rows are the queries times the heads of an item.
@@ -72,9 +97,10 @@ inline void require_half_precision(const Layout& layout) {
                            dtype_name(layout.dtype));
 }
 
-// The most heads of `bytes` each that fit 80% of L2, as a power of two and at least one.
-inline int heads_in_l2(int64_t bytes, const DeviceInfo& device) {
-  return std::bit_floor<uint64_t>(larger<int64_t>(int64_t{device.l2_bytes} * 4 / 5 / larger<int64_t>(bytes, 1), 1));
+// The most heads of `bytes` each that fit that share of L2, as a power of two and at least one.
+inline int heads_in_l2(int64_t bytes, int percent, const DeviceInfo& device) {
+  const int64_t room = int64_t{device.l2_bytes} * percent / 100;
+  return std::bit_floor<uint64_t>(larger<int64_t>(room / larger<int64_t>(bytes, 1), 1));
 }
 
 struct Plan {
@@ -83,6 +109,7 @@ struct Plan {
   Schedule schedule;
   int blocks;
   int splits = 1;  // of each item's keys
+  bool roomy = false;
 };
 
 // Hopper's blocks stay and take item after item. The others take one each.
@@ -107,21 +134,35 @@ inline int closing_width(const Layout& layout, const Schedule& schedule, int rou
 }
 
 // The longest items come first. Swizzle groups hold K and V, at 2 bytes an element.
-inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
-  const Kernel kernel = training_kernel(layout, device);
-  const Dims dims = padded_dims(layout, kernel, true);
-  Schedule schedule{kernel == Kernel::kHopper ? hopper_forward_tile(dims.values)
-                                              : portable_forward_tile(dims.keys, device.amd, layout.has_extras())};
+inline Plan plan_by_queries(Kernel kernel, Dims dims, Tile tile, const Layout& layout, const DeviceInfo& device) {
+  Schedule schedule{tile};
   schedule.descending = layout.reach.right <= layout.reach.left;
-  int64_t head_bytes = int64_t{layout.max_keys} * (layout.dim + layout.value_dim) * 2;
+  const int64_t head_bytes = int64_t{layout.max_keys} * (layout.dim + layout.value_dim) * 2;
+  int percent = 80;
   if (schedule.descending && !layout.packed()) {
     // With a closing group to even out the end, the others can leave room for two at a time, and for the copy that
     // each half of L2 keeps of what it reads.
     schedule.swizzle.closing_width = closing_width(layout, schedule, 3, device);
-    head_bytes *= 4;
+    percent /= 4;
   }
-  schedule.swizzle.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, device), INT32_MAX);
+  schedule.swizzle.width = at_most(int64_t{layout.group()} * heads_in_l2(head_bytes, percent, device), INT32_MAX);
   return plan_for(kernel, dims, layout, schedule, device);
+}
+
+inline Plan training_plan(const Layout& layout, const DeviceInfo& device) {
+  const Kernel kernel = training_kernel(layout, device);
+  const Dims dims = padded_dims(layout, kernel);
+  if (kernel == Kernel::kHopper)
+    return plan_by_queries(kernel, dims, hopper_forward_tile(layout, dims.values), layout, device);
+  const bool extras = layout.has_extras(), roomy = has_room(device) && has_roomy_forward(dims.keys, extras);
+  Plan plan =
+      plan_by_queries(kernel, dims, portable_forward_tile(dims.keys, device.amd, extras, roomy), layout, device);
+  plan.roomy = roomy;
+  return plan;
+}
+
+inline Plan grad_queries_plan(const Layout& layout, Dims dims, const DeviceInfo& device) {
+  return plan_by_queries(Kernel::kHopper, dims, grad_queries_tile(dims.keys), layout, device);
 }
 
 // The most keys that `queries` neighbouring queries see.
@@ -131,7 +172,7 @@ inline int keys_in_reach(const Layout& layout, int queries) {
 
 // An item takes as many heads of a group as its rows hold, so that they share one reading of K and V.
 inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
-  const Dims dims = padded_dims(layout, Kernel::kDecoding, true);
+  const Dims dims = padded_dims(layout, Kernel::kDecoding);
   Schedule schedule{decoding_tile(dims.keys, device.amd)};
   schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
   while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
@@ -185,11 +226,13 @@ struct BackwardPlan : Plan {
   int64_t dkv_semaphores;
 
   int64_t workspace_bytes() const {
-    return 4 * (2 * statistics + dq_accumulator + dkv_accumulator + dq_semaphores + dkv_semaphores + 1);
+    return 4 * (2 * statistics + dq_accumulator + dkv_accumulator + dq_semaphores + dkv_semaphores + 2);
   }
 
+  // Whether dQ has a kernel of its own, and so no accumulator.
+  bool two_passes() const { return kernel == Kernel::kHopper && dims.values > 128; }
   // Whether TMA adds to the accumulators, in RowOrder. Otherwise warps add from registers, in LaneOrder.
-  bool adds_by_tma() const { return kernel == Kernel::kHopper && dims.keys < 256; }
+  bool adds_by_tma() const { return kernel == Kernel::kHopper && !two_passes(); }
 };
 
 // An item that takes its whole group loads K and V once, and accumulates dK and dV in registers. But too few items
@@ -201,10 +244,23 @@ inline void share_heads(Schedule& schedule, const Layout& layout, int most_steps
   while (sharing > 1 && (layout.group() % sharing || schedule.count_items(layout) < fewest_items)) --sharing;
 }
 
-inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, bool deterministic,
+// Without dQ no item waits for another, so the longest come first. Neighbours that walk down from the last query
+// block stay abreast, and share what they read without much of L2.
+inline Schedule grad_keys_schedule(const Layout& layout, Tile tile, const DeviceInfo& device) {
+  Schedule schedule{tile, true};
+  share_heads(schedule, layout, INT32_MAX, 3 * device.sm_count);
+  schedule.descending = layout.reach.right > layout.reach.left;
+  schedule.walks_down = true;
+  schedule.swizzle.width = 4;
+  if (layout.reach.right < layout.reach.left && !layout.packed())
+    schedule.swizzle.closing_width = closing_width(layout, schedule, 2, device);
+  return schedule;
+}
+
+inline Schedule backward_schedule(const Layout& layout, Kernel kernel, Tile tile, int dim, bool deterministic,
                                   const DeviceInfo& device) {
   const bool hopper = kernel == Kernel::kHopper;
-  Schedule schedule{hopper ? hopper_backward_tile(dim) : portable_backward_tile(dim, device.amd), true};
+  Schedule schedule{tile, true};
   const Overrides& overrides = device.overrides;
   const Reach reach = layout.reach;
   const int blocks = ceil_div(layout.max_keys, schedule.tile.keys);
@@ -215,18 +271,20 @@ inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, 
   const bool may_chain = hopper && planned && first_is_longest && !windowed && !layout.ranged() && blocks > 2;
 
   // Most packed sequences are much shorter than the longest.
-  const int most_steps = (hopper && dim == 256 ? 64 : 128) * (may_chain && layout.packed() ? 4 : 1);
+  const int most_steps = 128 * (may_chain && layout.packed() ? 4 : 1);
   share_heads(schedule, layout, first_is_longest ? most_steps : INT32_MAX, (may_chain ? 3 : 6) * device.sm_count);
   const int sharing = schedule.heads_per_item;
 
-  // Q and dO take 2 bytes an element, and dQ's accumulator 4.
-  int width = heads_in_l2(int64_t{layout.max_queries} * (layout.dim * 6 + layout.value_dim * 2), device) / sharing;
+  // Q and dO take 2 bytes an element, and dQ's accumulator 4. Where items follow each other quickly, their K, V and
+  // gradients crowd those out.
+  const int64_t head_bytes = int64_t{layout.max_queries} * (layout.dim * 6 + layout.value_dim * 2);
+  int width = heads_in_l2(head_bytes, hopper && (masked || layout.max_queries <= 4096) ? 33 : 80, device) / sharing;
   if (may_chain && sharing > 1) {
     // Descending items would keep all their heads' dQ in L2 at once. In a chain only the steps between one item and the
     // next count, and the width of a swizzle group sets how many those are.
     schedule.walks_down = true;
     schedule.group_items = larger(device.l2_bytes / (64 * 8 * dim * sharing), 1);
-    width = schedule.group_items / blocks;
+    width = blocks > 8 ? schedule.group_items / blocks : 8;  // short chains are over before they spread
   } else {
     // Under a mask, descending key blocks start on the diagonal, each already ahead of the one that waits for it.
     // Without semaphores nothing waits, and the longest items should come first.
@@ -238,27 +296,35 @@ inline Schedule backward_schedule(const Layout& layout, Kernel kernel, int dim, 
   if (planned && first_is_longest && !layout.packed() && !(windowed && sharing > 1)) {
     const int rounds = schedule.walks_down && blocks < 16 ? 1 : 2;
     schedule.swizzle.closing_width = closing_width(layout, schedule, rounds, device);
+    if (schedule.walks_down) schedule.swizzle.even_out(layout.batch * (layout.query_heads / sharing));
   }
   return schedule;
 }
 
 inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, bool capped, const DeviceInfo& device) {
   const Kernel kernel = training_kernel(layout, device);
-  Dims dims = padded_dims(layout, kernel, false);
-  // The kernels for 96 and 192 features have no cap: MLA's lacks the registers.
-  if (capped && !std::has_single_bit<unsigned>(dims.keys)) dims.keys = dims.values = std::bit_ceil<unsigned>(dims.keys);
+  Dims dims = padded_dims(layout, kernel);
+  // The kernel for 96 features has no cap, and MLA's lacks the registers for one.
+  if (capped) dims.keys = dims.values = round_up(dims.keys, kSlabCols);
   const int dim = round_up(dims.keys, kSlabCols);  // of every accumulator
+  const bool hopper = kernel == Kernel::kHopper,
+             roomy = !hopper && has_room(device) && has_roomy_backward(dim, layout.has_extras());
+  const Tile tile = hopper ? hopper_backward_tile(dims.values) : portable_backward_tile(dim, device.amd, roomy);
   BackwardPlan plan{};
-  static_cast<Plan&>(plan) =
-      plan_for(kernel, dims, layout, backward_schedule(layout, kernel, dim, deterministic, device), device);
-  const Tile tile = plan.schedule.tile;
+  plan.kernel = kernel, plan.dims = dims;
+  const Schedule schedule = plan.two_passes() ? grad_keys_schedule(layout, tile, device)
+                                              : backward_schedule(layout, kernel, tile, dim, deterministic, device);
+  static_cast<Plan&>(plan) = plan_for(kernel, dims, layout, schedule, device);
+  plan.roomy = roomy;
   const int64_t query_heads = int64_t{layout.batch} * layout.query_heads, key_heads = query_heads / layout.group();
   plan.parts = layout.group() / plan.schedule.heads_per_item;
   plan.query_counters = CounterIndex::for_queries(layout, tile);
   plan.key_counters = CounterIndex::for_keys(layout, tile);
   plan.statistics = layout.statistics();
-  plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * dim;
-  plan.dq_semaphores = deterministic ? query_heads * plan.query_counters.slots : 0;
+  if (!plan.two_passes()) {
+    plan.dq_accumulator = round_up(plan.statistics, kSlabRowMultiple) * dim;
+    plan.dq_semaphores = deterministic ? query_heads * plan.query_counters.slots : 0;
+  }
   if (plan.parts > 1) {
     plan.dkv_accumulator = 2 * round_up(key_heads * layout.key_rows, kSlabRowMultiple) * dim;
     plan.dkv_semaphores = 2 * key_heads * plan.key_counters.slots * (dim / kSlabCols);

@@ -84,10 +84,11 @@ class Buffer {
   void drop(const Dropout& dropout, const HeadRows& queries, const HeadRows& keys) {
     if (!dropout.on()) return;
     std::vector<uint32_t> words(matrix_.cols);
-    for (int col = 0; col < matrix_.cols; ++col)
-      words[col] = dropout.key_words(keys.batch, keys.head)[keys.first + col];
+    const Dropout::Words of_keys = dropout.key_words(keys.batch, keys.head);
+    const Dropout::Words of_queries = dropout.query_words(queries.batch, queries.head);
+    for (int col = 0; col < matrix_.cols; ++col) words[col] = of_keys[keys.first + col];
     for (int index = 0; index < matrix_.rows; ++index)
-      drop_in_row(row(index), dropout, dropout.query_words(queries.batch, queries.head)[queries.first + index], words);
+      drop_in_row(row(index), dropout, of_queries[queries.first + index], words);
   }
 
   // this = a @ b.T

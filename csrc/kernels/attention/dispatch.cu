@@ -15,15 +15,15 @@ Workspace make_workspace(Backward& problem, const BackwardPlan& plan, Gpu& gpu) 
   workspace.dkv_accumulator = accumulator_at(accumulator, layout.key_heads, layout.key_rows);
   workspace.dq_accumulator = accumulator_at(accumulator + plan.dkv_accumulator, layout.query_heads, layout.query_rows);
   workspace.claimed = reinterpret_cast<uint32_t*>(workspace.dq_accumulator.data + plan.dq_accumulator);
-  workspace.dq_semaphores = plan.dq_semaphores ? workspace.claimed + 1 : nullptr;
-  workspace.dkv_semaphores = workspace.claimed + 1 + plan.dq_semaphores;
+  workspace.dq_semaphores = plan.dq_semaphores ? workspace.claimed + 2 : nullptr;
+  workspace.dkv_semaphores = workspace.claimed + 2 + plan.dq_semaphores;
   workspace.log2_totals = reinterpret_cast<float*>(workspace.dkv_semaphores + plan.dkv_semaphores);
   workspace.deltas = workspace.log2_totals + plan.statistics;
 
   // The first in order stores where the others add, so only an accumulator without semaphores needs clearing.
   float* const zeros = workspace.dq_accumulator.data + (plan.dq_semaphores ? plan.dq_accumulator : 0);
   clear(gpu, zeros, (workspace.log2_totals - zeros) * sizeof(float));
-  workspace.bounds_valid = check_bounds(problem, gpu);
+  workspace.bounds_valid = check_bounds(problem, plan, gpu);
   return workspace;
 }
 
@@ -36,7 +36,10 @@ Partials make_partials(const Layout& layout, const Plan& plan, Gpu& gpu) {
 void launch_items(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
   if (plan.adds_by_tma()) return launch_backward_sm90(problem, plan, workspace, gpu);
-  if (plan.kernel == Kernel::kHopper) return launch_backward_wide_sm90(problem, plan, workspace, gpu);
+  if (plan.two_passes()) {
+    launch_grad_keys_sm90(problem, plan, workspace, gpu);
+    return launch_grad_queries_sm90(problem, grad_queries_plan(problem.layout, plan.dims, gpu.info), workspace, gpu);
+  }
 #endif
   launch_backward(problem, plan, workspace, gpu);
 }

@@ -20,19 +20,19 @@ struct Parameters {
   bool in_step;
 };
 
-template <class T, int kDim, bool kDecoding, bool kWithExtras>
+template <class T, int kDim, bool kDecoding, bool kWithExtras, bool kRoomy>
 class ForwardBlock {
  public:
   static constexpr bool kExtras = kWithExtras, kDrops = kExtras && !kDecoding;
   static constexpr Tile kTile =
-      kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd, kExtras);
+      kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd, kExtras, kRoomy);
   static constexpr int kRows = kTile.queries, kKeys = kTile.keys;
   static constexpr int kThreads = kForAmd || (kDim == 256 && !kDecoding) ? 256 : 128;
   // With the extras' 64 keys and as many features, a third block fits an SM, and is worth the few registers that spill.
   static constexpr bool kSmall = kDim == 64 && kExtras && !kForAmd;
   static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : kSmall ? 3 : 256 / kThreads;
   // At 256 features a warp has one strip and few keys, so that loading Q again would take a fifth of its time.
-  static constexpr bool kHoldsQueries = kDim == 256 && !kDecoding && !kExtras && !kForAmd;
+  static constexpr bool kHoldsQueries = kDim == 256 && !kDecoding && !kExtras && !kForAmd && !kRoomy;
   static constexpr int kPageRuns = kKeys / kPageMultiple;
 
   struct Shared {
@@ -43,6 +43,9 @@ class ForwardBlock {
     Dropout::Words words_of_keys;
     int64_t page_offsets[2][2][kExtras ? kPageRuns : 1];  // of even and odd key blocks, in K and in V
   };
+
+  // A paged call runs ahead of the kernels that check its bounds, and needs their verdict only for its output.
+  TW_DEVICE static bool runs_ahead(const Parameters& call) { return kExtras && !kForAmd && call.layout.paged(); }
 
   TW_DEVICE ForwardBlock(const Parameters& call, Shared& shared) : call_(call), shared_(shared), item_(shared.item) {}
 
@@ -99,7 +102,7 @@ class ForwardBlock {
       if (busy) add_values(scores, mask, queries, key);
     }
     finish_copies();  // without keys, Q is still on its way
-    if (!kForAmd && paged() && call_.partials.splits == 1) {
+    if (runs_ahead(call_) && call_.partials.splits == 1) {
       pdl_wait();
       if (!*call_.bounds_valid) return;
     }
@@ -239,15 +242,14 @@ class ForwardBlock {
   const Parameters& call_;
   Shared& shared_;
   const Item& item_;
-  RunningSoftmax softmax_[kStrips];
+  RunningSoftmax<T> softmax_[kStrips];
   Strip<kDim> accumulator_[kStrips] = {};
 };
 
 template <class Block>
 __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(const __grid_constant__ Parameters call) {
   auto& shared = block_shared<typename Block::Shared>();
-  // A paged call runs ahead of the kernels that check its bounds, and needs their verdict only for its output.
-  const bool ahead = Block::kExtras && !kForAmd && call.layout.paged();
+  const bool ahead = Block::runs_ahead(call);
   if (call.in_step) pdl_launch_dependents();
   if (!ahead) pdl_wait();
   pdl_launch_dependents();
@@ -281,13 +283,15 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
       with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
-        using Block = ForwardBlock<T, kDim, kDecoding, kExtras>;
-        static_assert(sizeof(typename Block::Shared) <= kPortableSharedBytes);
-        LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
-                          kBlockSharedBytes<typename Block::Shared>};
-        shape.pdl = true;
-        shape.beside_large_blocks = kDecoding;
-        launch<forward<Block>>(gpu, shape, call);
+        with_room<!kDecoding && has_roomy_forward(kDim, kExtras)>(plan, [&]<bool kRoomy>() {
+          using Block = ForwardBlock<T, kDim, kDecoding, kExtras, kRoomy>;
+          static_assert(sizeof(typename Block::Shared) <= (kRoomy ? kRoomySharedBytes : kPortableSharedBytes));
+          LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
+                            kBlockSharedBytes<typename Block::Shared>};
+          shape.pdl = true;
+          shape.beside_large_blocks = kDecoding;
+          launch<forward<Block>>(gpu, shape, call);
+        });
       });
     });
   });

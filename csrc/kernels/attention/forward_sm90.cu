@@ -5,27 +5,28 @@
 // warpgroup takes 64 queries. Three of them ping-pong.
 // Pipelines: one each for Q, K and V. In a step a warpgroup starts Q K^T of one key block and P V of the block before,
 // and runs the softmax beside them. The block before may be the last item's, so the tensor cores run on between items.
+// Blocks that need no mask skip their maxima where they can, which changes no bit.
 // Order: one warpgroup walks all of a query's key blocks, from first to last.
 #include "kernels/attention/launchers.cuh"
+#include "kernels/attention/query_items_sm90.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/strips.cuh"
-#include "kernels/attention/tiles_sm90.cuh"
-#include "tile/tile_scheduler_sm90.cuh"
 
 namespace tilewright::attention {
 namespace {
 
-template <class T, int kDim, int kValueDim, bool kWithExtras>
+template <class T, int kDim, int kValueDim, bool kWithExtras, int kGroups = 2>
 struct ForwardKernel {
   static constexpr bool kExtras = kWithExtras;
-  static constexpr int kQueries = hopper_forward_tile(kValueDim).queries, kKeys = hopper_forward_tile(kValueDim).keys;
-  static constexpr int kGroups = kQueries / kGroupRows, kWarps = 4 * kGroups;
-  static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
+  static constexpr int kQueries = kGroups * kGroupRows, kKeys = hopper_forward_keys(kValueDim);
+  static constexpr int kWarps = 4 * kGroups, kThreads = (kGroups + 1) * kWarpgroupThreads;
   // Beyond 128 features the output fills the registers, and K and V the shared memory. It leaves straight from
   // registers.
   static constexpr bool kWide = kDim > 128;
   // Otherwise two warpgroups have registers to spare for Q, and fall out of step on their own. Three must ping-pong.
-  static constexpr bool kQueriesInRegisters = kDim > 64 && !kWide, kPingPong = kGroups > 2;
+  static constexpr bool kQueriesInRegisters = kGroups == 2 && !kWide, kPingPong = kGroups > 2;
+  // The longest heads spend too little on the maxima to gain by skipping them.
+  static constexpr bool kGuesses = kValueDim <= 128;
   static constexpr int kQueryStages = kDim == 64 ? 2 : 1;
   static constexpr int kKeyStages = kDim == 64 ? 4 : kWide ? 2 : 3, kValueStages = kDim == 64 ? 4 : 2;
 
@@ -55,18 +56,8 @@ struct ForwardKernel {
   };
 
   TW_DEVICE static void send_items(const Parameters& call, Shared& shared) {
-    TileScheduler<Item> scheduler(shared.queue, 1, blockIdx.x, gridDim.x, call.claimed);
     const uint32_t items = !call.bounds_valid || *call.bounds_valid ? call.schedule.items : 0;
-    for (uint32_t number; (number = scheduler.claim()) < items;) {
-      Item item;
-      if (!call.schedule.template find<kExtras>(call.layout, number, item)) continue;
-      if (item.partners == 0) {  // one block of hidden zeros gives the right result
-        item.partners = 1;
-        item.sequence.keys = 0;
-      }
-      scheduler.send(item);
-    }
-    scheduler.send(Item::end());
+    send_query_items<kExtras>(call.layout, call.schedule, items, call.claimed, shared.queue);
   }
 
   // With extras the whole warp calls it, and also passes on each query's keys.
@@ -84,7 +75,6 @@ struct ForwardKernel {
       }
       if (!kExtras || cute::elect_one_sync()) {
         const HeadRows rows = query_rows(item.sequence, item.head, item.block * kQueries);
-        if (kWide) call.q.template prefetch<kDim>(rows);  // the only stage is in use until the item's last block
         call.q.load(shared.q[at.stage], rows, shared.q_pipeline.begin_loads(at, shared.q[0].kBytes));
       }
       if constexpr (kExtras) {
@@ -98,50 +88,39 @@ struct ForwardKernel {
     }
   }
 
-  template <int kCols, int kStages>
-  TW_DEVICE static void load_key_blocks(const Layout& layout, const HeadsMap<kKeys>& map,
-                                        SharedTile<kKeys, kCols> (&tiles)[kStages], Pipeline<kStages>& pipeline,
-                                        WorkQueue<Item>& queue) {
-    PipelineState in_queue, at;
-    for (Item item; !(item = queue.template receive<false>(in_queue)).is_end();) {
-#pragma unroll 1
-      for (int step = 0; step < item.partners; ++step, at.advance(kStages)) {
-        const HeadRows rows = key_rows(item.sequence, item.key_head, (item.first_partner + step) * kKeys);
-        Barrier& loaded = pipeline.begin_loads(at, tiles[0].kBytes);
-        if (kExtras && layout.paged()) {
-          map.load_pages(tiles[at.stage], layout.pages, item.sequence_index, rows, loaded);
-        } else {
-          map.load(tiles[at.stage], rows, loaded);
-        }
-      }
-    }
-  }
-
   class Consumer {
    public:
     TW_DEVICE Consumer(const Parameters& call, Shared& shared, int warp)
         : call_(call), shared_(shared), group_(warp / 4), warp_row_(warp * kFragment) {}
 
     TW_DEVICE void run() {
-      if (!begin_item()) return;
       if (group_ == kGroups - 1) signal_next_warpgroup();
-      start_scores();
-      signal_next_warpgroup();
-      wgmma_wait<0>();
-      weigh_scores(true);
-      round_to_fragments<T>(scores_, weights_);
+      while (begin_item()) {
+        start_scores();
+        signal_next_warpgroup();
+        wgmma_wait<0>();
+        weigh_scores(true);
+        round_to_fragments<T>(scores_, weights_);
+        finish_items();
+        if (!kWide) break;
+      }
+      wait_for_tma_stores<0>();
+    }
 
+   private:
+    // Goes on from item to item, unless Q stays in its only stage: then the output leaves while the next arrives.
+    TW_DEVICE void finish_items() {
       while (true) {
         const bool accumulate = key_ < key_end_;
         if (accumulate) take_later_blocks();
 
         const HeadRows finished = rows_;
-        const RunningSoftmax finished_softmax = softmax_;
-        if (!begin_item()) {
+        const RunningSoftmax<T> finished_softmax = softmax_;
+        if (kWide || !begin_item()) {
           start_pv(accumulate);
           finish_pv();
           if (finished.count > 0) store_output(finished, finished_softmax);
-          break;
+          return;
         }
         take_step(accumulate, true);
         // A branch, as in take_later_blocks. Polling a barrier that has already opened is one; waiting on it is not.
@@ -150,10 +129,8 @@ struct ForwardKernel {
         if (finished.count > 0) store_output(finished, finished_softmax);
         round_to_fragments<T>(scores_, weights_);
       }
-      wait_for_tma_stores<0>();
     }
 
-   private:
     TW_DEVICE const Span* spans() const { return shared_.spans[in_queue_.stage % kSpanSlots] + warp_row_; }
 
     TW_DEVICE bool begin_item() {
@@ -167,12 +144,13 @@ struct ForwardKernel {
       key_ = same_in_warp(item.first_partner) * kKeys;
       key_end_ = key_ + same_in_warp(item.partners) * kKeys;
       softmax_ = {};
+      guess_end_ = 0;
       shared_.q_pipeline.wait_full(q_at_);
       if (kExtras) shown_keys_ = {same_in_warp(spans()[kFragment - 1].begin), same_in_warp(spans()[0].end)};
       if constexpr (kQueriesInRegisters) {
-        shared_.q[0].load(query_fragments_, warp_row_);
+        shared_.q[kQueryStages > 1 ? q_at_.stage : 0].load(held_queries_.fragments[0], warp_row_);
 #pragma unroll
-        for (auto& fragment : query_fragments_) pin_registers<4>(fragment);
+        for (auto& fragment : held_queries_.fragments[0]) pin_registers<4>(fragment);
       }
       return true;
     }
@@ -207,7 +185,7 @@ struct ForwardKernel {
       shared_.k_pipeline.wait_full(k_at_);
       if (kPingPong) sync_threads(1 + group_, 2 * kWarpgroupThreads);
       if constexpr (kQueriesInRegisters) {
-        start_gemm_nt<T>(scores_, query_fragments_, shared_.k[k_at_.stage]);
+        start_gemm_nt<T>(scores_, held_queries_.fragments[0], shared_.k[k_at_.stage]);
       } else {
         start_gemm_nt<T>(scores_, shared_.q[q_at_.stage], group_ * kGroupRows, shared_.k[k_at_.stage]);
       }
@@ -215,15 +193,49 @@ struct ForwardKernel {
 
     TW_DEVICE void weigh_scores(bool first_block) {
       pin_registers<kKeys / 2>(scores_);
+      const bool guesses = kGuesses && !first_block && key_ + kKeys <= guess_end_;
+      if (__builtin_expect(guesses && softmax_.try_to_absorb(scores_, call_.scoring.outer), true)) {
+        release_operands(false);
+        rescale_[0] = rescale_[1] = 1;
+        rescales_ = false;
+      } else {
+        if (guesses) form_scores_again();
+        release_operands(first_block);
+        weigh_with_maxima(first_block);
+      }
+      pin_registers<kKeys / 2>(scores_);
+      key_ += kKeys;
+    }
+
+    TW_DEVICE void release_operands(bool first_block) {
       shared_.k_pipeline.arrive_empty(k_at_);
       k_at_.advance(kKeyStages);
       if (kQueriesInRegisters ? first_block : key_ + kKeys == key_end_) {
         shared_.q_pipeline.arrive_empty(q_at_);
         q_at_.advance(kQueryStages);
       }
+    }
+
+    // After a wrong guess, by this warp alone. The item then guesses no more.
+    TW_DEVICE void form_scores_again() {
+      guess_end_ = -1;
+      Strip<kKeys> again[1] = {};
+      const auto& keys = shared_.k[k_at_.stage];
+      if constexpr (kQueriesInRegisters) {
+        warp_gemm<T, kDim>(again, held_queries_, keys.right(0));
+      } else {
+#pragma unroll 1
+        for (int k = 0; k < kDim; k += kFragment)
+          warp_gemm<T, kFragment>(again, shared_.q[q_at_.stage].left(warp_row_, k), keys.right(0, k));
+      }
+#pragma unroll
+      for (int index = 0; index < kKeys / 2; ++index) scores_[index] = again[0][index];
+    }
+
+    TW_DEVICE void weigh_with_maxima(bool first_block) {
       const Mask mask = call_.layout.template mask<false>({0, 0, queries_, 0, keys_});
-      const Span keys{key_, key_ + kKeys};
-      const bool shown = kExtras ? shown_keys_.covers(keys) : mask.shows_all({query_, query_ + kFragment}, keys);
+      const Span shown_keys = kExtras ? shown_keys_ : mask.keys_of({query_ + kFragment - 1, query_ + 1});
+      const bool shown = shown_keys.covers({key_, key_ + kKeys});
       if (!call_.scoring.plain() || !shown) {
         if (!call_.scoring.capped || !cap_small_scores()) apply_inner(scores_, call_.scoring);
         const auto keys_of = [&](int row) {
@@ -233,8 +245,8 @@ struct ForwardKernel {
       }
       softmax_.absorb(scores_, call_.scoring.outer, rescale_);
       rescales_ = !first_block && __any_sync(~0u, rescale_[0] != 1 || rescale_[1] != 1);
-      pin_registers<kKeys / 2>(scores_);
-      key_ += kKeys;
+      // Once every row has seen a key, the blocks that need no mask are likely to stay within the headroom.
+      if (guess_end_ == 0 && call_.scoring.plain() && shown_keys.begin < key_ + kKeys) guess_end_ = shown_keys.end;
     }
 
     // Most blocks lie far inside the cap, where the same bits need no exponential. Returns whether this one does.
@@ -265,7 +277,7 @@ struct ForwardKernel {
     }
 
     // Each warp sends off its own rows, and so waits for no other.
-    TW_DEVICE void store_output(const HeadRows& rows, const RunningSoftmax& softmax) {
+    TW_DEVICE void store_output(const HeadRows& rows, const RunningSoftmax<T>& softmax) {
       const int lane = threadIdx.x % 32;
       float factor[2], lse[2];
       softmax.finish(factor, lse);
@@ -277,7 +289,7 @@ struct ForwardKernel {
         round_to_fragments<T>(accumulator_, rounded);
         wait_for_tma_stores<0>();
         __syncwarp();
-        shared_.q[kQueryStages].store(rounded, warp_row_);
+        shared_.q[kQueryStages].store(rounded, recomputed(warp_row_));
         fence_for_async_readers();
         __syncwarp();
         if (cute::elect_one_sync()) call_.out.store(shared_.q[kQueryStages], warp_row_, rows);
@@ -298,10 +310,11 @@ struct ForwardKernel {
     HeadRows rows_;  // this warp's
     int queries_, keys_, query_, key_, key_end_;
     Span shown_keys_;  // with extras, to all of this warp's queries
-    RunningSoftmax softmax_;
+    RunningSoftmax<T> softmax_;
+    int guess_end_;  // blocks up to this key skip their maxima, on the guess that no reference moves
     PerRow rescale_;
     bool rescales_;
-    uint32_t query_fragments_[kDim / kFragment][4];
+    RoundedStrips<1, kDim / kFragment> held_queries_;
     float scores_[kKeys / 2];
     uint32_t weights_[kKeys / kFragment][4];
     float accumulator_[kValueDim / 2];
@@ -322,15 +335,15 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
 
   const int warp = warp_index();
   if (warp < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<(Kernel::kGroups == 2 ? 40 : 32)>();
+    cutlass::arch::warpgroup_reg_dealloc<(Kernel::kPingPong ? 32 : 40)>();
     if (Kernel::kExtras && warp == 1) return Kernel::load_queries(call, shared);
     if (!cute::elect_one_sync()) return;
     if (warp == 0) Kernel::send_items(call, shared);
     if (!Kernel::kExtras && warp == 1) Kernel::load_queries(call, shared);
-    if (warp == 2) Kernel::load_key_blocks(call.layout, call.k, shared.k, shared.k_pipeline, shared.queue);
-    if (warp == 3) Kernel::load_key_blocks(call.layout, call.v, shared.v, shared.v_pipeline, shared.queue);
+    if (warp == 2) load_key_blocks<Kernel::kExtras>(call.layout, call.k, shared.k, shared.k_pipeline, shared.queue);
+    if (warp == 3) load_key_blocks<Kernel::kExtras>(call.layout, call.v, shared.v, shared.v_pipeline, shared.queue);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<(Kernel::kGroups == 2 ? 232 : 160)>();
+    cutlass::arch::warpgroup_reg_alloc<(Kernel::kPingPong ? 160 : 232)>();
     typename Kernel::Consumer(call, shared, warp - 4).run();
   }
 }
@@ -361,6 +374,8 @@ void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_
     if (plan.dims == kMlaDims)
       return launch_kernel<ForwardKernel<T, kMlaDims.keys, kMlaDims.values, kExtras>>(problem, plan, bounds_valid, gpu);
     if constexpr (!kExtras) {
+      if (plan.schedule.tile.queries == 3 * kGroupRows)
+        return launch_kernel<ForwardKernel<T, 64, 64, false, 3>>(problem, plan, bounds_valid, gpu);
       if (plan.dims.keys == 96) return launch_kernel<ForwardKernel<T, 96, 96, false>>(problem, plan, bounds_valid, gpu);
     }
     with_constant<64, 128, 192, 256>(plan.dims.keys, [&]<int kDim>() {

@@ -14,7 +14,7 @@ namespace tilewright::attention {
 // Returns a word that will be 1 if the bounds are valid. If not, it will be 0 and every row NaN. Returns null, and does
 // nothing, for a layout without bounds.
 const uint32_t* check_bounds(Forward& problem, Gpu& gpu);
-const uint32_t* check_bounds(Backward& problem, Gpu& gpu);
+const uint32_t* check_bounds(Backward& problem, const BackwardPlan& plan, Gpu& gpu);
 
 // What the splits of decoding leave to be merged: [B, H, Sq, splits, D] and [B, H, Sq, splits].
 struct Partials {
@@ -30,8 +30,8 @@ struct Workspace {
   float* deltas;       // the sum of dO * O, less lse's gradient
   GlobalAccumulator dq_accumulator;
   GlobalAccumulator dkv_accumulator;  // dV's slabs and then dK's, if several items share a key block
-  uint32_t* claimed;
-  uint32_t* dq_semaphores;  // null if the order of additions is free
+  uint32_t* claimed;                  // of each pass
+  uint32_t* dq_semaphores;            // null if the order of additions is free
   uint32_t* dkv_semaphores;
 };
 
@@ -46,7 +46,17 @@ void launch_backward(const Backward& problem, const BackwardPlan& plan, const Wo
 
 void launch_forward_sm90(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu);
 void launch_backward_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
-void launch_backward_wide_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+void launch_grad_keys_sm90(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
+void launch_grad_queries_sm90(const Backward& problem, const Plan& plan, const Workspace& workspace, Gpu& gpu);
+
+// Calls body.template operator()<kRoomy>(). Not every kernel has a roomy form.
+template <bool kHasRoomy, class Body>
+void with_room(const Plan& plan, Body&& body) {
+  if constexpr (kHasRoomy && !kForAmd) {
+    if (plan.roomy) return body.template operator()<true>();
+  }
+  body.template operator()<false>();
+}
 
 // Calls body.template operator()<T, kExtras>().
 template <class Body>

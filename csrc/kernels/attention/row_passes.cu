@@ -147,7 +147,8 @@ void convert_accumulators(const Backward& problem, const BackwardPlan& plan, con
     });
   };
   const float scale = problem.scale;
-  run({workspace.dq_accumulator, scale, problem.layout.dim, problem.grad_q, static_cast<const float*>(problem.lse)});
+  if (!plan.two_passes())
+    run({workspace.dq_accumulator, scale, problem.layout.dim, problem.grad_q, static_cast<const float*>(problem.lse)});
   if (plan.parts == 1) return;
   GlobalAccumulator accumulator = workspace.dkv_accumulator;
   run({accumulator, 1, problem.layout.value_dim, problem.grad_v, nullptr});

@@ -20,6 +20,12 @@ struct L2Swizzle {
   int width = 1;          // in heads; the last such group may be narrower
   int closing_width = 0;  // of one more swizzle group after them, or 0
 
+  // Narrows the swizzle groups so that the last of them is not left much narrower.
+  void even_out(int heads) {
+    const int regular = larger(heads - closing_width, 1);
+    width = ceil_div(regular, ceil_div(regular, width));
+  }
+
   struct Place {
     int head;
     int rank;  // how many of the head's blocks come earlier

@@ -10,9 +10,10 @@ namespace tilewright::attention {
 
 using Lanes = FragmentLayout;
 
-// Replaces what lies outside span_of(row) in each row of the strip, whose first column is `first_col` of the sequence.
-template <int kCount, class SpanOf>
-TW_DEVICE void hide_outside(float (&values)[kCount], SpanOf&& span_of, int first_col, float hidden) {
+// Replaces what lies outside each row's span in the strip, whose first column is `first_col` of the sequence. `spans`
+// is a function of the row, or an array for this lane's own rows.
+template <int kCount, class Spans>
+TW_DEVICE void hide_outside(float (&values)[kCount], const Spans& spans, int first_col, float hidden) {
   constexpr int kOwnCols = kCount / Lanes::kRows;
   static_assert(kOwnCols <= 32);
   // A bit stands for each of this lane's columns, so each element costs one selection.
@@ -23,7 +24,12 @@ TW_DEVICE void hide_outside(float (&values)[kCount], SpanOf&& span_of, int first
   };
 #pragma unroll
   for (int row = 0; row < Lanes::kRows; ++row) {
-    const Span span = span_of(Lanes::row(row));
+    Span span;
+    if constexpr (std::is_array_v<Spans>) {
+      span = spans[row];
+    } else {
+      span = spans(Lanes::row(row));
+    }
     const uint32_t shown = columns_below(span.end) & ~columns_below(span.begin);
 #pragma unroll
     for (int bit = 0; bit < kOwnCols; ++bit) {
@@ -45,9 +51,10 @@ TW_DEVICE void apply_inner(float (&products)[kCount], const Scoring& scoring) {
 }
 
 // Weights are 2^(score * scale - reference). The reference follows a row's maximum only when that has outgrown it by
-// kHeadroom, so the output seldom needs rescaling. 2^kHeadroom fits float16.
+// kHeadroom, so the output seldom needs rescaling. 2^kHeadroom fits a T.
+template <class T>
 struct RunningSoftmax {
-  static constexpr float kHeadroom = 8;
+  static constexpr int kHeadroom = std::is_same_v<T, Float16> ? 15 : 24;
 
   PerRow reference;
   PerRow total = {};  // of this lane's columns
@@ -76,11 +83,24 @@ struct RunningSoftmax {
       offset[row] = reference[row] == -INFINITY ? 0 : -reference[row];
       total[row] *= rescale[row];
     }
+    exponentiate(scores, scale, offset);
+  }
+
+  // What absorb() does where no reference moves, without looking for the maxima: the sums show whether a weight was too
+  // large. If so it returns false, and the scores are lost. The whole warp calls it.
+  template <int kCount>
+  TW_DEVICE bool try_to_absorb(float (&scores)[kCount], float scale) {
+    const RunningSoftmax before = *this;
+    PerRow offset;
 #pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-      scores[index] = math::exp2(math::multiply_add(scores[index], scale, offset[Lanes::own_row(index)]));
-      total[Lanes::own_row(index)] += scores[index];
-    }
+    for (int row = 0; row < Lanes::kRows; ++row) offset[row] = -reference[row];
+    exponentiate(scores, scale, offset);
+    bool fits = true;
+#pragma unroll
+    for (int row = 0; row < Lanes::kRows; ++row) fits &= total[row] - before.total[row] < (1 << (kHeadroom - 1));
+    if (__all_sync(~0u, fits)) return true;
+    *this = before;
+    return false;
   }
 
   // The whole warp calls this. A row without keys gets a factor of 0 and an lse of -inf.
@@ -90,6 +110,16 @@ struct RunningSoftmax {
       const float sum = Lanes::over_row(total[row], [](float a, float b) { return a + b; });
       factor[row] = sum == 0 ? 0 : math::reciprocal(sum);
       lse[row] = (reference[row] + __log2f(sum)) * (1 / math::kLog2E);
+    }
+  }
+
+ private:
+  template <int kCount>
+  TW_DEVICE void exponentiate(float (&scores)[kCount], float scale, const PerRow& offset) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      scores[index] = math::exp2(math::multiply_add(scores[index], scale, offset[Lanes::own_row(index)]));
+      total[Lanes::own_row(index)] += scores[index];
     }
   }
 };

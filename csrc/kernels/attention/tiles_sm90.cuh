@@ -26,8 +26,8 @@ struct SharedTile : SmemTile<kRows, kCols> {
   // This lane's address for the 16 x 16 elements at a row and a step along the columns.
   TW_DEVICE uint32_t fragment_address(int row, int step) const {
     const int lane = threadIdx.x % 32;
-    return shared_address(this) + step / 4 * kTmaTileBytes + row * 128 +
-           (swizzled(lane % 16, lane / 16) ^ step % 4 * 32);
+    return (shared_address(this) + row * 128 + swizzled(lane % 16, lane / 16) ^ step % 4 * 32) +
+           step / 4 * kTmaTileBytes;
   }
 
   // A warp's 16 rows.
