@@ -36,4 +36,4 @@ PAGES = [
     scaling,
     examples,
 ]
-CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, generation.chart, tile_order.chart]
+CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, attention.chart, generation.chart, tile_order.chart]

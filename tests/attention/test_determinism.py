@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tilewright as tw
 from benchmarks.harness import peak_extra_bytes
 from tests.helpers import promises
 
@@ -58,7 +59,9 @@ def test_gradients_keep_their_bits(gpu, mask):
 def test_without_semaphores_only_the_query_gradient_varies(gpu, dim):
     problem = Problem.padded(gpu, 2, 4096, 4096, (8, 8), dim, deterministic=False)
     runs = [problem.run() for _ in range(10)]
-    assert any(not torch.equal(run[2], runs[0][2]) for run in runs)
+    kernel = tw.explain(tw.attention, problem.q, problem.k, problem.v)["backward"].name
+    adds_partial_gradients = dim <= 128 or kernel != "backward_sm90"
+    assert any(not torch.equal(run[2], runs[0][2]) for run in runs) == adds_partial_gradients
     for run in runs:
         promises.assert_same_bits([*run[:2], *run[3:]], [*runs[0][:2], *runs[0][3:]])
 

@@ -191,7 +191,11 @@ def test_the_head_changes_fastest_within_a_swizzle_group():
     ("length", "dim", "heads"), [(8192, 128, 2), (8192, 64, 4), (2048, 128, 8), (16384, 128, 1), (2**16, 128, 1)]
 )
 def test_swizzle_groups_fit_l2(length, dim, heads):
-    assert explained(2, length, length, (16, 16), dim=dim)["backward"].section_heads == heads
+    assert explained(2, length, length, (16, 16), (-1, 0), dim)["backward"].section_heads == heads
+
+
+def test_long_items_without_a_mask_get_more_of_l2():
+    assert [explained(2, length, length, (16, 16))["backward"].section_heads for length in (4096, 8192)] == [4, 4]
 
 
 def test_four_million_tokens():
@@ -280,7 +284,7 @@ def test_explain():
         tw.explain(tw.attention_varlen, *3 * [q[0]], cu_seqlens, cu_seqlens, 2048, 2048, gpu=tw.H100)[
             "backward"
         ].section_heads
-        == 16
+        == 8
     )
     assert tw.explain(tw.attention, *3 * [torch.zeros(1, 1, 1, 8)])["forward"].name == "cpu"
     on_a100 = tw.explain(tw.attention, q, q, q, gpu=tw.Gpu(80, 108, 164 * 1024))

@@ -56,6 +56,7 @@ def main():
     parser.add_argument("match")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)  # its thread aborts a process that ends while it still cleans up
     if "cuda" not in available_paths():
         raise SystemExit("this needs a GPU, and a build for it")
     torch.cuda.synchronize()
