@@ -33,6 +33,7 @@ class Case:
     variants: dict[str, Run] = field(default_factory=dict)  # other ways to run ours
     in_graph: bool = False  # whether each call is the replay of a CUDA graph
     checked: tuple[Run, Run] | None = None  # compared in place of ours and the reference, if those are random
+    tolerance: float | None = None  # of the largest value, if not the precision's
 
 
 def training_step(function: Callable[..., Tensor], grad: Tensor, *arguments: Tensor) -> list[Tensor]:
@@ -86,7 +87,7 @@ def limit_us(device: torch.device, bytes_moved: float, flops: float, precision: 
 
 
 def check(name: str, case: Case) -> None:
-    tolerance = {"fp64": 1e-12, "fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
+    tolerance = case.tolerance or {"fp64": 1e-12, "fp32": 1e-4, "tf32": 5e-3}.get(case.precision, 2e-2)
     ours, reference = case.checked or (case.ours, next(iter(case.peers.values())))
     for actual, expected in zip(ours(), reference(), strict=True):
         error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()

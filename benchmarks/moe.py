@@ -32,6 +32,7 @@ class Workload:
 QWEN3 = Workload(8192, 128, 8, 2048, 768)
 TRAINING = {
     "qwen3": QWEN3,
+    "fine": Workload(24576, 128, 8, 1536, 256),
     "mixtral": Workload(8192, 8, 2, 4096, 14336),
     "qwen3-skewed": replace(QWEN3, skewed=True),
     **{f"sweep-qwen3-{tokens}": replace(QWEN3, tokens=tokens) for tokens in (1024, 3000, 32768)},
@@ -44,6 +45,7 @@ DECODING = {
     **{f"sweep-qwen3-decode-{tokens}": replace(QWEN3, tokens=tokens) for tokens in (1, 8, 256)},
     "sweep-mixtral-decode-1": replace(TRAINING["mixtral"], tokens=1),
 }
+BLOCKWISE = {"dsv3": Workload(8192, 32, 4, 7168, 2048), "qwen3": QWEN3}
 # Groups, rows, K and N.
 FP8 = {
     "dsv3-up": (32, 32768, 7168, 4096),
@@ -80,8 +82,8 @@ class Layer:
         hidden = torch.randn(workload.tokens, workload.width, device=self.device, dtype=self.dtype)
         return hidden, index, logits.softmax(1).to(self.dtype)
 
-    def ours(self, hidden: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        return moe_experts(hidden, index, weights, self.parameters[0], self.parameters[1])
+    def ours(self, hidden: Tensor, index: Tensor, weights: Tensor, recipe: str | None = None) -> Tensor:
+        return moe_experts(hidden, index, weights, self.parameters[0], self.parameters[1], recipe=recipe)
 
     def bytes_in_use(self, index: Tensor) -> int:
         return len(index.unique()) * sum(parameter[0].nbytes for parameter in self.parameters)
@@ -93,12 +95,14 @@ class LayerCase:
     forwards: dict[str, Callable[[], Tensor]]
 
 
-def layer_case(workload: Workload, train: bool, device: torch.device) -> LayerCase:
+def layer_case(workload: Workload, train: bool, device: torch.device, recipe: str | None = None) -> LayerCase:
+    """With a recipe, the peer is our own layer without one."""
     layer = Layer(workload, device)
     hidden, index, weights = layer.random_tokens()
     leaves = [tensor.requires_grad_(train) for tensor in (hidden, weights, *layer.parameters)]
     grad = torch.randn_like(hidden)
-    forwards = {"ours": layer.ours, "transformers grouped_mm": layer.peer}
+    forwards = {"ours": partial(layer.ours, recipe=recipe)}
+    forwards |= {"bf16": layer.ours} if recipe else {"transformers grouped_mm": layer.peer}
     bound = {name: partial(forward, hidden, index, weights) for name, forward in forwards.items()}
 
     def step(forward: Callable[[], Tensor]) -> Run:
@@ -108,7 +112,8 @@ def layer_case(workload: Workload, train: bool, device: torch.device) -> LayerCa
     passes = 3 if train else 1
     bytes_moved = passes * (layer.bytes_in_use(index) + 2 * hidden.nbytes)
     flops = passes * 6 * index.numel() * workload.width * workload.inner
-    return LayerCase(Case(peers.pop("ours"), peers, workload.precision, bytes_moved, flops, str(workload)), {**bound})
+    case = Case(peers.pop("ours"), peers, workload.precision, bytes_moved, flops, str(workload))
+    return LayerCase(replace(case, precision="fp8", tolerance=0.15) if recipe else case, {**bound})
 
 
 def decoding_case(workload: Workload, device: torch.device) -> graphs.GraphCase:
@@ -177,5 +182,11 @@ def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], LayerCase | 
     if device.type == "cuda":
         for name, workload in DECODING.items():
             yield f"moe/{name}/fwd", partial(decoding_case, workload, device)
+        for name, workload in BLOCKWISE.items():
+            for mode in ("fwd", "train"):
+                yield (
+                    f"moe/blockwise/{name}/{mode}",
+                    partial(layer_case, workload, mode == "train", device, "blockwise"),
+                )
         for name, sizes in FP8.items():
             yield f"moe/fp8/{name}", partial(fp8_case, *sizes, device)

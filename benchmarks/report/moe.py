@@ -20,20 +20,23 @@ def time_table(rows: list[Row], peer: str) -> str:
     return markdown(["Case", "Shape", "tilewright", "Of the limit", peer], list(map(cells, rows)))
 
 
-def memory_table(rows: list[Row]) -> str:
+def memory_table(rows: list[Row], peer: str) -> str:
     keys = ["peak_bytes", "peer_peak_bytes", "kept_bytes", "peer_kept_bytes"]
     lines = [[name_of(row), *(f"{row[key] / 1e6:,.0f}" for key in keys)] for row in rows if keys[-1] in row]
-    return markdown(["Case", "Peak", "Peak, transformers", "Kept", "Kept, transformers"], lines)
+    return markdown(["Case", "Peak", f"Peak, {peer}", "Kept", f"Kept, {peer}"], lines)
 
 
 def rendered_page() -> str:
     workloads, sweep = split_sweep(load("h100", "moe"))
     fp8 = [row for row in workloads if "/fp8/" in row["case"]]
-    layers = [row for row in workloads if row not in fp8]
+    blockwise = [row for row in workloads if "/blockwise/" in row["case"]]
+    layers = [row for row in workloads if row not in fp8 + blockwise]
     blocks = {
         "hardware": hardware("h100", "moe"),
         "layers": time_table(layers, "transformers"),
-        "memory": memory_table(layers),
+        "memory": memory_table(layers, "transformers"),
+        "blockwise": time_table(blockwise, "tilewright in bf16"),
+        "blockwise_memory": memory_table(blockwise, "bf16"),
         "fp8": time_table(fp8, "`torch._grouped_mm` in bf16"),
         "sweep": time_table(sweep, "transformers"),
         "cpu_hardware": hardware("cpu", "moe"),

@@ -27,6 +27,15 @@ void run_split_k(const Offsets& ptr, int64_t rows, const TensorView& out, const 
   if (target.cut_groups) add_partials(target, gpu);
 }
 
+template <class Problem>
+void run_fp8(const Problem& problem, Gpu& gpu) {
+  const Plan plan = plan_for(problem, gpu.info);
+#if TILEWRIGHT_HOPPER
+  if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, plan, gpu);
+#endif
+  launch_tiled(problem, plan, gpu);
+}
+
 }  // namespace
 
 void run_on_gpu(const SegmentGemm& problem, Gpu& gpu) {
@@ -61,13 +70,8 @@ void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu) {
 
 void run_on_gpu(const Gemm& problem, Gpu& gpu) { run_on_gpu(problem.as_one_segment(), gpu); }
 
-void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu) {
-  const Plan plan = plan_for(problem, gpu.info);
-#if TILEWRIGHT_HOPPER
-  if (plan.kernel == Kernel::kWarpSpecialisedSm90) return launch_ws_sm90(problem, plan, gpu);
-#endif
-  launch_tiled(problem, plan, gpu);
-}
+void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu) { run_fp8(problem, gpu); }
+void run_on_gpu(const Fp8SegmentWgrad& problem, Gpu& gpu) { run_fp8(problem, gpu); }
 
 #if TILEWRIGHT_HOPPER
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu) {

@@ -33,22 +33,43 @@ TensorView dequantized(const TensorView& codes, const TensorView& scales, int ro
 void run_on_cpu(const Fp8SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
   zero_unowned_rows(problem);
-  std::vector<float> input_buffer, weight_buffer, sum_buffer;
+  std::vector<float> input_buffer, weight_buffer, bias_buffer, sum_buffer;
   for (int group = 0; group < ptr.groups(); ++group) {
     for (int64_t col = 0; col < problem.out.cols && ptr[group] < ptr[group + 1]; col += kBlockCols) {
       const int cols = at_most(problem.out.cols - col, kBlockCols);
       const TensorView scales = problem.weight_scales[group].slice_cols(col / kScaleBlock, ceil_div(cols, kScaleBlock));
       const TensorView weights = dequantized(problem.weights[group].slice_cols(col, cols).transposed(),
                                              scales.transposed(), kScaleBlock, weight_buffer);
+      const TensorView bias = problem.bias.data ? float_matrix(bias_buffer, 1, cols) : TensorView{};
+      if (bias.data) cpu::convert(problem.bias.slice_rows(group, 1).slice_cols(col, cols), bias);
       for (int64_t row = ptr[group]; row < ptr[group + 1]; row += kBlockRows) {
         const int rows = at_most(ptr[group + 1] - row, kBlockRows);
         const TensorView accumulator = float_matrix(sum_buffer, rows, cols);
         cpu::gemm(dequantized(problem.inputs.slice_rows(row, rows), problem.input_scales.slice_rows(row, rows), 1,
                               input_buffer),
-                  weights.transposed(), {}, accumulator);
+                  weights.transposed(), bias, accumulator);
         cpu::convert(accumulator, problem.out.slice_rows(row, rows).slice_cols(col, cols));
       }
     }
+  }
+}
+
+void run_on_cpu(const Fp8SegmentWgrad& problem) {
+  std::vector<float> left_buffer, right_buffer, sum_buffer;
+  const TensorView accumulator = float_matrix(sum_buffer, problem.out.rows, problem.out.cols);
+  for (int group = 0; group < problem.ptr.groups(); ++group) {
+    const Fp8Columns left = problem.left.of_group(problem.ptr, group),
+                     right = problem.right.of_group(problem.ptr, group);
+    std::ranges::fill(sum_buffer, 0);
+    for (int64_t row = 0; row < left.codes.cols; row += kBlockRows) {
+      const auto part = [&](const Fp8Columns& columns, std::vector<float>& buffer) {
+        const int rows = at_most(columns.codes.cols - row, kBlockRows);
+        return dequantized(columns.codes.slice_cols(row, rows),
+                           columns.scales.slice_cols(row / kScaleBlock, rows / kScaleBlock), 1, buffer);
+      };
+      cpu::gemm(part(left, left_buffer), part(right, right_buffer).transposed(), accumulator, accumulator);
+    }
+    cpu::convert(accumulator, problem.out[group]);
   }
 }
 

@@ -35,6 +35,7 @@ void launch_resident_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu
 // A GEMM of a list gets a counter that was cleared in front of them all, and then overlaps the others.
 void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu, uint32_t* cleared_counter = nullptr);
 void launch_ws_sm90(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_ws_sm90(const Fp8SegmentWgrad& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
@@ -53,6 +54,7 @@ void launch_mma_sm80(const GroupedTable& table, const GroupedPlan& grouped, Gpu&
 
 void launch_tiled(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_tiled(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
+void launch_tiled(const Fp8SegmentWgrad& problem, const Plan& plan, Gpu& gpu);
 void launch_tiled(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_tiled(const GroupedTable& table, const GroupedPlan& grouped, Gpu& gpu);
 

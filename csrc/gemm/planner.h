@@ -126,6 +126,14 @@ inline Plan plan_for(const Fp8SegmentGemm& problem, const DeviceInfo& device) {
   return with_tile_ranges({Kernel::kTiled, Math::kBFloat16, kScaleBlock, kScaleBlock, 1, device.sm_count}, problem);
 }
 
+inline Plan plan_for(const Fp8SegmentWgrad& problem, const DeviceInfo& device) {
+  Plan plan = device.hopper_kernels
+                  ? ws_plan(Math::kFp8, problem.out.cols, device)
+                  : Plan{Kernel::kTiled, Math::kBFloat16, kScaleBlock, kScaleBlock, 1, device.sm_count};
+  plan.partition = {.ranges = problem.out.layers, .by_group = true};
+  return plan;
+}
+
 // One kernel for both gradients, where a block can hold the weights and all of their gradient: rows of 256 bytes.
 inline std::optional<Plan> fused_plan(const SegmentBackward& problem, const DeviceInfo& device) {
   const SegmentWgrad& wgrad = problem.weight_gradient;

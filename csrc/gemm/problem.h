@@ -30,7 +30,7 @@ struct SegmentGemm {
 // SegmentGemm: the number of rows chooses only among kernels that sum K alike.
 struct BatchInvariantGemm : SegmentGemm {};
 
-// A SegmentGemm in E4M3, without a bias, and with a scale for each kScaleBlock of a row and each such square of the
+// A SegmentGemm in E4M3, with a scale for each kScaleBlock of a row and each such square of the
 // weights.
 struct Fp8SegmentGemm : SegmentGemm {
   TensorView input_scales;   // [M, ceil(K / 128)]
@@ -46,6 +46,49 @@ struct SegmentWgrad {
   TensorView right;  // [M, N]
   TensorView out;    // [G, K, N]
   bool allow_tf32 = false;
+
+  bool empty() const { return out.empty(); }
+};
+
+// The transpose of some groups' rows in E4M3, with a scale for each kScaleBlock of a column. Each group starts on a
+// block of its own, and its last block is filled with zeros. Some blocks belong to no group, and are never written.
+struct Fp8Columns {
+  TensorView codes;   // [cols, blocks * kScaleBlock]
+  TensorView scales;  // [cols, blocks]
+
+  // It needs no prefix sum. The first group starts at row 0.
+  TW_HOST_DEVICE static int first_block(int first_row, int group) { return first_row / kScaleBlock + group; }
+  static int64_t blocks_for(int64_t rows, int groups) { return rows / kScaleBlock + groups; }
+
+  struct Rows {
+    int first;
+    int count;  // 0 or less in a block of no group
+  };
+
+  TW_HOST_DEVICE static Rows rows_of(const Offsets& ptr, int block) {
+    int group = 0;
+    for (int above = ptr.groups(); above - group > 1;) {
+      const int middle = (group + above) / 2;
+      (first_block(ptr[middle], middle) <= block ? group : above) = middle;
+    }
+    const int begin = ptr[group], first = begin + (block - first_block(begin, group)) * kScaleBlock;
+    return {first, at_most(ptr[group + 1] - first, kScaleBlock)};
+  }
+
+  // A group's blocks.
+  TW_HOST_DEVICE Fp8Columns of_group(const Offsets& ptr, int group) const {
+    const int64_t first = first_block(ptr[group], group), count = ceil_div(ptr[group + 1] - ptr[group], kScaleBlock);
+    return {codes.slice_cols(first * kScaleBlock, count * kScaleBlock), scales.slice_cols(first, count)};
+  }
+};
+
+// A SegmentWgrad of `rows` rows in all. Its `ptr` is valid, and no group is split over blocks.
+struct Fp8SegmentWgrad {
+  Offsets ptr;
+  int64_t rows;
+  Fp8Columns left;
+  Fp8Columns right;
+  TensorView out;
 
   bool empty() const { return out.empty(); }
 };
@@ -124,6 +167,7 @@ void run_on_cpu(const SegmentGemm& problem);
 void run_on_cpu(const BatchInvariantGemm& problem);
 void run_on_cpu(const SegmentWgrad& problem);
 void run_on_cpu(const Fp8SegmentGemm& problem);
+void run_on_cpu(const Fp8SegmentWgrad& problem);
 void run_on_cpu(const Gemm& problem);
 void run_on_cpu(const SegmentSum& problem);
 void run_on_cpu(const GroupedGemm& problem);
@@ -134,6 +178,7 @@ void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu);
 void run_on_gpu(const GatheredWgrad& problem, Gpu& gpu);
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu);
 void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu);
+void run_on_gpu(const Fp8SegmentWgrad& problem, Gpu& gpu);
 void run_on_gpu(const Gemm& problem, Gpu& gpu);
 void run_on_gpu(const SegmentSum& problem, Gpu& gpu);
 void run_on_gpu(const GroupedGemm& problem, Gpu& gpu);

@@ -21,7 +21,7 @@ TW_DEVICE Gemm tile_of(const SegmentGemm& problem, const Piece& piece, int64_t c
 // Each kind of scale has a column for each kScaleBlock of K.
 struct Fp8Tile : Gemm {
   TensorView row_scales;
-  TensorView weight_scales;  // one row
+  TensorView weight_scales;  // one row, or in a weight gradient one for each column
 };
 
 template <int kTile>

@@ -5,6 +5,7 @@ import torch
 
 from tests.graph.test_gather_sum import random_call
 from tests.helpers.promises import assert_same_bits
+from tests.moe.fp8_reference import assert_matches_fp8_formula
 from tests.moe.reference import Fp8Segments, Layer, gather_sum_formula
 
 CPU = torch.ops.tilewright
@@ -30,8 +31,8 @@ def test_the_gradients_of_combine(emulated):
 def test_experts(emulated, dtype, width, inner, activation):
     layer = Layer.random("cpu", dtype, 20, 2, 5, width, inner, bias=True, ids=(-1, 2), activation=activation)
     hidden, weights, gate_up, down, *biases = layer.operands
-    out, first = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, activation)
-    saved = (first, hidden, layer.index, weights, gate_up, down, biases[1])
+    out, *first = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, activation)
+    saved = (*first, hidden, layer.index, weights, gate_up, down, biases[1])
     layer.check([out, *emulated._moe_experts_backward(layer.grad, *saved, activation, None, False, *[True] * 5)])
 
 
@@ -51,3 +52,17 @@ def test_gather_sum(emulated, dtype, width):
     torch.testing.assert_close(
         emulated.gather_sum(*call), gather_sum_formula(*call), atol=1e-4, rtol=torch.finfo(dtype).eps
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_experts_in_fp8(emulated, dtype):
+    layer = Layer.random("cpu", dtype, 90, 3, 3, 144, 32, bias=True, ids=(-1, 2))
+    layer.index[layer.index == 0] = 2
+    layer.index[::2] = 2
+    hidden, weights, gate_up, down, *biases = layer.operands
+    operands = (hidden, layer.index, weights, gate_up, down)
+    out, *first = emulated._moe_experts_with_first(*operands, *biases, recipe="blockwise")
+    gradients = emulated._moe_experts_backward(
+        layer.grad, *first, *operands, biases[1], "silu", None, False, *[True] * 5
+    )
+    assert_matches_fp8_formula(layer, [out, *gradients])

@@ -8,7 +8,7 @@ import torch
 
 from tests.properties import catalogue
 from tests.properties.paths import Run, available_paths, taking
-from tests.sanitizer.decoding import decoding_step
+from tests.sanitizer.direct import DIRECT
 from tests.sanitizer.tour import TOUR, Stop, in_other_dtypes
 
 BEGINS, RAISED = "call:", "raised:"
@@ -36,10 +36,10 @@ def as_seen_by(tool, stop):
 
 
 def visit(stop):
-    if stop.operator == "decoding_step":
+    if stop.operator in DIRECT:
         if stop.path in available_paths():
             with taking(stop.path):
-                decoding_step(**stop.fixed)
+                DIRECT[stop.operator](**stop.fixed)
         return torch.cuda.synchronize()
     case, _ = catalogue.build(stop.name, **stop.fixed)
     if not case.cpu_only and stop.path in available_paths():

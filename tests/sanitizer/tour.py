@@ -73,6 +73,7 @@ def moe():
     yield from layer(BF16, 200, 2, 64, 1544)  # from sorted copies
     yield from layer(BF16, 100, 2, 2056, 1032)  # weight gradients that gather
     yield from layer(BF16, 50, 3, 33, 17)
+    yield from stops("moe_experts_fp8", BOTH_PATHS, dtype=BF16, tokens=300, experts=3, width=272, inner=80)
     for width in [64, 7]:
         yield from stops("moe_dispatch", dtype=BF16, experts=40, tokens=1500, k=2, width=width)
         yield from stops("moe_combine", dtype=BF16, tokens=70, k=3, width=width, weighted=True)

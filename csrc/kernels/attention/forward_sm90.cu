@@ -194,7 +194,8 @@ struct ForwardKernel {
     TW_DEVICE void weigh_scores(bool first_block) {
       pin_registers<kKeys / 2>(scores_);
       const bool guesses = kGuesses && !first_block && key_ + kKeys <= guess_end_;
-      if (__builtin_expect(guesses && softmax_.try_to_absorb(scores_, call_.scoring.outer), true)) {
+      const auto in_all_lanes = [](bool own) -> bool { return __all_sync(~0u, own); };
+      if (__builtin_expect(guesses && softmax_.try_to_absorb(scores_, call_.scoring.outer, in_all_lanes), true)) {
         release_operands(false);
         rescale_[0] = rescale_[1] = 1;
         rescales_ = false;

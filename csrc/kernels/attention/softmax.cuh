@@ -88,8 +88,8 @@ struct RunningSoftmax {
 
   // What absorb() does where no reference moves, without looking for the maxima: the sums show whether a weight was too
   // large. If so it returns false, and the scores are lost. The whole warp calls it.
-  template <int kCount>
-  TW_DEVICE bool try_to_absorb(float (&scores)[kCount], float scale) {
+  template <int kCount, class Vote>
+  TW_DEVICE bool try_to_absorb(float (&scores)[kCount], float scale, Vote&& in_all_lanes) {
     const RunningSoftmax before = *this;
     PerRow offset;
 #pragma unroll
@@ -98,7 +98,7 @@ struct RunningSoftmax {
     bool fits = true;
 #pragma unroll
     for (int row = 0; row < Lanes::kRows; ++row) fits &= total[row] - before.total[row] < (1 << (kHeadroom - 1));
-    if (__all_sync(~0u, fits)) return true;
+    if (in_all_lanes(fits)) return true;
     *this = before;
     return false;
   }

@@ -37,6 +37,16 @@ void with_gating(DType dtype, const Gating& gating, Body&& body) {
   });
 }
 
+// Returns the inverse of their scale.
+float encode_line(const float* values, int stride, int count, char* codes) {
+  uint32_t largest = 0;
+  for (int index = 0; index < count; ++index)
+    largest = larger(largest, to_bits(values[index * stride]) & kMagnitudeBits);
+  const float scale = kCastRule.of_block(largest);
+  for (int index = 0; index < count; ++index) codes[index] = encode_fp8(values[index * stride] * scale, kCastFormat);
+  return 1 / scale;
+}
+
 }  // namespace
 
 void run_on_cpu(const Sort& problem) {
@@ -150,6 +160,32 @@ void run_on_cpu(const GateBackward& problem) {
           weighted.set(col, weight * gradients.activated);
         }
         set_weight(problem.dots, row, begin / kDotCols, sum_of<Real>(count, [&](int64_t col) { return terms[col]; }));
+      }
+    });
+  });
+}
+
+void run_on_cpu(const CastRows& problem) {
+  constexpr int kSide = gemm::kScaleBlock;
+  const TensorView& values = problem.rows.values;
+  const int64_t col_tiles = ceil_div(values.cols, kSide);
+  with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32>(values.dtype, [&]<DType kDType>() {
+    for_each_row(problem.blocks * col_tiles, kSide * kSide, [&](int64_t item) {
+      const int64_t block = item / col_tiles, col_tile = item % col_tiles, first_col = col_tile * kSide;
+      const auto [first_row, rows] = gemm::Fp8Columns::rows_of(problem.ptr, block);
+      if (rows <= 0) return;
+      const int cols = at_most(values.cols - first_col, kSide);
+      float tile[kSide * kSide] = {};
+      for (int row = 0; row < rows; ++row) {
+        const Row<kDType> source(values, problem.source_of(first_row + row), first_col);
+        for (int col = 0; col < cols; ++col) tile[row * kSide + col] = source[col];
+        if (!problem.codes.data) continue;
+        element<float>(problem.scales, first_row + row, col_tile) =
+            encode_line(tile + row * kSide, 1, cols, problem.codes.at(first_row + row, first_col));
+      }
+      for (int col = 0; problem.columns.codes.data && col < cols; ++col) {
+        element<float>(problem.columns.scales, first_col + col, block) =
+            encode_line(tile + col, kSide, kSide, problem.columns.codes.at(first_col + col, block * kSide));
       }
     });
   });

@@ -2,6 +2,7 @@
 // is a slot's place in the order of the experts. Rows of matrices are contiguous, except in `weights` and biases.
 #pragma once
 
+#include "core/fp8.h"
 #include "core/gating.h"
 #include "gemm/problem.h"
 
@@ -93,6 +94,24 @@ struct GateBackward {
 
 inline constexpr int kDotCols = 64;
 
+// Scales are powers of two, so that a value rounds alike in both casts.
+inline constexpr DType kCastFormat = DType::kE4M3;
+inline constexpr ScaleRule kCastRule{largest_value(kCastFormat), true};
+
+// Casts the experts' rows with a scale for each 128 of a row, or of an expert's column, or both. Their length is a
+// multiple of 16, and they start on multiples of 16 bytes. Rows of no expert are left as they are.
+struct CastRows {
+  Offsets ptr;
+  gemm::GatheredRows rows;
+  int64_t blocks;            // of gemm::Fp8Columns
+  TensorView codes;          // or absent
+  TensorView scales;         // [rows, ceil(cols / 128)], each the inverse
+  gemm::Fp8Columns columns;  // or absent
+
+  bool empty() const { return ptr.groups() == 0 || !(codes.data || columns.codes.data); }
+  TW_HOST_DEVICE int source_of(int row) const { return rows.indices ? rows.indices[row] : row; }
+};
+
 // ---- Several steps in one of Hopper's kernels, where config.h allows it
 
 // The first GEMM and its Gate. `gate.first` may be absent.
@@ -127,6 +146,7 @@ void run_on_cpu(const Combine& problem);
 void run_on_cpu(const SlotDots& problem);
 void run_on_cpu(const Gate& problem);
 void run_on_cpu(const GateBackward& problem);
+void run_on_cpu(const CastRows& problem);
 
 void run_on_gpu(const Sort& problem, Gpu& gpu);
 void run_on_gpu(const FindSources& problem, Gpu& gpu);
@@ -135,6 +155,7 @@ void run_on_gpu(const Combine& problem, Gpu& gpu);
 void run_on_gpu(const SlotDots& problem, Gpu& gpu);
 void run_on_gpu(const Gate& problem, Gpu& gpu);
 void run_on_gpu(const GateBackward& problem, Gpu& gpu);
+void run_on_gpu(const CastRows& problem, Gpu& gpu);
 void run_on_gpu(const GatedGemm& problem, Gpu& gpu);
 void run_on_gpu(const GatedGradient& problem, Gpu& gpu);
 

@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
 
+def check_recipe(recipe: str | None, hidden_size: int, intermediate_size: int) -> None:
+    if recipe not in (None, "blockwise"):
+        raise ValueError(f"recipe must be 'blockwise' or None, got {recipe!r}")
+    if recipe and (hidden_size % 16 or intermediate_size % 16):
+        raise ValueError(
+            "with recipe 'blockwise', hidden_size and intermediate_size must be multiples of 16, "
+            f"got {hidden_size} and {intermediate_size}"
+        )
+
+
 class Experts(torch.nn.Module):
     """The parameters of :func:`tilewright.moe_experts`, under the names that transformers gives them.
 
@@ -26,6 +36,7 @@ class Experts(torch.nn.Module):
         bias: Whether both projections have one.
         activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
         limit: Clamps the gate from above, and the up projection on both sides.
+        recipe: ``"blockwise"`` trains in FP8, as in :func:`tilewright.moe_experts`.
         process_group: Its ranks each hold an equal run of the experts, in rank order, and exchange tokens. All of them
             must then run each forward and backward pass, and a forward pass waits once for the device. The parameters
             are DTensors, with the gradients of the mean of the ranks' losses. In a ``DeviceMesh`` of two dimensions,
@@ -36,6 +47,8 @@ class Experts(torch.nn.Module):
         >>> experts(torch.ones(3, 8), torch.tensor([[0, 1], [3, 1], [2, 0]]), torch.full((3, 2), 0.5)).shape
         torch.Size([3, 8])
     """
+
+    recipe: str | None = None
 
     def __init__(
         self,
@@ -48,6 +61,7 @@ class Experts(torch.nn.Module):
         *,
         activation: str = "silu",
         limit: float | None = None,
+        recipe: str | None = None,
         process_group: "ProcessGroup | DeviceMesh | None" = None,
     ) -> None:
         super().__init__()
@@ -59,6 +73,7 @@ class Experts(torch.nn.Module):
             raise ValueError(f"activation must be one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
         if limit is not None and not limit > 0:
             raise ValueError(f"limit must be positive or None, got {limit}")
+        check_recipe(recipe, hidden_size, intermediate_size)
         self._ranks, held = None, num_experts
         if process_group is not None:
             from ._expert_shards import ExpertRanks  # DTensor takes a second to import
@@ -73,6 +88,7 @@ class Experts(torch.nn.Module):
         self.intermediate_size = intermediate_size
         self.activation = activation
         self.limit = None if limit is None else float(limit)
+        self.recipe = recipe
         self.process_group = None if self._ranks is None else self._ranks.group
 
         def per_expert(*shape: int) -> torch.nn.Parameter:
@@ -116,7 +132,9 @@ class Experts(torch.nn.Module):
         parameters = (self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias)
         if self._ranks is not None:
             parameters = self._ranks.held(parameters, hidden.dtype)
-        return moe_experts(hidden, top_k_index, top_k_weights, *parameters, self.activation, self.limit)
+        return moe_experts(
+            hidden, top_k_index, top_k_weights, *parameters, self.activation, self.limit, recipe=self.recipe
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
         if self._ranks is None:
@@ -134,9 +152,10 @@ class Experts(torch.nn.Module):
 
     def extra_repr(self) -> str:
         ranks = "" if self.process_group is None else f", ranks={self.process_group.size()}"
+        recipe = "" if self.recipe is None else f", recipe={self.recipe!r}"
         return (
             f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, "
-            f"bias={self.down_proj_bias is not None}, activation={self.activation!r}, limit={self.limit}{ranks}"
+            f"bias={self.down_proj_bias is not None}, activation={self.activation!r}, limit={self.limit}{recipe}{ranks}"
         )
 
 

@@ -33,6 +33,7 @@ def moe_experts(
     activation: str = "silu",
     limit: float | None = None,
     allow_tf32: bool | None = None,
+    recipe: str | None = None,
 ) -> Tensor:
     """Sends each token through its experts, and adds up their weighted results in float32, in slot order.
 
@@ -51,6 +52,8 @@ def moe_experts(
         activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
         limit: Clamps ``gate`` from above, and ``up`` on both sides.
         allow_tf32: As for :func:`segment_matmul`.
+        recipe: ``"blockwise"`` runs every GEMM of both passes in FP8, with a scale for 128 activations and for
+            128 x 128 weights. ``H`` and ``I`` must then be multiples of 16, and the dtype not float64.
 
     Returns:
         ``[T, H]``.
@@ -62,8 +65,8 @@ def moe_experts(
     """
     operands = (hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32)
-    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32)
+        return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32, recipe)
+    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32, recipe)
 
 
 @torch.library.register_fake(_experts)
@@ -72,16 +75,23 @@ def _experts_fake(hidden: Tensor, *_: Any) -> Tensor:
 
 
 @torch.library.register_fake(_with_first)
-def _with_first_fake(hidden: Tensor, top_k_index: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _with_first_fake(
+    hidden: Tensor, top_k_index: Tensor, _: Tensor, gate_up: Tensor, *rest: Any
+) -> tuple[Tensor | None, ...]:
     # The real kernel checks the rest, when the traced program runs.
     if gate_up.dim() != 3:
         raise RuntimeError(f"moe_experts: gate_up must be 3-D [E, 2I, H], got shape {list(gate_up.shape)}")
-    return hidden.new_empty(hidden.shape), hidden.new_empty(top_k_index.numel(), gate_up.shape[1])
+    out, rows, cols = hidden.new_empty(hidden.shape), top_k_index.numel(), gate_up.shape[1]
+    if "blockwise" not in [each for each in rest if isinstance(each, str)]:
+        return out, hidden.new_empty(rows, cols), None
+    scales = hidden.new_empty((cols + 127) // 128, rows, dtype=torch.float32).T
+    return out, hidden.new_empty(rows, cols, dtype=torch.float8_e4m3fn), scales
 
 
 def _backward_fake(
     grad: Tensor,
     first: Tensor,
+    first_scales: Tensor | None,
     hidden: Tensor | None,
     top_k_index: Tensor,
     top_k_weights: Tensor,
@@ -105,12 +115,12 @@ class MoeExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32 = args
+        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32, _ = args
         wants_hidden, _, wants_weights, wants_gate_up, *wants_rest = ctx.needs_input_grad[:7]
-        out, first = below_autograd(_with_first, *args)
+        out, first, first_scales = below_autograd(_with_first, *args)
         kept_hidden = hidden if wants_gate_up else None
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(first, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
+        ctx.save_for_backward(first, first_scales, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
         ctx.options = (activation, limit, bool(allow_tf32), wants_hidden, wants_weights, *wants_rest)
         return out, first
 
@@ -121,7 +131,7 @@ class MoeExperts(torch.autograd.Function):
         saved = ctx.saved_tensors
         gradients = call(_backward, grad, *saved, *ctx.options)
         grad_hidden, *others = final_gradients(gradients, _NO_SECOND_DERIVATIVE, grad, saved[0])
-        return grad_hidden, None, *others, None, None, None
+        return grad_hidden, None, *others, None, None, None, None
 
 
 register_without_gradient(_backward, _backward_fake)

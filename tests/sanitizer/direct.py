@@ -1,7 +1,8 @@
-"""The private operators of a decoding step, which have no property cases."""
+"""Calls that have no property cases: the private operators of a decoding step, and FP8 experts."""
 
 import torch
 
+from tests.moe.reference import Layer
 from tests.ternary.reference import random_packed
 from tilewright.ops import decoding
 from tilewright.ops.decoding import Source
@@ -21,3 +22,10 @@ def decoding_step(dtype, sequences, rows, cols, group=128, bits=2, **_):
     q, k, v = random(sequences, 1, 8, 128).split([4, 2, 2], dim=2)
     positions, caches = torch.full([sequences], 599, device="cuda"), [random(sequences, 600, 2, 128) for _ in "kv"]
     decoding.attention_step(q, k, v, norm, norm, 1e-6, norm[:32], 1.0, positions, *caches)
+
+
+def moe_experts_fp8(dtype, tokens, experts, width, inner):
+    Layer.random("cuda", dtype, tokens, experts, 2, width, inner, True, (-1, experts - 1), recipe="blockwise").run()
+
+
+DIRECT = {call.__name__: call for call in (decoding_step, moe_experts_fp8)}
