@@ -101,7 +101,7 @@ def layer_case(workload: Workload, train: bool, device: torch.device, recipe: st
     hidden, index, weights = layer.random_tokens()
     leaves = [tensor.requires_grad_(train) for tensor in (hidden, weights, *layer.parameters)]
     grad = torch.randn_like(hidden)
-    forwards = {"ours": partial(layer.ours, recipe=recipe)}
+    forwards: dict[str, Callable[..., Tensor]] = {"ours": partial(layer.ours, recipe=recipe)}
     forwards |= {"bf16": layer.ours} if recipe else {"transformers grouped_mm": layer.peer}
     bound = {name: partial(forward, hidden, index, weights) for name, forward in forwards.items()}
 

@@ -108,7 +108,7 @@ def speed_ups() -> dict[str, list[list[float]]]:
     }
 
 
-def shapes_table() -> str:
+def grid_table() -> str:
     def cells(title: str, values: list[float]) -> list[str]:
         losses = [str(sum(value < bound for value in values)) for bound in (1, 0.9)]
         return [title, str(len(values)), *losses, *map(factor, (min(values), geometric_mean(values), max(values)))]
@@ -141,7 +141,7 @@ def rendered_page() -> str:
     blocks = {
         "shapes": markdown(["Case", "Shape"], [[name_of(row), row["shape"]] for row in forward]),
         "hardware": hardware("h100", "attention", "decoding", "masks", "attention-shapes", "attention-traffic"),
-        "grid": shapes_table(),
+        "grid": grid_table(),
         "flash_attention_4": flash_attention_4_table(),
         "forward": pass_table(forward),
         "backward": pass_table(backward),

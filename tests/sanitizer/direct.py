@@ -24,7 +24,7 @@ def decoding_step(dtype, sequences, rows, cols, group=128, bits=2, **_):
     decoding.attention_step(q, k, v, norm, norm, 1e-6, norm[:32], 1.0, positions, *caches)
 
 
-def moe_experts_fp8(dtype, tokens, experts, width, inner):
+def moe_experts_fp8(dtype, tokens, experts, width, inner, **_):
     Layer.random("cuda", dtype, tokens, experts, 2, width, inner, True, (-1, experts - 1), recipe="blockwise").run()
 
 
