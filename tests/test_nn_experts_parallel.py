@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.helpers.processes import RANKS, on_each_rank, whole
 from tests.helpers.promises import assert_reproducible, assert_same_bits
+from tests.moe.fp8_reference import assert_matches_fp8_formula
 from tests.moe.reference import Layer, experts_formula
 from tests.test_nn_experts_recipes import OPTIMIZERS, Model, trained, with_fsdp
 from tilewright.nn import Experts
@@ -40,9 +41,17 @@ def layer_of(route, device="cpu", dtype=torch.float32):
     return Layer.random(device, dtype, sum(tokens), EXPERTS, 3, WIDTH, INNER, bias=True, ids=ids, **OPTIONS)
 
 
-def module_of(layer, group):
+def with_exact_weights(layer):
+    """Ranks apply the routing weights before the gradient's cast, and one process after. Powers of two round alike."""
+    layer.operands[1] = layer.operands[1].round().exp2()
+    return layer
+
+
+def module_of(layer, group, **options):
     parameters = layer.operands[2:]
-    module = Experts(EXPERTS, WIDTH, INNER, True, layer.grad.device, layer.grad.dtype, process_group=group, **OPTIONS)
+    module = Experts(
+        EXPERTS, WIDTH, INNER, True, layer.grad.device, layer.grad.dtype, process_group=group, **OPTIONS, **options
+    )
     module.load_state_dict(dict(zip(PARAMETERS, parameters, strict=True)))
     return module
 
@@ -91,6 +100,8 @@ def run_scenarios(rank):
         layer = layer_of(route)
         saved[route] = train(module_of(layer, group), layer, tokens, rank)
 
+    layer = with_exact_weights(layer_of("mixed"))
+    saved["in FP8"] = train(module_of(layer, group, recipe="blockwise"), layer, ROUTES["mixed"][0], rank)
     layer = layer_of("mixed")
     module = module_of(layer, group)
     step = partial(train, module, layer, ROUTES["mixed"][0], rank)
@@ -121,6 +132,10 @@ def joined(ranks, scenario):
 @pytest.mark.parametrize("route", ROUTES)
 def test_two_ranks_match_one_process(ranks, route):
     layer_of(route).check(joined(ranks, route))
+
+
+def test_in_fp8(ranks):
+    assert_matches_fp8_formula(with_exact_weights(layer_of("mixed")), joined(ranks, "in FP8"))
 
 
 @pytest.mark.parametrize("scenario", ["again", "compiled", "checkpointed"])

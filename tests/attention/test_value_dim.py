@@ -55,4 +55,4 @@ def test_mla_has_its_own_cost_on_hopper():
 
     mla, padded = choices((192, 128)), choices(192)
     assert (mla["forward"].tile, padded["forward"].tile) == ((128, 128), (128, 112))
-    assert mla["backward"].workspace_bytes < 0.8 * padded["backward"].workspace_bytes
+    assert (mla["backward"].tile, padded["backward"].tile) == ((64, 128), (64, 64))

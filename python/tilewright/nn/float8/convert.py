@@ -1,5 +1,7 @@
 """Functions on all the linear layers of a model."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -28,6 +30,25 @@ def _bound_forwards(layer: torch.nn.Module, name: str) -> list[str]:
     return holders
 
 
+def _report_reach(model: torch.nn.Module) -> None:
+    converted = {layer.weight for layer in model.modules() if isinstance(layer, Float8Linear)}
+    if not converted:
+        kinds = {type(layer).__name__ for layer in model.modules() if next(layer.parameters(False), None) is not None}
+        warnings.warn(
+            "convert_to_float8 converted nothing. It takes the layers of type torch.nn.Linear that its filter allows, "
+            f"and this model's parameters are in {', '.join(sorted(kinds)) or 'no layer'}",
+            stacklevel=3,
+        )
+        return
+    reached, total = (
+        sum(each.numel() for each in parameters if not torch.nn.parameter.is_lazy(each))
+        for parameters in (converted, model.parameters())
+    )
+    logging.getLogger("tilewright").info(
+        "convert_to_float8 reached %.0f%% of the weights", 100 * reached / max(total, 1)
+    )
+
+
 def convert_to_float8(
     model: Model,
     recipe: str,
@@ -41,7 +62,8 @@ def convert_to_float8(
     """Turns each ``torch.nn.Linear`` of ``model`` into a :class:`Float8Linear`, in place, and returns ``model``.
 
     Parameters, their ties and hooks stay as they are. Other subclasses of ``torch.nn.Linear`` are left alone, and a
-    ``Float8Linear`` starts afresh with the new recipe. Convert before wrapping in DDP or FSDP2.
+    ``Float8Linear`` starts afresh with the new recipe. Convert before wrapping in DDP or FSDP2. It logs the share of
+    the weights that it reached, and warns if that is none.
 
     Args:
         recipe: This and the keyword arguments are those of :class:`Float8Linear`.
@@ -64,6 +86,7 @@ def convert_to_float8(
         layer.__class__ = Float8Linear
         layer._take_recipe(recipe, history_length, group)
         vars(layer).update(dict.fromkeys(holders, MethodType(Float8Linear.forward, layer)))
+    _report_reach(model)
     return model
 
 

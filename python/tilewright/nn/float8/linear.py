@@ -38,6 +38,15 @@ def _padded(tensor: Tensor, *multiples: int) -> Tensor:
     return pad(tensor, [side for size in extra[::-1] for side in (0, size)]) if any(extra) else tensor
 
 
+def _run_exported(recipe: Recipe, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Padding the tokens would fix their count. Only our backward pass needs that, and a program has none."""
+    (out_features, in_features), step = weight.shape, recipe.feature_multiple
+    x = pad(input.reshape(math.prod(input.shape[:-1]), in_features), (0, -in_features % step))
+    weight, bias = _padded(weight, step, step), None if bias is None else _padded(bias, step)
+    out = gemm(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
+    return out.detach()[:, :out_features].contiguous().view(*input.shape[:-1], out_features)
+
+
 class Float8Linear(torch.nn.Linear):
     """``torch.nn.Linear`` with FP8 operands in all three GEMMs. Parameters and results keep their dtypes.
 
@@ -127,30 +136,49 @@ class Float8Linear(torch.nn.Linear):
             raise ValueError(f"input must have shape [..., {self.in_features}], got {list(input.shape)}")
         if input.device != self.weight.device:
             raise ValueError(f"input must be on the weight's device, {self.weight.device}, got {input.device}")
+        if hasattr(self.weight, "device_mesh"):
+            from ._tensor_parallel import run_on_shards  # DTensor takes a second to import
+
+            self._keep_state_local()
+            return run_on_shards(partial(self._linear, first=None), input, self.weight, self.bias)
+        first = self._is_first_microbatch if is_first_microbatch is None else is_first_microbatch
+        return self._linear(input, self.weight, self.bias, first)
+
+    def _keep_state_local(self) -> None:
+        """`parallelize_module` makes replicated DTensors of buffers, but each rank's history is of its own shards."""
+        if self.recipe == "delayed" and hasattr(self.scale, "to_local"):
+            for name in _STATE:
+                setattr(self, name, getattr(self, name).to_local())
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None, first: Flag) -> Tensor:
         dtype = input.dtype
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             dtype = torch.get_autocast_dtype(input.device.type)
-        elif dtype != self.weight.dtype:
-            raise ValueError(f"input must have the weight's dtype, {self.weight.dtype}, got {dtype}")
-        first = self._is_first_microbatch if is_first_microbatch is None else is_first_microbatch
+        elif dtype != weight.dtype:
+            raise ValueError(f"input must have the weight's dtype, {weight.dtype}, got {dtype}")
         if is_exporting():
             recipe = Guessing(self) if self.recipe == "delayed" else STATELESS[self.recipe]
-            return self._run_exported(recipe, input, dtype)
+            return _run_exported(recipe, input, weight, bias, dtype)
         if self.recipe == "delayed":
-            return self._run_delayed(input, dtype, first)
-        return self._run(STATELESS[self.recipe], input, dtype, first)
+            return self._run_delayed(input, weight, bias, dtype, first)
+        return self._run(STATELESS[self.recipe], input, weight, bias, dtype, first)
 
     # A compiled backward pass could not ask autograd for the update at its end.
     @torch._disable_dynamo
-    def _run_delayed(self, input: Tensor, dtype: torch.dtype, first: Flag) -> Tensor:
+    def _run_delayed(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag
+    ) -> Tensor:
         if self.scale.device != input.device:  # as where a hook brings the weight for each call
             self._forget_history()
-        return self._run(Delayed(self), input, dtype, first)
+        return self._run(Delayed(self), input, weight, bias, dtype, first)
 
-    def _run(self, recipe: Recipe, input: Tensor, dtype: torch.dtype, first: Flag) -> Tensor:
+    def _run(
+        self, recipe: Recipe, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag
+    ) -> Tensor:
         tokens, step = math.prod(input.shape[:-1]), recipe.feature_multiple
-        x = _padded(input.reshape(tokens, self.in_features), recipe.token_multiple, step)
-        weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
+        out_features, in_features = weight.shape
+        x = _padded(input.reshape(tokens, in_features), recipe.token_multiple, step)
+        weight, bias = _padded(weight, step, step), None if bias is None else _padded(bias, step)
         training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
         # Casts that lived until the backward pass would undo FSDP's sharding of the weights.
         may_keep = not getattr(self, "_is_fsdp_managed_module", False)
@@ -166,18 +194,10 @@ class Float8Linear(torch.nn.Linear):
                 out.register_hook(partial(shared.note_backward, self.weight))
         else:
             out = gemm(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
-        if out.shape != (tokens, self.out_features):
-            out = out[:tokens, : self.out_features].contiguous()
+        if out.shape != (tokens, out_features):
+            out = out[:tokens, :out_features].contiguous()
         # As torch.matmul does. Changing a view in place would lose the hook that FSDP has put on it.
-        return torch.ops.aten._unsafe_view(out, [*input.shape[:-1], self.out_features])
-
-    def _run_exported(self, recipe: Recipe, input: Tensor, dtype: torch.dtype) -> Tensor:
-        """Padding the tokens would fix their count. Only our backward pass needs that, and a program has none."""
-        step = recipe.feature_multiple
-        x = pad(input.reshape(math.prod(input.shape[:-1]), self.in_features), (0, -self.in_features % step))
-        weight, bias = _padded(self.weight, step, step), None if self.bias is None else _padded(self.bias, step)
-        out = gemm(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
-        return out.detach()[:, : self.out_features].contiguous().view(*input.shape[:-1], self.out_features)
+        return torch.ops.aten._unsafe_view(out, [*input.shape[:-1], out_features])
 
     def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:
         if first or self._shared_casts is None or not self._shared_casts.are_of(self.weight):
@@ -196,9 +216,14 @@ class Float8Linear(torch.nn.Linear):
                 setattr(self, name, tensor.to(getattr(self, name).device))
         return self
 
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._keep_state_local()
+        super()._save_to_state_dict(*arguments)
+
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
     ) -> None:
+        self._keep_state_local()
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
         self._shared_casts = None
         if self.recipe != "delayed":
