@@ -135,7 +135,11 @@ def test_two_ranks_match_one_process(ranks, route):
 
 
 def test_in_fp8(ranks):
-    assert_matches_fp8_formula(with_exact_weights(layer_of("mixed")), joined(ranks, "in FP8"))
+    layer, results = with_exact_weights(layer_of("mixed")), joined(ranks, "in FP8")
+    # The routing weights' gradient comes from the second GEMM's result here, and so has other roundings.
+    exact = layer.formula(torch.Tensor.double, **OPTIONS)[2]
+    assert (results[2] - exact).norm() < 0.06 * exact.norm()
+    assert_matches_fp8_formula(layer, [*results[:2], None, *results[3:]])
 
 
 @pytest.mark.parametrize("scenario", ["again", "compiled", "checkpointed"])
