@@ -1,4 +1,4 @@
-"""A Llama's MLP block, and the first layers of real models, with each FP8 recipe, beside bfloat16. Nothing is compiled."""
+"""An MLP block, and the first layers of real models, with each FP8 recipe beside bfloat16. Nothing is compiled."""
 
 import copy
 from collections.abc import Callable, Iterator
