@@ -1,6 +1,7 @@
 """An MLP block, and the first layers of real models, with each FP8 recipe beside bfloat16. Nothing is compiled."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -52,12 +53,13 @@ def block_case(tokens: int, width: int, inner: int, device: torch.device) -> Cas
     def step(model: torch.nn.Module) -> Run:
         return lambda: list(torch.autograd.grad(model(x), [x, *model.parameters()], grad))
 
+    warnings.filterwarnings("ignore", ".*too narrow to gain")  # which the narrowest block is there to show
     steps = {recipe: step(convert_to_float8(copy.deepcopy(block), recipe)) for recipe in RECIPES}
     return Case(steps["delayed"], {"bf16": step(block)}, "fp8", 0, 0, f"T={tokens} H={width} I={inner}", steps)
 
 
-def model_case(architecture: str, length: int, sizes: tuple[int, ...], device: torch.device) -> Case:
-    """A step on two sequences, of which only the loss is checked. Every projection of the blocks is converted."""
+def model_case(architecture: str, length: int, sizes: tuple[int, ...], device: torch.device, head: bool = False) -> Case:
+    """A step on two sequences, of which only the loss is checked. It converts the blocks, and maybe the `head`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(architecture, num_key_value_heads=8, **dict(zip(MODEL_SIZES, sizes, strict=True)))
@@ -72,11 +74,11 @@ def model_case(architecture: str, length: int, sizes: tuple[int, ...], device: t
 
     def converted(recipe: str) -> Run:
         model = copy.deepcopy(plain, {id(parameter): parameter for parameter in plain.parameters()})
-        convert_to_float8(model.model, recipe)
+        convert_to_float8(model if head else model.model, recipe)
         return partial(step, model)
 
     steps = {recipe: converted(recipe) for recipe in RECIPES}
-    shape = f"{architecture}, {sizes[0]} layers, T={2 * length} H={sizes[1]} I={sizes[2]}"
+    shape = f"{architecture}, {sizes[0]} layers, T={2 * length} H={sizes[1]} I={sizes[2]}{', and its head' * head}"
     return Case(steps["delayed"], {"bf16": partial(step, plain)}, "fp8", 0, 0, shape, steps)
 
 
@@ -101,3 +103,5 @@ def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"float8/{name}", partial(block_case, *sizes, device)
     for name, model in (MODELS if device.type == "cuda" else MODELS_ON_CPU).items():
         yield f"float8/model-{name}", partial(model_case, *model, device)
+    if device.type == "cuda":
+        yield "float8/whole-llama-8b", partial(model_case, *MODELS["llama-8b"], device, head=True)

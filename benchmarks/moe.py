@@ -45,7 +45,8 @@ DECODING = {
     **{f"sweep-qwen3-decode-{tokens}": replace(QWEN3, tokens=tokens) for tokens in (1, 8, 256)},
     "sweep-mixtral-decode-1": replace(TRAINING["mixtral"], tokens=1),
 }
-BLOCKWISE = {"dsv3": Workload(8192, 32, 4, 7168, 2048), "qwen3": QWEN3}
+# The last is one of 32 ranks that share DeepSeek-V3's experts, each of which then gets 4096 rows.
+BLOCKWISE = {"dsv3": Workload(8192, 32, 4, 7168, 2048), "qwen3": QWEN3, "dsv3-rank": Workload(32768, 8, 1, 7168, 2048)}
 # Groups, rows, K and N.
 FP8 = {
     "dsv3-up": (32, 32768, 7168, 4096),

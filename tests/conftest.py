@@ -52,6 +52,15 @@ def gpu(request, monkeypatch):
     return select_path(request.param, monkeypatch)
 
 
+@pytest.fixture
+def hopper(monkeypatch):
+    """A GPU that runs Hopper's kernels."""
+    gpu = select_path("cuda", monkeypatch)
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    return gpu
+
+
 @pytest.fixture(params=["python", "torch.ops", "script"])
 def operator(request):
     """Finds an operator by its name, in each way that it can be called."""

@@ -1,5 +1,5 @@
 // wgmma: a warpgroup's asynchronous 64 x N tile over 32 bytes of K. For T = float the operands are
-// TF32, and for uint8_t E4M3.
+// TF32, for uint8_t E4M3, and for E5M2Code E5M2.
 //
 // Thread t holds rows 16 * (t / 32) + t % 32 / 4 + 8 * h and columns 8 * j + 2 * (t % 4) + e of the accumulator, in
 // element 4 * j + 2 * h + e.
@@ -39,12 +39,18 @@ struct SharedOperand {
   }
 };
 
+enum class E5M2Code : uint8_t {};
+
 namespace detail {
 
+cute::half_t cute_type(Float16);
+cute::bfloat16_t cute_type(BFloat16);
+cute::tfloat32_t cute_type(float);
+cute::float_e4m3_t cute_type(uint8_t);
+cute::float_e5m2_t cute_type(E5M2Code);
+
 template <class T>
-using CuteType =
-    std::conditional_t<sizeof(T) == 2, std::conditional_t<std::is_same_v<T, Float16>, cute::half_t, cute::bfloat16_t>,
-                       std::conditional_t<sizeof(T) == 4, cute::tfloat32_t, cute::float_e4m3_t>>;
+using CuteType = decltype(cute_type(T{}));
 
 template <class T, int kCols>
 using WgmmaShape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;
@@ -60,10 +66,10 @@ TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* accumulator, 
 }  // namespace detail
 
 // Uses the first kCols / 2 elements of `accumulator`.
-template <class T, int kCols, bool kTransposedA, bool kTransposedB>
+template <class T, int kCols, class TypeOfB = T,  bool kTransposedA, bool kTransposedB>
 TW_DEVICE void wgmma(float* accumulator, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
                      bool accumulate) {
-  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<T>, float,
+  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<TypeOfB>, float,
                                                          detail::WgmmaShape<T, kCols>, detail::kMajor<kTransposedA>,
                                                          detail::kMajor<kTransposedB>>());
   detail::issue<Atom>(std::make_integer_sequence<int, kCols / 2>{}, accumulator, accumulate, a.at(step), b.at(step));

@@ -6,7 +6,10 @@
 
 namespace tilewright {
 
-enum class Activation { kRelu, kSilu, kGelu, kGeluTanh };
+// The last is only for gates: x * sigmoid(1.702 * x), whose partner is raised by 1.
+enum class Activation { kRelu, kSilu, kGelu, kGeluTanh, kGptOss };
+
+inline constexpr double kGptOssSlope = 1.702;
 
 namespace math {
 
@@ -81,6 +84,8 @@ TW_HOST_DEVICE math::Activated activate(float x) {
     return sigmoid_gate(x, x, 1);
   } else if constexpr (kActivation == Activation::kGelu) {
     return gelu(x);
+  } else if constexpr (kActivation == Activation::kGptOss) {
+    return sigmoid_gate(x, multiply(x, float{kGptOssSlope}), float{kGptOssSlope});
   } else {
     // (1 + tanh(v)) / 2 is sigmoid(2 * v).
     constexpr float kLinear = 2 * 0.79788456f, kCubic = kLinear * 0.044715f;
@@ -109,7 +114,7 @@ TW_HOST_DEVICE void with_activation(Activation activation, Body&& body) {
       return body.template operator()<Activation::kSilu>();
     case Activation::kGelu:
       return body.template operator()<Activation::kGelu>();
-    case Activation::kGeluTanh:
+    default:
       return body.template operator()<Activation::kGeluTanh>();
   }
 }

@@ -5,11 +5,6 @@
 
 namespace tilewright {
 
-struct Gating {
-  Activation activation;
-  double limit;  // or infinity
-};
-
 template <class Real>
 struct GateGradients {
   Real activated;
@@ -22,12 +17,12 @@ class GatedUnit {
  public:
   TW_HOST_DEVICE explicit GatedUnit(Real limit = INFINITY) : limit_(limit) {}
 
-  TW_HOST_DEVICE Real forward(Real gate, Real up) const { return times(activation(capped(gate)).value, clamped(up)); }
+  TW_HOST_DEVICE Real forward(Real gate, Real up) const { return times(activation(capped(gate)).value, factor(up)); }
 
   // A value on the limit has a gradient, as in torch.clamp before 2.14.
   TW_HOST_DEVICE GateGradients<Real> backward(Real gate, Real up, Real grad) const {
     const auto [value, slope] = activation(capped(gate));
-    return {times(value, clamped(up)), gate > limit_ ? 0 : times(times(grad, clamped(up)), slope),
+    return {times(value, factor(up)), gate > limit_ ? 0 : times(times(grad, factor(up)), slope),
             std::abs(up) > limit_ ? 0 : times(grad, value)};
   }
 
@@ -43,6 +38,7 @@ class GatedUnit {
   // Both keep NaN.
   TW_HOST_DEVICE Real capped(Real value) const { return value > limit_ ? limit_ : value; }
   TW_HOST_DEVICE Real clamped(Real value) const { return value < -limit_ ? -limit_ : capped(value); }
+  TW_HOST_DEVICE Real factor(Real up) const { return kActivation == Activation::kGptOss ? clamped(up) + 1 : clamped(up); }
 
   TW_HOST_DEVICE static math::Activated activation(float x) { return activate<kActivation>(x); }
 
@@ -52,8 +48,9 @@ class GatedUnit {
       const double below = erfc(-x * kRootOfHalf) / 2;
       return {x * below, below + x * kPeakDensity * exp(-x * x / 2)};
     }
-    constexpr bool kSilu = kActivation == Activation::kSilu;
-    constexpr double kLinear = kSilu ? 1 : 4 * kPeakDensity, kCubic = kSilu ? 0 : kLinear * 0.044715;
+    constexpr bool kTanh = kActivation == Activation::kGeluTanh;
+    constexpr double kLinear = kTanh ? 4 * kPeakDensity : kActivation == Activation::kSilu ? 1 : kGptOssSlope;
+    constexpr double kCubic = kTanh ? kLinear * 0.044715 : 0;
     const double gate = 1 / (1 + exp(-x * (kLinear + kCubic * x * x)));
     return {x * gate, gate + x * gate * (1 - gate) * (kLinear + 3 * kCubic * x * x)};
   }
@@ -70,5 +67,19 @@ TW_HOST_DEVICE void with_gated_unit(Activation activation, Real limit, Body&& bo
   if (activation == Activation::kGelu) return body(GatedUnit<Activation::kGelu, Real>(limit));
   body(GatedUnit<Activation::kGeluTanh, Real>(limit));
 }
+
+// An expert's gate.
+struct Gating {
+  Activation activation;
+  double limit;      // or infinity
+  bool interleaved;  // whether each gate is followed by its up projection, or all gates by all of those
+
+  // Calls body(unit), with the limit in the unit's precision.
+  template <class Real, class Body>
+  TW_HOST_DEVICE void with_unit(Real own_limit, Body&& body) const {
+    if (activation == Activation::kGptOss) return body(GatedUnit<Activation::kGptOss, Real>(own_limit));
+    with_gated_unit(activation, own_limit, body);
+  }
+};
 
 }  // namespace tilewright

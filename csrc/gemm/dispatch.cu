@@ -74,6 +74,12 @@ void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu) { run_fp8(problem, gpu)
 void run_on_gpu(const Fp8SegmentWgrad& problem, Gpu& gpu) { run_fp8(problem, gpu); }
 
 #if TILEWRIGHT_HOPPER
+void run_on_gpu(const GatheredWgrad& problem, Gpu& gpu) {
+  const Plan plan = plan_for(problem, gpu.info);
+  run_split_k(problem.ptr, problem.left.rows, problem.out, plan, gpu,
+              [&](const SplitKTarget& target) { launch_ws_sm90(problem, target, plan, gpu); });
+}
+
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu) {
   const Plan plan = *fused_plan(problem, gpu.info);
   const SegmentWgrad& wgrad = problem.weight_gradient;

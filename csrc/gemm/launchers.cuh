@@ -37,6 +37,7 @@ void launch_ws_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu, uint
 void launch_ws_sm90(const Fp8SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const Fp8SegmentWgrad& problem, const Plan& plan, Gpu& gpu);
 void launch_ws_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
+void launch_ws_sm90(const GatheredWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);
 void launch_convert_sm90(const SegmentWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu);
 void launch_few_rows_sm90(const SegmentGemm& problem, const Plan& plan, Gpu& gpu);

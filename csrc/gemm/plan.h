@@ -6,7 +6,9 @@
 #include "gemm/problem.h"
 #include "gemm/scheduler.h"
 
+#include <cstdlib>
 namespace tilewright::gemm {
+inline int knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
 
 enum class Kernel {
   kResidentSm90,         // narrow GEMMs: the weight stays in shared memory while rows pass through
@@ -96,6 +98,9 @@ inline constexpr int kConvertTile = 128;
 inline constexpr int kFewRows = 64;
 inline constexpr int kUnalignedRows = 128;
 inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 1024;
+
+// Of a dense FP8 GEMM's tiles.
+TW_HOST_DEVICE constexpr int fp8_row_step(bool precise) { return precise ? 128 : 32; }
 
 // Contiguous and distinct, with sizes and a stride that fit 32 bits.
 inline bool has_plain_rows(const TensorView& matrix) {
@@ -219,12 +224,12 @@ inline Plan with_even_tiles(Plan plan, int64_t rows, int64_t cols, int groups) {
 }
 
 // One group's rows are known. Lower tiles then fill its last wave better, though each costs some rows more than it has.
-inline Plan with_full_waves(Plan plan, int64_t rows, int64_t cols) {
+inline Plan with_full_waves(Plan plan, int64_t rows, int64_t cols, int row_step = EvenTiles::kRowStep) {
   constexpr int kOverheadRows = 32, kLowest = 128;
   const auto cost = [&](const Plan& tried) {
     return ceil_div(output_tiles(tried, rows, cols), tried.blocks / tried.cluster) * (tried.tile_rows + kOverheadRows);
   };
-  for (Plan lower = plan; (lower.tile_rows -= EvenTiles::kRowStep) >= kLowest;) {
+  for (Plan lower = plan; (lower.tile_rows -= row_step) >= kLowest;) {
     if (cost(lower) < cost(plan)) plan = lower;
   }
   return plan;

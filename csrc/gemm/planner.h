@@ -126,6 +126,11 @@ inline Plan plan_for(const Fp8SegmentGemm& problem, const DeviceInfo& device) {
   return with_tile_ranges({Kernel::kTiled, Math::kBFloat16, kScaleBlock, kScaleBlock, 1, device.sm_count}, problem);
 }
 
+inline Plan plan_for(const Fp8Gemm& problem, const DeviceInfo& device) {
+  const int64_t rows = problem.out.rows, cols = problem.out.cols;
+  return with_even_tiles(with_full_waves(ws_plan(Math::kFp8, cols, device), rows, cols, fp8_row_step(problem.precise)), rows, cols, 1);
+}
+
 inline Plan plan_for(const Fp8SegmentWgrad& problem, const DeviceInfo& device) {
   Plan plan = device.hopper_kernels
                   ? ws_plan(Math::kFp8, problem.out.cols, device)

@@ -39,6 +39,17 @@ struct Fp8SegmentGemm : SegmentGemm {
 
 inline constexpr int kScaleBlock = 128;
 
+// out = (inputs * input_scales) @ (weights * weight_scales)^T + bias. TMA can read all three matrices.
+struct Fp8Gemm : HopperOnly {
+  TensorView inputs;         // [M, K] in E4M3 or E5M2
+  TensorView weights;        // [N, K] in E4M3
+  TensorView input_scales;   // [M, 1]: contiguous, or one for all
+  TensorView weight_scales;  // [N, 1]
+  TensorView bias;           // [1, N] or absent
+  TensorView out;
+  bool precise;  // whether the sums are in float32. It takes no bias; without it, the inputs are E4M3.
+};
+
 // out[g] = left[rows of g]^T @ right[rows of g]: the weight gradient.
 struct SegmentWgrad {
   Offsets ptr;
@@ -99,7 +110,7 @@ struct GatheredRows {
   const int32_t* indices = nullptr;
 };
 
-// out[g] = left[rows of g]^T @ right[rows of g], or with `transposed` its transpose. No group is split over blocks.
+// out[g] = left[rows of g]^T @ right[rows of g], or with `transposed` its transpose.
 struct GatheredWgrad : HopperOnly {
   Offsets ptr;
   TensorView left;
@@ -177,6 +188,7 @@ void run_on_gpu(const SegmentGemm& problem, Gpu& gpu);
 void run_on_gpu(const SegmentWgrad& problem, Gpu& gpu);
 void run_on_gpu(const GatheredWgrad& problem, Gpu& gpu);
 void run_on_gpu(const SegmentBackward& problem, Gpu& gpu);
+void run_on_gpu(const Fp8Gemm& problem, Gpu& gpu);
 void run_on_gpu(const Fp8SegmentGemm& problem, Gpu& gpu);
 void run_on_gpu(const Fp8SegmentWgrad& problem, Gpu& gpu);
 void run_on_gpu(const Gemm& problem, Gpu& gpu);

@@ -127,11 +127,10 @@ struct TileIndex {
   Index col;
 };
 
-// Walks a grid of tiles in bands of at most 16 rows, down each column of a band before the next. Tiles that
+// Walks a grid of tiles in bands of at most kMaxBand rows, down each column of a band before the next. Tiles that
 // run at the same time then form a near-square, whose operands stay in L2.
-template <class Index>
+template <class Index, int kMaxBand = 16>
 TW_HOST_DEVICE TileIndex<Index> banded_tile(Index index, Index rows, Index cols) {
-  constexpr int kMaxBand = 16;
   const Index band = ceil_div(rows, ceil_div(rows, kMaxBand));
   const Index first_row = index / (band * cols) * band;
   const Index height = rows - first_row < band ? rows - first_row : band;

@@ -7,7 +7,7 @@
 namespace tilewright::gemm {
 namespace {
 
-struct Fp8Policy : WsSegmentGemm, Fp8Mainloop<false> {
+struct Fp8Policy : WsSegmentGemm, Fp8Mainloop<Scaled::kRows> {
   static constexpr Copied kCopied = Copied::kExtras;
   static constexpr int kConsumerRegisters = kFp8ConsumerRegisters;
 
@@ -28,14 +28,14 @@ struct Fp8Policy : WsSegmentGemm, Fp8Mainloop<false> {
   }
 
   TW_DEVICE void finish(const Work& work, WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
-    store(work, accumulator, col, out, output, [&]<class Out>(Out, Strip& strip, int first_col) {
+    store(work, accumulator, col, out, output, [&]<class Out>(Out, Strip& strip, int, int first_col) {
       add_bias<Out, kWsCols>(strip, bias, work.group, first_col);
     });
   }
 };
 
 // The tile's rows are the result's, and its K is a group's blocks.
-struct Fp8WgradPolicy : WsDefaults, Fp8Mainloop<true> {
+struct Fp8WgradPolicy : WsDefaults, Fp8Mainloop<Scaled::kRowsAndCols> {
   static constexpr Copied kCopied = Copied::kExtras;
   static constexpr int kConsumerRegisters = kFp8ConsumerRegisters;
 
@@ -69,7 +69,7 @@ struct Fp8WgradPolicy : WsDefaults, Fp8Mainloop<true> {
   }
 
   TW_DEVICE void finish(const Work& work, WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
-    store(work, accumulator, col, target.out[work.group], output, [](auto, Strip&, int) {});
+    store(work, accumulator, col, target.out[work.group], output, [](auto, Strip&, int, int) {});
   }
 };
 

@@ -21,7 +21,7 @@ struct GatheredPolicy : WsWgrad {
     constexpr int kTilesAtOnce = 8;
     const int thread = threadIdx.x % kCopierThreads, unit = thread % 8, first_lane = thread % 32 / 8;
     const int col = first_col + 8 * unit, cols_left = static_cast<int>(right.values.cols) - col;
-    const uint32_t row_bytes = right.values.row_stride;
+    const uint32_t row_bytes = stride_in_each_lane(right.values);
     int sources[kTilesAtOnce];
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles_of<kTmaTile>(work); ++k_tile) {
@@ -50,23 +50,15 @@ struct GatheredPolicy : WsWgrad {
   }
 
   TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
-    const auto unchanged = [](float sum, int) { return sum; };
-    if (transposed) {
-      output.template store<true>(accumulator, work.rows, out_map, unchanged,
-                                  [&](int row) { return TmaCorner{work.first_row + row, col, work.group}; });
-    } else {
-      output.store(accumulator, work.rows, out_map, unchanged,
-                   [&](int row) { return TmaCorner{col, work.first_row + row, work.group}; });
-    }
+    store(work, accumulator, col, output, transposed);
   }
 };
 
 }  // namespace
 
-void run_on_gpu(const GatheredWgrad& problem, Gpu& gpu) {
+void launch_ws_sm90(const GatheredWgrad& problem, const SplitKTarget& target, const Plan& plan, Gpu& gpu) {
   const TensorView &left = problem.left, &right = problem.right.values;
-  const Plan plan = plan_for(problem, gpu.info);
-  WsWgrad wgrad(left, right, {problem.ptr, plan.partition, left.rows, problem.out, {}, nullptr}, plan);
+  WsWgrad wgrad(left, right, target, plan);
   if (problem.transposed) wgrad.target.out = problem.out.transposed();  // for its shape: the map does the storing
   const auto shape = WsShape::make(plan, left.cols, right.cols, split_k_counter(wgrad.target, plan, gpu));
   with_half_dtype(left.dtype, [&]<DType kDType>() {

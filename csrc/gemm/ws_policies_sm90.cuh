@@ -63,6 +63,24 @@ struct WsWgrad : WsDefaults {
   TW_DEVICE TmaCorner row_corner(const Work& work, int row, int k) const {
     return col_corner(work, work.first_row + row, k);
   }
+
+  // To the result, or to a partial. Both may be `transposed`.
+  template <class T>
+  TW_DEVICE void store(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output,
+                       bool transposed) const {
+    const auto unchanged = [](float sum, int) { return sum; };
+    if (work.slot >= 0) {
+      const TensorView partial = target.partials[work.slot];
+      output.store_floats(accumulator, work.rows, transposed ? partial.transposed() : partial, work.first_row, col,
+                          unchanged);
+    } else if (transposed) {
+      output.template store<true>(accumulator, work.rows, out_map, unchanged,
+                                  [&](int row) { return TmaCorner{work.first_row + row, col, work.group}; });
+    } else {
+      output.store(accumulator, work.rows, out_map, unchanged,
+                   [&](int row) { return TmaCorner{col, work.first_row + row, work.group}; });
+    }
+  }
 };
 
 }  // namespace tilewright::gemm

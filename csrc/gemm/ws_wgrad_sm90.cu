@@ -9,23 +9,7 @@ struct WgradPolicy : WsWgrad {
   using T = Half;
 
   TW_DEVICE void finish(const Work& work, const WsAccumulator& accumulator, int col, WsOutput<T>& output) const {
-    if (work.slot < 0) {
-      output.store(
-          accumulator, work.rows, out_map, [](float sum, int) { return sum; },
-          [&](int row) { return TmaCorner{col, work.first_row + row, work.group}; });
-      return;
-    }
-    const TensorView partial = target.partials[work.slot];
-    const int stride = static_cast<int>(partial.cols), cols_left = stride - col - output.col_of(0);
-    float* line = &element<float>(partial, work.first_row + threadIdx.x % 4 * 2, col + output.col_of(0));
-#pragma unroll
-    for (int row = 0; row < kWsRows; row += 8, line += 8 * stride) {
-      if (row >= work.rows) break;
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        if (index / 2 * 8 < cols_left) line[index % 2 * stride + index / 2 * 8] = accumulator[row / 2 + index];
-      }
-    }
+    store(work, accumulator, col, output, false);
   }
 };
 

@@ -21,4 +21,12 @@ inline Activation parse_gate_activation(const Checks& check, const std::string& 
   return parse_activation(check, name);
 }
 
+inline Activation parse_expert_activation(const Checks& check, const std::string& name) {
+  if (name == "gpt_oss") return Activation::kGptOss;
+  if (name != "silu" && name != "gelu" && name != "gelu_tanh") {
+    check.fail("activation must be silu, gelu, gelu_tanh or gpt_oss, got '", name, "'");
+  }
+  return parse_activation(check, name);
+}
+
 }  // namespace tilewright::ops

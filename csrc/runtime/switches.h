@@ -38,11 +38,13 @@ inline bool check_device_arguments() { return read_switch("TILEWRIGHT_CHECK", {"
 
 inline bool use_pdl() { return !read_switch("TILEWRIGHT_PDL", {"1", "0"}); }
 
+inline bool portable_only() { return read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}); }
+
 // Whether the build has kernels for this chip alone, and may use them. TILEWRIGHT_BLACKWELL has a bit for each 10.x.
 inline bool use_own_kernels(int capability) {
   const bool built =
       capability == 90 ? TILEWRIGHT_HOPPER : capability / 10 == 10 && TILEWRIGHT_BLACKWELL >> capability % 10 & 1;
-  return !read_switch("TILEWRIGHT_KERNELS", {"auto", "portable"}) && built;
+  return !portable_only() && built;
 }
 
 }  // namespace tilewright

@@ -9,6 +9,7 @@ from tests.moe.fp8_reference import assert_matches_fp8_formula
 from tests.moe.reference import Fp8Segments, Layer, gather_sum_formula
 
 CPU = torch.ops.tilewright
+ALL_GRADIENTS = 0b111111
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(0, 3), (300, 5), (1500, 700)])
@@ -25,15 +26,18 @@ def test_the_gradients_of_combine(emulated):
 
 @pytest.mark.parametrize(
     ("dtype", "width", "inner", "activation"),
-    [(torch.bfloat16, 40, 72, "silu"), (torch.float16, 21, 19, "gelu"), (torch.float32, 16, 12, "gelu_tanh")],
+    [(torch.bfloat16, 40, 72, "silu"), (torch.float16, 21, 19, "gelu"), (torch.float32, 16, 12, "gelu_tanh"), (torch.bfloat16, 24, 40, "gpt_oss")],
     ids=str,
 )
 def test_experts(emulated, dtype, width, inner, activation):
-    layer = Layer.random("cpu", dtype, 20, 2, 5, width, inner, bias=True, ids=(-1, 2), activation=activation)
+    gate = {"activation": activation, "interleaved": activation == "gpt_oss"}
+    layer = Layer.random("cpu", dtype, 20, 2, 5, width, inner, bias=True, ids=(-1, 2), **gate)
     hidden, weights, gate_up, down, *biases = layer.operands
-    out, *first = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, activation)
-    saved = (*first, hidden, layer.index, weights, gate_up, down, biases[1])
-    layer.check([out, *emulated._moe_experts_backward(layer.grad, *saved, activation, None, False, *[True] * 5)])
+    out, first, _ = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, **gate)
+    saved = (layer.index, weights, gate_up, down, biases[1], activation, None, False, gate["interleaved"], ALL_GRADIENTS)
+    grad_first, *of_down = emulated._moe_down_backward(layer.grad, first, *saved)
+    of_gate_up = emulated._moe_gate_up_backward(hidden, grad_first, *saved)
+    layer.check([out, *(gradient for pair in zip(of_gate_up, of_down, strict=True) for gradient in pair)])
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_experts_in_fp8(emulated, dtype):
     hidden, weights, gate_up, down, *biases = layer.operands
     operands = (hidden, layer.index, weights, gate_up, down)
     out, *first = emulated._moe_experts_with_first(*operands, *biases, recipe="blockwise")
-    gradients = emulated._moe_experts_backward(
-        layer.grad, *first, *operands, biases[1], "silu", None, False, *[True] * 5
+    gradients = emulated._moe_fp8_backward(
+        layer.grad, *first, *operands, biases[1], "silu", None, False, False, ALL_GRADIENTS
     )
     assert_matches_fp8_formula(layer, [out, *gradients])

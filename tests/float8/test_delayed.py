@@ -136,3 +136,14 @@ def test_the_first_steps_never_wait(gpu):
             layer(x).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_calls_may_all_run_before_their_backward_passes(device, backend):
+    torch.compiler.reset()
+    layer, x = unit_layer(device, history_length=3), torch.ones(16, 16, device=device)
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for out in [compiled(x), compiled(2 * x)]:
+        out.sum().backward()
+    assert layer.amax_history[0].tolist() == [2, 1, 0]
+    assert layer.scale[0].item() == 224

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.float8.reference import RECIPES, assert_fp8_accuracy, batch_of, every_recipe, gradients, model_of, train
 from tests.helpers.processes import RANKS, on_each_rank, whole
 from tests.helpers.promises import assert_same_bits
-from tilewright.nn import Float8Linear, HeteroLinear
+from tilewright.nn import Float8Linear, HeteroLinear, convert_to_float8
 
 WRAPPERS = ["ddp", "fsdp"]
 
@@ -51,6 +51,21 @@ def pipeline_stage(rank):
     return [parameter.grad for parameter in stage.parameters()]
 
 
+def gathered_in_float8(recipe, steps):
+    """The bytes that a step gathers and the trained weights, with it and without. One layer's shards are uneven."""
+    results = []
+    for in_float8 in (True, False):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 67), torch.nn.Tanh(), torch.nn.Linear(67, 32))
+        model = wrapped(convert_to_float8(model, recipe, gather_in_float8=in_float8), "fsdp")
+        with torch.profiler.profile(record_shapes=True) as profile:
+            gradients(model, batch_of(0))
+        gathers = [event for event in profile.events() if event.name == "c10d::_allgather_base_"]
+        sent = sum(event.input_shapes[1][0] * (4 if event.input_dtypes[1] == "float" else 1) for event in gathers)
+        results.append((sent, whole(train(model, steps))))
+    return results
+
+
 def run_scenarios(rank):
     saved, steps, shared = {}, range(rank, 8, RANKS), {"process_group": dist.group.WORLD}
     for wrapper in WRAPPERS:
@@ -68,6 +83,9 @@ def run_scenarios(rank):
         with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             gradients(by_hand, batch_of(rank))
         saved["collectives", name] = all_reduce.call_count
+
+    for recipe in ("delayed", "current"):
+        saved["gathered", recipe] = gathered_in_float8(recipe, steps)
 
     saved["pipeline"] = pipeline_stage(rank)
     if rank == 0:  # alone
@@ -119,6 +137,14 @@ class TestWrapped:
 def test_no_collective_unless_there_is_a_group(ranks):
     """And then one, for all layers."""
     assert [(saved["collectives", "default"], saved["collectives", "with a group"]) for saved in ranks] == [(0, 1)] * 2
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+def test_weights_gathered_in_float8_are_rounded_once(ranks, recipe):
+    (sent, state), (plain_sent, plain_state) = ranks[0]["gathered", recipe]
+    assert 0 < sent < 0.3 * plain_sent  # of float32
+    for actual, expected in zip(state, plain_state, strict=True):  # delayed scaling would have guessed other scales
+        assert (actual - expected).norm() <= (1e-4 if recipe == "current" else 0.06) * expected.norm()
 
 
 def test_two_pipeline_stages(ranks):

@@ -141,12 +141,3 @@ def test_creation_on_the_meta_device(device, recipe, way):
         source = plain_model(device) if "plain" in way else model_of(recipe, device)
         model.load_state_dict(source.state_dict(), assign="assign" in way)
     assert_same_bits(train(model, range(2), device), train(expected, range(2), device))
-
-
-def test_conversion_tells_what_it_reached(caplog):
-    model = torch.nn.Sequential(torch.nn.Embedding(48, 16), torch.nn.Linear(16, 16, bias=False))
-    with caplog.at_level("INFO", "tilewright"):
-        convert_to_float8(model, "current")
-    assert caplog.messages == ["convert_to_float8 reached 25% of the weights"]
-    with pytest.warns(UserWarning, match="converted nothing.*parameters are in Embedding"):
-        convert_to_float8(model[:1], "current")

@@ -18,14 +18,15 @@ from tilewright.nn import convert_to_float8
 
 STEPS = 20
 PER_TENSOR = ("delayed", "current")
+SHARDED = {"delayed": {}, "blockwise": {}, "current": {"gather_in_float8": True}}
 
 
-def model_of(recipe):
+def model_of(recipe, **options):
     torch.manual_seed(1)
     model = torch.nn.Sequential(
         torch.nn.Linear(32, 32), torch.nn.Linear(32, 80), torch.nn.Tanh(), torch.nn.Linear(80, 32)
     )
-    return convert_to_float8(model, recipe) if recipe else model
+    return convert_to_float8(model, recipe, **options) if recipe else model
 
 
 def parallel(model, mesh):
@@ -42,8 +43,8 @@ def batch_of(step):
     return torch.randn(4, 12, 32, generator=torch.Generator().manual_seed(step))
 
 
-def gradients(model, x, forward=None):
-    out = (forward or model)(x := x.clone().requires_grad_())
+def gradients(model, x):
+    out = model(x := x.clone().requires_grad_())
     out.square().sum().backward()
     return whole([out, x.grad, *(parameter.grad for parameter in model.parameters())])
 
@@ -75,11 +76,11 @@ def run_scenarios(folder, rank):
     saved["refusal"] = str(refusal.value)
 
     def sharded(recipe):
-        model = fully_shard(parallel(model_of(recipe), mesh["tensor"]), mesh=mesh["data"])
+        model = fully_shard(parallel(model_of(recipe, **SHARDED[recipe]), mesh["tensor"]), mesh=mesh["data"])
         return model, optimizer_of(model)
 
     go_on = partial(train, share=lambda x: x.chunk(2)[rank // 2].chunk(2, 1)[rank % 2], scale=0.5)
-    for recipe in ("delayed", "blockwise"):
+    for recipe in SHARDED:
         first, second = sharded(recipe), sharded(recipe)
         early = go_on(*first, range(STEPS // 2))
         dcp.save(dict(enumerate(get_state_dict(*first))), checkpoint_id=folder / recipe)
@@ -111,7 +112,7 @@ def test_the_three_styles_match_one_process(ranks, recipe):
             assert (actual - in_fp8).norm() < 0.1 * rounding
 
 
-@pytest.mark.parametrize("recipe", ["delayed", "blockwise"])
+@pytest.mark.parametrize("recipe", SHARDED)
 def test_with_fsdp_it_follows_one_process_and_resumes(ranks, recipe):
     model = model_of(recipe)
     alone = train(model, optimizer_of(model), range(STEPS))

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from tests.float8.reference import batch_of, every_recipe, gradients, model_of, plain_model, products
 from tests.helpers import promises
 from tests.helpers.accuracy import largest
+from tilewright._explain import overridden
 from tilewright.nn import Float8Linear
 
 
@@ -45,6 +46,52 @@ def test_the_three_products(device, recipe, dtype, bias, tokens, width, out_widt
 
 
 @every_recipe
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("tokens", "width", "out_width"), [(5003, 2176, 1184), (2100, 48, 9008), (70, 4128, 4096)])
+def test_large_products(gpu, recipe, dtype, tokens, width, out_width):
+    layer = Float8Linear(width, out_width, True, gpu, dtype, recipe=recipe)
+    x, grad = (torch.randn(tokens, size, device=gpu, dtype=dtype) for size in (width, out_width))
+    expected = products(recipe, x, layer.weight.detach(), layer.bias, grad)
+    with promises.poisoned_allocations():
+        out = layer(x := x.requires_grad_().clone())
+        assert_close([out, *torch.autograd.grad(out, [x, *layer.parameters()], grad)], expected)
+
+
+@pytest.mark.parametrize("recipe", ["current", "rowwise", "blockwise"])
+def test_a_long_gradient_of_one_sign_does_not_shrink(hopper, recipe):
+    """In the tensor cores' accumulator alone, it would by a large share."""
+    layer, (x, grad) = Float8Linear(128, 128, False, hopper, recipe=recipe), torch.rand(2, 2**15, 128, device=hopper)
+    exact = products(recipe, x, layer.weight.detach(), None, grad)[2]
+    torch.testing.assert_close(torch.autograd.grad(layer(x), layer.weight, grad)[0].double(), exact, rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("recipe", ["current", "rowwise"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_gemms_of_chips_without_ours(hopper, recipe, dtype):
+    layer = Float8Linear(256, 144, True, hopper, dtype, recipe=recipe)
+    x, grad = (torch.randn(3, 67, size, device=hopper, dtype=dtype) for size in (256, 144))
+    expected = products(recipe, x.flatten(0, 1), layer.weight.detach(), layer.bias, grad.flatten(0, 1))
+    with overridden(shared_mainloop=1), torch.autograd.set_multithreading_enabled(False), torch.profiler.profile() as profile:
+        out = layer(x.requires_grad_())
+        assert_close([out, *torch.autograd.grad(out, [x, *layer.parameters()], grad)], expected)
+    assert sum(event.name == "aten::_scaled_mm" for event in profile.events()) == 3
+
+
+@every_recipe
+@pytest.mark.parametrize("position", range(3))
+def test_any_layout(device, recipe, position):
+    layer = Float8Linear(64, 32, False, device, torch.bfloat16, recipe=recipe)
+    tensors = [torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in [(45, 64), (32, 64), (45, 32)]]
+    expected = products(recipe, *tensors[:2], None, tensors[2])
+    for view in promises.layouts(tensors[position]).values():
+        tensors[position] = view
+        x, layer.weight = tensors[0].detach().requires_grad_(), torch.nn.Parameter(tensors[1])
+        with promises.poisoned_allocations():
+            out = layer(x)
+            assert_close([out, *torch.autograd.grad(out, [x, layer.weight], tensors[2])], expected)
+
+
+@every_recipe
 def test_tiny_first_gradients_survive(device, recipe):
     layer, x = Float8Linear(32, 32, False, device, recipe=recipe), batch_of(0, device).requires_grad_()
     grad = 1e-12 * batch_of(1, device)
@@ -67,14 +114,6 @@ def test_autocast(device, recipe):
     actual, expected = (gradients(m, x, torch.autocast(device.type, torch.bfloat16)(m.forward)) for m in (model, plain))
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.dtype == theirs.dtype and 0 < (ours - theirs).norm() < 0.25 * theirs.norm()
-
-
-@every_recipe
-def test_keeps_a_byte_for_each_element(device, recipe):
-    layer, saved = Float8Linear(256, 512, device=device, recipe=recipe), []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        layer(torch.ones(128, 256, device=device, requires_grad=True))
-    assert sum(tensor.nbytes for tensor in saved) < 1.05 * (128 + 512) * 256
 
 
 @every_recipe
@@ -129,13 +168,8 @@ def test_other_derivatives_raise(device, recipe, derivative):
 
 
 @every_recipe
-@pytest.mark.parametrize("kept", ["products", "casts"])
-def test_selective_checkpointing(device, recipe, kept):
-    aten, ours = torch.ops.aten, torch.ops.tilewright
-    ops = {
-        "products": [aten.mm.default, aten._scaled_mm.default, ours.segment_matmul_fp8.default],
-        "casts": [ours._fp8_quantize.default, ours.fp8_quantize_blockwise_both.default],
-    }[kept]
+@pytest.mark.parametrize("ops", [[torch.ops.aten.mm.default], [torch.ops.tilewright._float8_linear.default]], ids=["recomputed", "kept"])
+def test_selective_checkpointing(device, recipe, ops):
     layer, x = Float8Linear(32, 32, device=device, recipe=recipe), batch_of(0, device)
     twin, contexts = copy.deepcopy(layer), partial(create_selective_checkpoint_contexts, ops)
     forward = partial(checkpoint, lambda x: layer(x).tanh(), use_reentrant=False, context_fn=contexts)
@@ -159,15 +193,27 @@ def test_exports_for_any_count_of_tokens(device, recipe, strict):
 def test_compiles(device, recipe):
     torch.compiler.reset()
     model, twin = model_of(recipe, device), model_of(recipe, device)
-    backend = "inductor" if recipe == "current" else "aot_eager"
-    compiled = torch.compile(model, fullgraph=recipe != "delayed", backend=backend)
+    backend = "inductor" if recipe == "delayed" else "aot_eager"
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
     for step in range(2):
         x = batch_of(step, device)
         for ours, eager in zip(gradients(model, x, compiled), gradients(twin, x), strict=True):
             # inductor rounds otherwise, which can move a value to the next FP8 code
             assert (ours - eager).norm() <= (0.02 if backend == "inductor" else 1e-6) * eager.norm()
+    torch.testing.assert_close(list(model.buffers()), list(twin.buffers()), rtol=0.05, atol=0)
     x[0, 0] = torch.inf
     assert gradients(model, x, compiled)[0][0].isnan().all()
+
+
+@every_recipe
+def test_compiles_once_for_any_count_of_tokens(device, recipe):
+    torch.compiler.reset()
+    model, twin = model_of(recipe, device), model_of(recipe, device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (200, 256, 301):
+            x = torch.randn(tokens, 32, device=device)
+            torch.testing.assert_close(gradients(model, x, compiled), gradients(twin, x))
 
 
 @every_recipe

@@ -13,10 +13,11 @@ SETTINGS = {
     "mixtral": {"num_local_experts": EXPERTS},
     "gpt_oss": {"num_local_experts": EXPERTS},
 }
+LLAMA4 = {"num_local_experts": EXPERTS, "intermediate_size_mlp": INNER}
 
 
 def build_model(name, device, dtype=torch.float32, top_k=2, **settings):
-    settings = {**COMMON, "head_dim": 16, "num_experts_per_tok": top_k, **SETTINGS[name], **settings}
+    settings = {**COMMON, "head_dim": 16, "num_experts_per_tok": top_k, **SETTINGS.get(name, LLAMA4), **settings}
     config = AutoConfig.for_model(name, **settings)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="tilewright")
     for key, parameter in model.named_parameters():

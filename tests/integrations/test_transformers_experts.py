@@ -26,6 +26,7 @@ from tests.integrations.experts import (
     with_eager_experts,
 )
 from tests.integrations.models import gradients, random_tokens
+from tilewright.nn import convert_to_float8
 
 ALLOWANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-9}
 both_dtypes = pytest.mark.parametrize("dtype", ALLOWANCE, ids=["float32", "bfloat16"])
@@ -58,7 +59,7 @@ def test_models_match_eager_experts(device, name, precision):
     exact = loss_and_gradients(with_eager_experts(model).float(), tokens)
     allowance = 1e-4 if precision == "float32" else 2**-8
     assert_as_close_as_baseline(run(model), exact, run(with_eager_experts(model)), allowance)
-    assert_path(lambda: model(tokens), fused=name != "gpt_oss")
+    assert_path(lambda: model(tokens), fused=True)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
@@ -68,6 +69,32 @@ def test_models_compile_to_one_graph(device, name):
     actual = loss_and_gradients(model, tokens, forward=torch.compile(model, fullgraph=True, backend="eager"))
     exact = loss_and_gradients(with_eager_experts(model), tokens)
     assert_as_close_as_baseline(actual, exact, exact, 1e-4)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_llama4_sends_a_token_to_its_own_experts_alone(device, top_k):
+    model, tokens = build_model("llama4_text", device, top_k=top_k), random_tokens(2, 20, device)
+    actual = loss_and_gradients(model, tokens)
+    assert_path(lambda: model(tokens), fused=True)
+    model.set_experts_implementation("eager")
+    with Operators() as called:
+        exact = loss_and_gradients(model, tokens)
+    assert not called.names
+    assert_as_close_as_baseline(actual, exact, exact, 1e-4)
+    model.set_experts_implementation("tilewright")
+    assert_path(lambda: model(tokens), fused=True)
+
+
+@pytest.mark.parametrize("name", [*SETTINGS, "llama4_text"])
+def test_conversion_to_float8_reaches_the_experts(device, name):
+    model, tokens = build_model(name, device, top_k=EXPERTS), random_tokens(2, 40, device)
+    exact, eager = loss_and_gradients(model, tokens), with_eager_experts(model)
+    with pytest.warns(UserWarning, match="converted nothing"):
+        convert_to_float8(eager, "blockwise", lambda _, name: name.endswith("experts"))
+    convert_to_float8(model, "blockwise", lambda _, name: name.endswith("experts"))
+    for key, actual in loss_and_gradients(model, tokens).items():
+        if key.endswith("_proj"):
+            assert 0.005 < (actual - exact[key]).norm() / exact[key].norm() < 0.12, key
 
 
 def test_a_loaded_model_switches_and_generates(tmp_path):
@@ -137,13 +164,14 @@ def any_experts(act_fn="silu", gate=None, **flags):
 FUSED = {
     "plain": {},
     "biases": {"has_bias": True},
+    "transposed": {"is_transposed": True},
+    "transposed with biases": {"is_transposed": True, "has_bias": True},
+    "interleaved": {"is_concatenated": False, "has_bias": True},
     "silu as a function": {"act_fn": silu},
     **{name: {"act_fn": name} for name in ["swish", "gelu", "gelu_pytorch_tanh", "gelu_new"]},
 }
 COMPOSED = {
-    "transposed": {"is_transposed": True},
-    "transposed with biases": {"is_transposed": True, "has_bias": True},
-    "interleaved": {"is_concatenated": False, "has_bias": True},
+    "another activation, transposed and interleaved": {"act_fn": "relu", "is_transposed": True, "is_concatenated": False},
     "no gate": {"has_gate": False, "has_bias": True, "act_fn": "relu2"},
     "no gate but silu": {"has_gate": False},
     "norm": {"has_post_expert_norm": True},

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import pad
 
-from .reference import ACTIVATIONS, NAMES
+from .reference import NAMES, gated
 
 ROW, COLUMN, SQUARE = (1, 128), (128, 1), (128, 128)
 
@@ -18,17 +18,11 @@ def in_fp8(matrix, block):
     return ((blocks * scale).float().to(torch.float8_e4m3fn).double() / scale).view_as(padded)[:rows, :cols]
 
 
-def gated(first, activation="silu", limit=torch.inf, **_):
-    gate, up = first.tensor_split(2, dim=1)
-    # A value on the limit keeps its gradient.
-    gate, up = gate.where(gate <= limit, limit), up.where(up.abs() <= limit, up.detach().sign() * limit)
-    return ACTIVATIONS[activation](gate) * up
-
-
 def fp8_formula(layer):
     """The output and the gradients, in the order of NAMES."""
     hidden, weights, gate_up, down, *biases = operands = [tensor.double() for tensor in layer.operands]
     results = dict(zip(NAMES, map(torch.zeros_like, [hidden, *operands]), strict=False))
+    gate = {name: value for name, value in layer.options.items() if name != "recipe"}
 
     def stored(values):
         return values.to(layer.grad.dtype).double()
@@ -39,11 +33,11 @@ def fp8_formula(layer):
         of_gate_up, of_down = in_fp8(gate_up[expert], SQUARE), in_fp8(down[expert], SQUARE)
         first_bias, second_bias = [bias[expert] for bias in biases] or (0, 0)
         first = stored(in_fp8(x, ROW) @ of_gate_up.T + first_bias)
-        second = stored(in_fp8(stored(gated(first, **layer.options)), ROW) @ of_down.T + second_bias)
+        second = stored(in_fp8(stored(gated(first, **gate)), ROW) @ of_down.T + second_bias)
         results["out"].index_add_(0, token, weight * second)
 
         kept = stored(in_fp8(first, ROW)).requires_grad_()
-        activated, grad_activated = gated(kept, **layer.options), stored(in_fp8(grad, ROW) @ of_down)
+        activated, grad_activated = gated(kept, **gate), stored(in_fp8(grad, ROW) @ of_down)
         grad_first = stored(torch.autograd.grad(activated, kept, weight * grad_activated)[0])
         activated = activated.detach()
         results["hidden"].index_add_(0, token, stored(in_fp8(grad_first, ROW) @ of_gate_up))

@@ -33,19 +33,25 @@ def gather_sum_formula(values, index, ptr, weights):
     return out.index_add(0, torch.repeat_interleave(ptr.diff()), terms).to(values.dtype)
 
 
-def experts_formula(index, hidden, weights, gate_up, down, *biases, activation="silu", limit=None):
+def gated(first, activation="silu", limit=None, interleaved=False):
     """`activation` may also be a function."""
+    gate, up = (first[:, ::2], first[:, 1::2]) if interleaved else first.tensor_split(2, dim=1)
+    if limit is not None:
+        # A value on the limit keeps its gradient, which clamp alone drops from torch 2.14 on.
+        gate = gate.where(gate <= limit, gate.clamp(max=limit))
+        up = up.where(up.abs() <= limit, up.clamp(-limit, limit))
+    if activation == "gpt_oss":
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return ACTIVATIONS.get(activation, activation)(gate) * up
+
+
+def experts_formula(index, hidden, weights, gate_up, down, *biases, **gate):
     slots = hidden.new_zeros(*index.shape, hidden.shape[1]) + 0 * hidden[:0].sum()
     per_expert = zip(gate_up, down, *biases, strict=True)
     for expert, (first, second, *added) in enumerate(per_expert):
         first_bias, second_bias = added or (None, None)
         token, choice = torch.where(index == expert)
-        gate, up = linear(hidden[token], first, first_bias).tensor_split(2, dim=1)
-        if limit is not None:
-            # A value on the limit keeps its gradient, which clamp alone drops from torch 2.14 on.
-            gate = gate.where(gate <= limit, gate.clamp(max=limit))
-            up = up.where(up.abs() <= limit, up.clamp(-limit, limit))
-        rows = linear(ACTIVATIONS.get(activation, activation)(gate) * up, second, second_bias)
+        rows = linear(gated(linear(hidden[token], first, first_bias), **gate), second, second_bias)
         slots = slots.index_put((token, choice), (rows * weights[token, choice, None]).to(hidden.dtype))
     return [slots.sum(1)]
 
@@ -68,6 +74,11 @@ class Layer:
         operands = [randn(tokens, width), randn(tokens, k), gate_up, down, *biases]
         return cls(index, operands, randn(tokens, width), options)
 
+    def transpose_weights(self):
+        """In memory, as gpt-oss and Llama 4 have them."""
+        self.operands[2:4] = [weights.mT.contiguous().mT for weights in self.operands[2:4]]
+        return self
+
     def operator(self, hidden, *rest):
         return [moe_experts(hidden, self.index, *rest, **self.options)]
 
@@ -84,7 +95,8 @@ class Layer:
                 results = self.run()
         exact = self.formula(torch.Tensor.double, **self.options)
         baseline = self.formula(torch.Tensor.contiguous, **self.options)
-        magnitude = self.formula(lambda tensor: tensor.double().abs(), activation=torch.positive)
+        layout = {"interleaved": self.options.get("interleaved", False)}
+        magnitude = self.formula(lambda tensor: tensor.double().abs(), activation=torch.positive, **layout)
         for name, *tensors in zip(NAMES[: len(exact)], results, exact, baseline, magnitude, strict=True):
             assert_error_rule(*tensors, name=name)
 

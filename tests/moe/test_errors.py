@@ -37,7 +37,7 @@ def ones(device, **shapes):
         ("down", lambda t: t.mT, "down must have shape [E, H, I] = [2, 4, 3], got [2, 3, 4]"),
         ("gate_up_bias", lambda t: t[0], "gate_up_bias must have shape [E, 2I] = [2, 6], got [6]"),
         ("down_bias", lambda t: t.double(), "down_bias must have the dtype of hidden, float32, got float64"),
-        ("activation", lambda _: "relu", "activation must be silu, gelu or gelu_tanh, got 'relu'"),
+        ("activation", lambda _: "relu", "activation must be silu, gelu, gelu_tanh or gpt_oss, got 'relu'"),
         ("limit", lambda _: 0.0, "limit must be positive or None, got 0"),
         ("limit", lambda _: torch.nan, "limit must be positive or None, got nan"),
     ],

@@ -13,15 +13,44 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
 @every_dtype
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "gpt_oss"])
 def test_each_activation(device, dtype, activation):
     Layer.random(device, dtype, 300, 5, 2, 136, 72, bias=True, activation=activation).check()
 
 
 @every_dtype
-def test_limit(device, dtype):
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("activation", "width", "inner"), [("gpt_oss", 136, 200), ("silu", 264, 72), ("gelu", 21, 19)])
+def test_interleaved_gates(device, dtype, transposed, activation, width, inner):
+    layer = Layer.random(device, dtype, 300, 3, 2, width, inner, bias=True, activation=activation, interleaved=True)
+    (layer.transpose_weights() if transposed else layer).check()
+
+
+@pytest.mark.parametrize("options", [{}, {"recipe": "blockwise"}], ids=str)
+def test_a_gradient_has_the_layout_of_its_weights(device, options):
+    layer = Layer.random(device, torch.bfloat16, 70, 3, 2, 144, 48, **options).transpose_weights()
+    assert [each.stride() for each in layer.run()[3:]] == [each.stride() for each in layer.operands[2:]]
+
+
+def test_a_retained_graph_runs_again(device):
+    layer = Layer.random(device, torch.bfloat16, 70, 3, 2, 64, 32)
+    (out,) = layer.operator(*(operand.requires_grad_() for operand in layer.operands))
+    assert_same_bits(*(torch.autograd.grad(out, layer.operands, layer.grad, retain_graph=again) for again in (True, False)))
+
+
+def test_the_first_result_is_freed_before_the_larger_gradient_is_made(gpu):
+    layer = Layer.random(gpu, torch.bfloat16, 2048, 8, 2, 1024, 3584)
+    torch.cuda.reset_peak_memory_stats()
+    results = layer.run()
+    first_bytes = layer.index.numel() * 2 * 3584 * 2
+    assert results and torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1.4 * first_bytes
+
+
+@every_dtype
+@pytest.mark.parametrize("activation", ["silu", "gpt_oss"])
+def test_limit(device, dtype, activation):
     """The first product is exact and often on the limit, so no rounding moves a value across it."""
-    layer = Layer.random(device, dtype, 100, 3, 2, 16, 24, limit=0.75)
+    layer = Layer.random(device, dtype, 100, 3, 2, 16, 24, limit=0.75, activation=activation)
     layer.operands[0].random_(-1, 2)
     layer.operands[2].random_(-2, 3).div_(4)
     layer.check()
@@ -33,8 +62,10 @@ def test_limit(device, dtype):
     [(1500, 40, 3, 1544, 712), (700, 3, 2, 520, 4616), (3, 40, 4, 1024, 1280), (20_000, 4, 1, 256, 64)],
     ids=["all gathered", "from copies", "decoding", "long groups"],
 )
-def test_large_layers(gpu, dtype, tokens, experts, k, width, inner):
-    Layer.random(gpu, dtype, tokens, experts, k, width, inner, bias=True, ids=(-1, experts - 1)).check()
+@pytest.mark.parametrize("gate", [{}, {"activation": "gpt_oss", "interleaved": True}], ids=["plain", "gpt-oss"])
+def test_large_layers(gpu, dtype, tokens, experts, k, width, inner, gate):
+    layer = Layer.random(gpu, dtype, tokens, experts, k, width, inner, bias=True, ids=(-1, experts - 1), **gate)
+    (layer.transpose_weights() if gate else layer).check()
 
 
 @pytest.mark.parametrize("seed", range(24))

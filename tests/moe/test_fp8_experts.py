@@ -32,6 +32,20 @@ def test_the_output_and_every_gradient(device, dtype, bias):
     check(fp8_layer(device, dtype, 300, 3, 2, 272, 144, bias))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("gate", [{}, {"activation": "gelu", "limit": 1.5}, {"activation": "gpt_oss"}], ids=str)
+def test_whole_blocks_of_gates(device, dtype, gate):
+    """Hopper then casts in the gate's pass."""
+    layer = fp8_layer(device, dtype, 300, 4, 2, 272, 256, ids=(-1, 3), **gate)
+    check(layer)
+    assert_same_bits(layer.operator(*layer.operands), layer.run()[:1])
+
+
+def test_the_layout_of_gpt_oss(device):
+    gate = {"activation": "gpt_oss", "interleaved": True}
+    check(fp8_layer(device, torch.bfloat16, 300, 3, 2, 272, 128, True, **gate).transpose_weights())
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_seeded_sweep(device, seed):
     """With empty experts, skewed routing and slots without an expert."""
@@ -47,7 +61,7 @@ def test_seeded_sweep(device, seed):
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(0, 3, 2), (5, 3, 0), (1, 64, 8)])
 def test_hardly_any_work(device, tokens, experts, k):
-    check(fp8_layer(device, torch.bfloat16, tokens, experts, k, 256, 128), tolerance=0.025)  # one step weighs more
+    check(fp8_layer(device, torch.bfloat16, tokens, experts, k, 256, 128), tolerance=0.025 if tokens == 1 else 0.01)  # one step weighs more
 
 
 def test_the_reference_is_near_the_plain_formula_and_the_check_tells_them_apart():
@@ -94,8 +108,9 @@ def test_any_layout(device):
 
 
 @pytest.mark.parametrize("wanted", range(6))
-def test_one_gradient_alone(device, wanted):
-    layer = fp8_layer(device, torch.bfloat16, 70, 3, 2, 144, 48, True)
+@pytest.mark.parametrize("inner", [48, 128])
+def test_one_gradient_alone(device, wanted, inner):
+    layer = fp8_layer(device, torch.bfloat16, 70, 3, 2, 144, inner, True)
     expected = layer.run()[1 + wanted]
     leaf = layer.operands[wanted].requires_grad_()
     assert_same_bits(torch.autograd.grad(layer.operator(*layer.operands), leaf, layer.grad), [expected])

@@ -24,7 +24,7 @@ def fused_steps(tokens, experts, k, width, inner, dtype=torch.bfloat16, gpu=H100
         ((1500, 40, 3, 1544, 712), ["gathered gated", "gathered gated", "gathered", "gathered"]),
         ((700, 3, 2, 520, 4616), ["gated", "gated", "", ""]),
         ((1, 8, 2, 4096, 14336), ["gathered gated", "gathered gated", "gathered", "gathered"]),
-        ((20_000, 4, 1, 256, 64), ["gathered gated", "gated", "", ""]),
+        ((20_000, 4, 1, 256, 64), ["gathered gated", "gathered gated", "gathered", "gathered"]),
     ],
     ids=["narrow experts", "wide experts", "decoding", "long groups"],
 )

@@ -32,7 +32,7 @@ def test_keeps_only_its_arguments_and_the_first_product(device):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         layer.operator(*layer.operands)
-    assert [tensor.shape for tensor in saved if tensor.data_ptr() not in given] == [(150, 64)]
+    assert [tensor.shape for tensor in saved if tensor.numel() and tensor.data_ptr() not in given] == [(150, 64)]
 
 
 def test_autocast_leaves_the_routing_weights(device):

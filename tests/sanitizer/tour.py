@@ -66,14 +66,16 @@ def gemm():
 def moe():
     def layer(dtype, tokens, experts, width, inner, paths=("cuda",), limit=None):
         sizes = {"tokens": tokens, "experts": experts, "k": 2, "width": width, "inner": inner}
-        return stops("moe_experts", paths, dtype=dtype, bias=True, limit=limit, ids=(-1, experts), **sizes)
+        return stops("moe_experts", paths, dtype=dtype, bias=True, limit=limit, interleaved=False, ids=(-1, experts), **sizes)
 
     yield from layer(BF16, 200, 3, 520, 136, BOTH_PATHS)
     yield from layer(FP16, 200, 3, 136, 72, limit=0.75)
     yield from layer(BF16, 200, 2, 64, 1544)  # from sorted copies
     yield from layer(BF16, 100, 2, 2056, 1032)  # weight gradients that gather
     yield from layer(BF16, 50, 3, 33, 17)
-    yield from stops("moe_experts_fp8", BOTH_PATHS, dtype=BF16, tokens=300, experts=3, width=272, inner=80)
+    yield from stops("moe_experts_fp8", BOTH_PATHS, dtype=BF16, tokens=300, experts=3, width=272, inner=80, bias=True)
+    yield from stops("moe_experts_fp8", dtype=BF16, tokens=300, experts=3, width=144, inner=128, bias=False)
+    yield from stops("moe_experts_gpt_oss", BOTH_PATHS, dtype=BF16, tokens=200, experts=3, width=264, inner=136)
     for width in [64, 7]:
         yield from stops("moe_dispatch", dtype=BF16, experts=40, tokens=1500, k=2, width=width)
         yield from stops("moe_combine", dtype=BF16, tokens=70, k=3, width=width, weighted=True)
@@ -109,6 +111,8 @@ def fp8():
     for operator, fixed in [("fp8_cast_transpose", {"source": BF16}), ("transpose", {"dtype": torch.uint8})]:
         yield from stops(operator, passed=False, rank=2, rows=2048, cols=4096, **fixed)  # wide tiles
     yield from stops("fp8_cast_transpose", ["cuda-nvrtc"], source=BF16, passed=False, rank=2, rows=260, cols=264)
+    for recipe, dtype in [("delayed", BF16), ("rowwise", FP32), ("blockwise", BF16), ("mxfp8", BF16)]:
+        yield from stops("float8_linear", dtype=dtype, recipe=recipe, tokens=301, k=1184, n=160)
     yield from stops("fp8_scale_from_amax", rank=1, cols=300)
     yield from stops("fp8_update_scales", count=4)
 

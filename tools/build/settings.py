@@ -13,7 +13,7 @@ CSRC = ROOT / "csrc"
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
 DEFAULT_AMD_ARCHITECTURES = ["gfx90a", "gfx942", "gfx950", "gfx1100"]
 BLACKWELLS = (100, 103)  # the architectures that have tcgen05
-NEEDED_FAMILIES = {"moe": ["fp8", "gemm", "graph"], "ternary": ["gemm"]}
+NEEDED_FAMILIES = {"fp8": ["gemm", "mxfp8"], "moe": ["fp8", "gemm", "graph", "mxfp8"], "ternary": ["gemm"]}
 BYTES_PER_JOB = 3 * 2**30
 
 

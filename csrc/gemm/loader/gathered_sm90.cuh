@@ -6,6 +6,11 @@
 
 namespace tilewright::gemm {
 
+// The copiers' instructions bound a GEMM that gathers. With a uniform stride, an address would take three for one.
+TW_DEVICE uint32_t stride_in_each_lane(const TensorView& rows) {
+  return __shfl_xor_sync(~0u, static_cast<uint32_t>(rows.row_stride), 1);
+}
+
 // Opaque, or the compiler would keep a 64-bit address for each row.
 TW_DEVICE const char* row_address(const char* first, uint32_t source, uint32_t row_bytes) {
   asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(source), "r"(row_bytes));
@@ -19,29 +24,29 @@ struct WsGatheredGemm : WsSegmentGemm {
 
   TW_DEVICE bool copies() const { return inputs.indices; }
 
-  // A thread copies the same 16 bytes of every eighth row.
+  // A thread copies the same 16 bytes of every fourth row. Those past the tile, which are not stored, repeat row 0.
   template <class Fill>
-  TW_DEVICE void copy(const Work& work, int, Fill&& fill) const {
-    constexpr int kOwnRows = kWsRows / 8;
-    const int first_row = threadIdx.x % kCopierThreads / 8, unit = threadIdx.x % 8;
-    const uint32_t row_bytes = inputs.values.row_stride;
+  TW_DEVICE void copy(const Work& work, const RowShare& share, Fill&& fill) const {
+    constexpr int kOwnRows = kWsRows / 2 / 4;
+    const int first_row = share.first + threadIdx.x % 32 / 8, unit = threadIdx.x % 8;
+    const uint32_t row_bytes = stride_in_each_lane(inputs.values);
     const int* const own_sources = inputs.indices + work.first_row + first_row;
     const int rows_left = work.rows - first_row;
     int sources[kOwnRows];
 #pragma unroll
     for (int index = 0; index < kOwnRows; ++index)
-      sources[index] = 8 * index < rows_left ? own_sources[8 * index] : IndexView::kNone;
+      sources[index] = 4 * index < rows_left ? own_sources[4 * index] : 0;
 #pragma unroll 1
     for (int col = 8 * unit; col - 8 * unit < work.k; col += kTmaTile) {
       fill([&](const WsCursor& cursor) {
         const char* const first = computed_here(inputs.values.data + 2 * col);
-        const uint32_t to = cursor.row_tma_tile(0) + swizzled(first_row, unit),
-                       absent_from = col < work.k ? INT32_MAX : 0;
+        const uint32_t to[] = {cursor.row_tma_tile(0) + swizzled(first_row, unit),
+                               cursor.row_tma_tile(0) + swizzled(first_row + 4, unit)};
 #pragma unroll
         for (int index = 0; index < kOwnRows; ++index) {
-          if ((index == 2 || index % 8 == 0) && 8 * index >= work.rows) break;
-          copy_async_if<16>(to + index * 1024, row_address(first, sources[index], row_bytes),
-                            static_cast<uint32_t>(sources[index]) < absent_from);
+          if ((4 * index == EvenTiles::kRowStep || 4 * index % RowShare::kStep == 0) && 4 * index >= share.count) break;
+          copy_async_if<16>(to[index % 2] + index / 2 * 1024, row_address(first, sources[index], row_bytes),
+                            col < work.k);
         }
       });
     }

@@ -14,10 +14,18 @@ static_assert(kScaleBlock == kTileKBytes && kScaleBlock == kWsCols);
 
 inline constexpr int kFp8ConsumerRegisters = 232;
 
-// Part of a Policy. Each row has a scale, and the columns share one unless kColScales.
-template <bool kColScales>
+// What changes from one k-tile to the next.
+enum class Scaled {
+  kNothing,
+  kRows,         // each row's scale, and one for all columns
+  kRowsAndCols,  // and each column's, which is a power of two
+};
+
+// Part of a Policy.
+template <Scaled kScaled, class RowCode = uint8_t>
 struct Fp8Mainloop {
   using T = uint8_t;
+  static constexpr bool kColScales = kScaled == Scaled::kRowsAndCols;
   static constexpr int kStripValues = kWsCols / 2;
   using Strip = float[kStripValues];
 
@@ -74,52 +82,80 @@ struct Fp8Mainloop {
              : multiply_strips<0>(accumulator, work, cursor, warp);
   }
 
+  // Whatever comes between one strip's sums and the next strip's wgmma leaves the tensor cores to the other warpgroup
+  // alone. So the scales are read, and the next stage is awaited, while wgmma runs.
   template <int kStrips>
   TW_DEVICE void multiply_strips(WsAccumulator& accumulator, const Work& work, WsCursor& cursor, int warp) const {
     float partial[kStripValues];
+    uint32_t of_cols[kStripValues / 4];
+    cursor.storage.pipeline.wait_full(cursor.position);
 #pragma unroll 1
-    for (int k_tiles = k_tiles_of<kScaleBlock>(work); k_tiles > 0; --k_tiles, cursor.advance()) {
+    for (int k_tiles = k_tiles_of<kScaleBlock>(work); k_tiles > 0; --k_tiles) {
       const Scales& scales = scales_of(cursor);
-      const SharedOperand<false> weights(same_in_warp(cursor.col_tma_tile(0)));
-      const SharedOperand<false> first_inputs(same_in_warp(cursor.row_tma_tile(warp / 4)));
-      cursor.storage.pipeline.wait_full(cursor.position);
+      const SharedOperand<false> weights(cursor.col_tma_tile(0));
+      const int stage = cursor.position.stage;
+      const auto advance = [&] {
+        cursor.advance();
+        if (k_tiles > 1) cursor.storage.pipeline.wait_full(cursor.position);
+      };
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        const SharedOperand<false> inputs = first_inputs.shifted(2 * strip * kTmaTileBytes);
-        const float* const of_rows = scales.rows + strip_row(warp, strip) + threadIdx.x % 32 / 4;
-        const float shared_scale = kColScales ? 1 : scales.cols[0];
-        float factors[] = {of_rows[0] * shared_scale, of_rows[8] * shared_scale};
-        pin_registers<2>(factors);
+        const SharedOperand<false> inputs = weights.shifted((2 + 2 * strip + warp / 4) * kTmaTileBytes);
         pin_registers<kStripValues>(partial);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < 4; ++step) wgmma<T, kWsCols>(partial, inputs, weights, step, step > 0);
+        for (int step = 0; step < 4; ++step) wgmma<RowCode, kWsCols, T>(partial, inputs, weights, step, step > 0);
         wgmma_commit();
+        const float* const of_rows = scales.rows + strip_row(warp, strip) + threadIdx.x % 32 / 4;
+        float factors[] = {1, 1};
+        if constexpr (kScaled != Scaled::kNothing) {
+          const float shared_scale = kColScales ? 1 : scales.cols[0];
+          factors[0] = of_rows[0] * shared_scale, factors[1] = of_rows[8] * shared_scale;
+        }
+        if (kColScales && strip == 0) fetch_pairs(scales, of_cols);
+        if (strip == kStrips - 1) advance();
+        if constexpr (kScaled != Scaled::kNothing) pin_registers<2>(factors);
         wgmma_wait<0>();
         pin_registers<kStripValues>(partial);
-        if (!kColScales && strip == kStrips - 1) release(cursor);
+        if (strip == kStrips - 1) release(cursor, stage);
 #pragma unroll
-        for (int run = 0; run < kStripValues / 4; ++run) {
-          Vector<float, 2> of_cols{1, 1};
-          if (kColScales) of_cols = reinterpret_cast<const Vector<float, 2>*>(scales.cols)[4 * run + threadIdx.x % 4];
-#pragma unroll
-          for (int index = 4 * run; index < 4 * run + 4; ++index) {
-            float& sum = accumulator[strip * kStripValues + index];
-            sum = fmaf(kColScales ? partial[index] * of_cols[index % 2] : partial[index], factors[index / 2 % 2], sum);
-          }
+        for (int index = 0; index < kStripValues; ++index) {
+          float value = partial[index];
+          if constexpr (kColScales) value *= scale_in(of_cols[index / 4], index % 2, strip);
+          float& sum = accumulator[strip * kStripValues + index];
+          sum = fmaf(value, factors[index / 2 % 2], sum);
         }
       }
-      if constexpr (kStrips == 0 || kColScales) release(cursor);
+      if constexpr (kStrips == 0) release(cursor, stage), advance();
+    }
+  }
+
+  // Each strip unpacks in its own way, or the compiler would keep the results, for which there are no registers.
+  TW_DEVICE static float scale_in(uint32_t pair, int half, int strip) {
+    if (strip == 0) return from_bits(half ? pair & 0xffff0000 : pair << 16);
+    return from_bits(half ? pair & 0x7fff0000 : __byte_perm(pair, 0, 0x1044));
+  }
+
+  // The scales of a thread's columns, as pairs of bfloat16. Reading them whole for each strip would take shared memory
+  // two thirds as long as wgmma does.
+  TW_DEVICE static void fetch_pairs(const Scales& scales, uint32_t (&pairs)[kStripValues / 4]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 two = reinterpret_cast<const uint2*>(scales.cols)[32 * half + lane];
+      const uint32_t own = __byte_perm(two.x, two.y, 0x7632);
+#pragma unroll
+      for (int run = 0; run < 8; ++run) pairs[8 * half + run] = __shfl_sync(~0u, own, 4 * run + lane % 4);
     }
   }
 
   // Once every lane has read its scales.
-  TW_DEVICE static void release(const WsCursor& cursor) {
+  TW_DEVICE static void release(const WsCursor& cursor, int stage) {
     __syncwarp();
-    cursor.release(cursor.position.stage);
+    cursor.release(stage);
   }
 
-  // Calls prepare(a value of the output's type, strip, its first column) before it stores a strip.
+  // Calls prepare(a value of the output's type, strip, its first row, its first column) before it stores a strip.
   template <class Prepare>
   TW_DEVICE static void store(const Work& work, WsAccumulator& accumulator, int col, const TensorView& out,
                               WsOutput<T>& output, Prepare&& prepare) {
@@ -133,13 +169,13 @@ struct Fp8Mainloop {
       const int row = strip_row(output.warp, strip);
       if (row >= work.rows) break;
       if (out.dtype == DType::kFloat32) {
-        prepare(float{}, own, col);
+        prepare(float{}, own, work.first_row + row, col);
         store_accumulator<float, kWsCols>(own, tile, row + threadIdx.x % 32 / 4, 8);
       } else if (out.dtype == DType::kFloat16) {
-        prepare(Float16{}, own, col);
+        prepare(Float16{}, own, work.first_row + row, col);
         store_halves<DType::kFloat16>(own, tile, row, staged);
       } else {
-        prepare(BFloat16{}, own, col);
+        prepare(BFloat16{}, own, work.first_row + row, col);
         store_halves<DType::kBFloat16>(own, tile, row, staged);
       }
     }

@@ -1,6 +1,7 @@
 // The FP8 family's problems, on plain pointers.
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "kernels/common/casts.h"
@@ -16,6 +17,29 @@ struct Cast {
   TensorView column_sums = {};
 
   bool empty() const { return operands.x.empty() && !column_sums.data; }
+
+  // These two lack their outputs. In the first, an infinity becomes NaN.
+  static Cast of_tensor(const TensorView& x, DType format, const TensorView& column_sums) {
+    Cast cast{};
+    cast.options.mode = column_sums.data ? Mode::kSums : Mode::kScale;
+    cast.options.input = x.dtype;
+    cast.options.format = format;
+    cast.options.infinity_is_nan = true;
+    cast.operands.x = x;
+    cast.column_sums = column_sums;
+    return cast;
+  }
+
+  static Cast of_blocks(const TensorView& x, DType format, Block block, const ScaleRule& rule) {
+    Cast cast{};
+    cast.options.mode = Mode::kBlocks;
+    cast.options.input = x.dtype;
+    cast.options.format = format;
+    cast.options.block = block;
+    cast.options.rule = rule;
+    cast.operands.x = x;
+    return cast;
+  }
 };
 
 // Mode::kScale on tensors of one dtype, none of them empty.
@@ -36,6 +60,11 @@ struct Dequantize {
   TensorView out;  // contiguous
 
   bool empty() const { return out.empty(); }
+
+  static Dequantize of_blocks(const TensorView& data, const TensorView& scale_inv, Block block, const TensorView& out) {
+    constexpr int kShift = std::countr_zero(unsigned{kBlockSize});
+    return {data, scale_inv, block == Block::kSquare ? kShift : 0, block == Block::kLine ? kWhole : kShift, out};
+  }
 };
 
 struct ScalesFromAmax {

@@ -31,7 +31,7 @@ inline void simplify(Options& options, Operands& operands) {
   const auto dense = [](const TensorView& view) {
     return !view.data || (view.has_contiguous_rows() && view.rows_join());
   };
-  if (options.mode == Mode::kScale && !out_t.data && dense(x) && dense(out)) {
+  if (options.mode == Mode::kScale && !out_t.data && dense(x) && dense(out) && out.cols <= x.cols) {
     x = x.with_cols(x.rows * x.cols);
     out = out.with_cols(x.cols);
   }

@@ -31,6 +31,7 @@ enum class Block {
 };
 
 // One tensor's share of a launch. Each output is optional. Only Mode::kBlocks has more than one layer.
+// The rows of `out_t` may have padding, which a cast may fill with the code of 0.
 struct Operands {
   TensorView x;
   TensorView out;    // [rows, cols]

@@ -28,12 +28,13 @@ Real sum_of(int64_t count, Term&& term) {
   return std::accumulate(sums, sums + kChains, Real{0});
 }
 
-// Calls body.template operator()<kDType>(GatedUnit).
+// Calls body.template operator()<kDType, the step from one gate to the next>(GatedUnit).
 template <class Body>
 void with_gating(DType dtype, const Gating& gating, Body&& body) {
   with_real_dtype(dtype, [&]<DType kDType>() {
-    with_gated_unit<RealOf<kDType>>(gating.activation, gating.limit,
-                                    [&](auto unit) { body.template operator()<kDType>(unit); });
+    gating.with_unit<RealOf<kDType>>(gating.limit, [&](auto unit) {
+      with_constant<1, 2>(gating.interleaved ? 2 : 1, [&]<int kStep>() { body.template operator()<kDType, kStep>(unit); });
+    });
   });
 }
 
@@ -132,20 +133,23 @@ void run_on_cpu(const SlotDots& problem) {
 
 void run_on_cpu(const Gate& problem) {
   const int64_t cols = problem.activated.cols;
-  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType>(auto unit) {
+  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType, int kStep>(auto unit) {
     for_each_row(problem.first.rows, cols, [&problem, cols, unit](int64_t row) {
       const Row<kDType> first(problem.first, row), out(problem.activated, row);
-      for (int64_t col = 0; col < cols; ++col) out.set(col, unit.forward(first[col], first[cols + col]));
+      const int64_t to_up = kStep == 1 ? cols : 1;
+      for (int64_t col = 0; col < cols; ++col)
+        out.set(col, unit.forward(first[kStep * col], first[kStep * col + to_up]));
     });
   });
 }
 
 void run_on_cpu(const GateBackward& problem) {
   const int64_t cols = problem.weighted.cols;
-  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType>(auto unit) {
+  with_gating(problem.first.dtype, problem.gating, [&]<DType kDType, int kStep>(auto unit) {
     using Real = RealOf<kDType>;
     for_each_row(problem.first.rows, cols, [&problem, cols, unit](int64_t row) {
       const Real weight = weight_at<Real>(problem.row_weights, row);
+      const int64_t to_up = kStep == 1 ? cols : 1;
       const Row<kDType> first(problem.first, row), grad_first(problem.grad_first, row), weighted(problem.weighted, row);
       for (int64_t begin = 0; begin < cols; begin += kDotCols) {
         const int count = at_most(cols - begin, kDotCols);
@@ -153,10 +157,10 @@ void run_on_cpu(const GateBackward& problem) {
 #pragma GCC ivdep
         for (int64_t col = begin; col < begin + count; ++col) {
           const Real grad = weighted[col];
-          const auto gradients = unit.backward(first[col], first[cols + col], weight * grad);
+          const auto gradients = unit.backward(first[kStep * col], first[kStep * col + to_up], weight * grad);
           terms[col - begin] = grad * gradients.activated;
-          grad_first.set(col, gradients.gate);
-          grad_first.set(cols + col, gradients.up);
+          grad_first.set(kStep * col, gradients.gate);
+          grad_first.set(kStep * col + to_up, gradients.up);
           weighted.set(col, weight * gradients.activated);
         }
         set_weight(problem.dots, row, begin / kDotCols, sum_of<Real>(count, [&](int64_t col) { return terms[col]; }));
@@ -168,6 +172,7 @@ void run_on_cpu(const GateBackward& problem) {
 void run_on_cpu(const CastRows& problem) {
   constexpr int kSide = gemm::kScaleBlock;
   const TensorView& values = problem.rows.values;
+  const RowCasts& out = problem.out;
   const int64_t col_tiles = ceil_div(values.cols, kSide);
   with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32>(values.dtype, [&]<DType kDType>() {
     for_each_row(problem.blocks * col_tiles, kSide * kSide, [&](int64_t item) {
@@ -179,13 +184,13 @@ void run_on_cpu(const CastRows& problem) {
       for (int row = 0; row < rows; ++row) {
         const Row<kDType> source(values, problem.source_of(first_row + row), first_col);
         for (int col = 0; col < cols; ++col) tile[row * kSide + col] = source[col];
-        if (!problem.codes.data) continue;
-        element<float>(problem.scales, first_row + row, col_tile) =
-            encode_line(tile + row * kSide, 1, cols, problem.codes.at(first_row + row, first_col));
+        if (!out.codes.data) continue;
+        element<float>(out.scales, first_row + row, col_tile) =
+            encode_line(tile + row * kSide, 1, cols, out.codes.at(first_row + row, first_col));
       }
-      for (int col = 0; problem.columns.codes.data && col < cols; ++col) {
-        element<float>(problem.columns.scales, first_col + col, block) =
-            encode_line(tile + col, kSide, kSide, problem.columns.codes.at(first_col + col, block * kSide));
+      for (int col = 0; out.columns.codes.data && col < cols; ++col) {
+        element<float>(out.columns.scales, first_col + col, block) =
+            encode_line(tile + col, kSide, kSide, out.columns.codes.at(first_col + col, block * kSide));
       }
     });
   });

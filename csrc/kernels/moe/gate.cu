@@ -11,8 +11,8 @@ __global__ void __launch_bounds__(kPassThreads) gate(Gate call, Spans spans) {
   const auto place = spans.begin();
   const int64_t col = (place.span * spans.lanes + place.lane) * R::kCols;
   if (place.row >= spans.rows || col >= call.activated.cols) return;
-  const auto inputs = GateInputs<R>::load(call.first, place.row, col);
-  with_gated_unit<typename R::Real>(call.gating.activation, call.gating.limit,
+  const auto inputs = GateInputs<R>::load(call.first, call.gating.interleaved, place.row, col);
+  call.gating.with_unit<typename R::Real>(call.gating.limit,
                                     [&](auto unit) { R::at(call.activated, place.row, col) = inputs.activated(unit); });
 }
 
@@ -25,12 +25,12 @@ __global__ void __launch_bounds__(kPassThreads) gate_backward(GateBackward call,
   Real dot = 0;
 #pragma unroll 1
   for (int64_t col = begin + place.lane * R::kCols; col < end; col += kDotLanes * R::kCols) {
-    const auto inputs = GateInputs<R>::load(call.first, row, col);
+    const auto inputs = GateInputs<R>::load(call.first, call.gating.interleaved, row, col);
     const auto grad = R::at(call.weighted, row, col);
     const Real weight = element<Real>(call.row_weights, row, 0);
-    with_gated_unit<Real>(call.gating.activation, call.gating.limit, [&](auto unit) {
+    call.gating.with_unit<Real>(call.gating.limit, [&](auto unit) {
       const auto gradients = inputs.gradients(unit, grad, weight);
-      gradients.store(call.grad_first, call.weighted, row, col);
+      gradients.store(call.grad_first, call.weighted, call.gating.interleaved, row, col);
       dot += gradients.dot;
     });
   }

@@ -49,27 +49,25 @@ TW_DEVICE void for_each_staged_tma_tile(const WsAccumulator& accumulator, int ro
   }
 }
 
-// The tensor cores wait for an epilogue, so the commonest gate has a copy without the clamps.
-template <class Body>
-TW_DEVICE void with_quickest_unit(Activation activation, float limit, Body&& body) {
-  if (activation == Activation::kSilu && limit == INFINITY) return body(Swiglu());
-  with_gated_unit(activation, limit, body);
-}
-
 template <class R>
 TW_DEVICE R staged_run(const char* tma_tile, int line, int unit) {
   return *reinterpret_cast<const R*>(tma_tile + swizzled(line, unit));
 }
 
-// Launches Policy<T>{the GEMM, rest...}.
-template <template <class> class Policy, class Problem, class... Rest>
+// Launches Policy<T, whether the gate is interleaved>{the GEMM, rest...}.
+template <template <class, bool> class Policy, class Problem, class... Rest>
 void launch_gated(const Problem& problem, Gpu& gpu, const Rest&... rest) {
   const gemm::Plan plan = gated_plan(problem, gpu.info);
   const TensorView& values = problem.inputs.values;
-  const GatedEpilogue gemm{{{problem.ptr, values, problem.weights, problem.cols(), plan}, problem.inputs}};
+  const bool interleaved = problem.gate.gating.interleaved;
+  const TensorView weights = interleaved ? problem.weights.transposed() : problem.weights;
+  const GatedEpilogue gemm{{{problem.ptr, values, weights, problem.cols(), plan}, problem.inputs}};
   const auto shape = gemm::WsShape::of_gemm(plan, problem.rows(), problem.cols(), problem.ptr.groups(), gpu);
-  with_half_dtype(values.dtype,
-                  [&]<DType kDType>() { gemm::launch_ws(Policy<TypeOf<kDType>>{gemm, rest...}, shape, plan, gpu); });
+  with_half_dtype(values.dtype, [&]<DType kDType>() {
+    with_constant<false, true>(interleaved, [&]<bool kInterleaved>() {
+      gemm::launch_ws(Policy<TypeOf<kDType>, kInterleaved>{gemm, rest...}, shape, plan, gpu);
+    });
+  });
 }
 
 }  // namespace tilewright::moe

@@ -70,7 +70,7 @@ struct SlotDots {
   bool empty() const { return positions.size() == 0; }
 };
 
-// `first` is the first GEMM's result, [rows, 2I]: the gates and then the up projections.
+// `first` is the first GEMM's result, [rows, 2I]: the gates and the up projections.
 struct Gate {
   Gating gating;
   TensorView first;
@@ -98,23 +98,29 @@ inline constexpr int kDotCols = 64;
 inline constexpr DType kCastFormat = DType::kE4M3;
 inline constexpr ScaleRule kCastRule{largest_value(kCastFormat), true};
 
-// Casts the experts' rows with a scale for each 128 of a row, or of an expert's column, or both. Their length is a
-// multiple of 16, and they start on multiples of 16 bytes. Rows of no expert are left as they are.
-struct CastRows {
-  Offsets ptr;
-  gemm::GatheredRows rows;
-  int64_t blocks;            // of gemm::Fp8Columns
+// Sorted rows with a scale for each 128 of a row, or of an expert's column, or both. Their length is a multiple of 16.
+// Rows of no expert are left as they are.
+struct RowCasts {
   TensorView codes;          // or absent
   TensorView scales;         // [rows, ceil(cols / 128)], each the inverse
   gemm::Fp8Columns columns;  // or absent
+};
 
-  bool empty() const { return ptr.groups() == 0 || !(codes.data || columns.codes.data); }
+// The rows start on multiples of 16 bytes.
+struct CastRows {
+  Offsets ptr;
+  int64_t blocks;  // of gemm::Fp8Columns
+  gemm::GatheredRows rows;
+  RowCasts out;
+
+  bool empty() const { return ptr.groups() == 0 || !(out.codes.data || out.columns.codes.data); }
   TW_HOST_DEVICE int source_of(int row) const { return rows.indices ? rows.indices[row] : row; }
 };
 
 // ---- Several steps in one of Hopper's kernels, where config.h allows it
 
-// The first GEMM and its Gate. `gate.first` may be absent.
+// The first GEMM and its Gate. `gate.first` may be absent. Here and next, the weights are transposed if the gate is
+// interleaved, and else they are not.
 struct GatedGemm : HopperOnly {
   Offsets ptr;
   gemm::GatheredRows inputs;
@@ -139,6 +145,29 @@ struct GatedGradient : HopperOnly {
   int64_t cols() const { return gate.weighted.cols; }
 };
 
+// A Gate, and the casts of its input and its result.
+struct CastGate : HopperOnly {
+  Offsets ptr;
+  int64_t blocks;
+  Gating gating;
+  TensorView first;
+  RowCasts kept;
+  RowCasts activated;
+};
+
+// A GateBackward from those kept rows, whose results are cast and not stored.
+struct CastGateBackward : HopperOnly {
+  Offsets ptr;
+  int64_t blocks;
+  Gating gating;
+  RowCasts kept;
+  TensorView grad;
+  TensorView row_weights;
+  TensorView dots;
+  RowCasts grad_first;
+  RowCasts weighted;
+};
+
 void run_on_cpu(const Sort& problem);
 void run_on_cpu(const FindSources& problem);
 void run_on_cpu(const Gather& problem);
@@ -156,6 +185,8 @@ void run_on_gpu(const SlotDots& problem, Gpu& gpu);
 void run_on_gpu(const Gate& problem, Gpu& gpu);
 void run_on_gpu(const GateBackward& problem, Gpu& gpu);
 void run_on_gpu(const CastRows& problem, Gpu& gpu);
+void run_on_gpu(const CastGate& problem, Gpu& gpu);
+void run_on_gpu(const CastGateBackward& problem, Gpu& gpu);
 void run_on_gpu(const GatedGemm& problem, Gpu& gpu);
 void run_on_gpu(const GatedGradient& problem, Gpu& gpu);
 

@@ -1,7 +1,4 @@
 // Quantising with a scale per block, and dequantising: schemas, argument checks and allocation.
-#include <bit>
-
-#include "kernels/fp8/config.h"
 #include "ops/fp8/call.h"
 
 namespace tilewright::ops {
@@ -17,32 +14,22 @@ Block parse_block(const Checks& check, const Sizes& block) {
   check.fail("block must be [1, 128], [128, 128] or [1, -1], got ", shape_text(block));
 }
 
-Sizes scale_shape(Sizes sizes, Block block) {
-  int64_t &rows = sizes.end()[-2], &cols = sizes.end()[-1];
-  if (block == Block::kSquare) rows = ceil_div(rows, kBlockSize);
-  cols = block == Block::kLine ? 1 : ceil_div(cols, kBlockSize);
-  return sizes;
-}
-
 class BlockwiseCall : public Fp8Call {
  public:
   BlockwiseCall(const char* op, const Tensor& x, OptionalType dtype, const Sizes& block, bool power_of_two)
       : Fp8Call(op, {"x", x}), dtype_(fp8_dtype(dtype)) {
     if (x.dim() < 2) fail("x must have two dimensions or more, got shape ", shape_text(x.sizes()));
-    problem.options.mode = fp8::Mode::kBlocks;
     narrow_floating({"x", x});
-    problem.options.input = dtype_of(x);
-    problem.options.format = format("dtype", dtype_);
-    problem.options.block = parse_block(*this, block);
-    problem.options.rule = rule(dtype_, 0, power_of_two);
-    problem.operands.x = input({"x", x}, Flatten::kToStack);
+    const DType codes = format("dtype", dtype_);
+    problem = fp8::Cast::of_blocks(input({"x", x}, Flatten::kToStack), codes, parse_block(*this, block),
+                                   rule(dtype_, 0, power_of_two));
   }
 
   // Data of this shape and its scale_inv, which the problem is to write through `out` and `scales`.
   std::tuple<Tensor, Tensor> allocate(const Sizes& sizes, TensorView& out, fp8::BlockScales& scales) const {
     const Block block = problem.options.block;
     Tensor data = allocator.of(dtype_).shaped(sizes);
-    Tensor scale_inv = allocator.of(ScalarType::Float).shaped(scale_shape(sizes, block), block == Block::kRun);
+    Tensor scale_inv = empty_block_scales(sizes, block);
     if (data.numel() == 0 && scale_inv.numel() > 0) torch::stable::fill_(scale_inv, 1);  // whole rows of nothing
     out = as_flat(data, Flatten::kToStack);
     scales = {as_flat(scale_inv, Flatten::kToStack), nullptr};
@@ -87,26 +74,22 @@ Block block_of_scales(const Checks& check, const Tensor& data, const Tensor& sca
 }
 
 Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, OptionalType optional_dtype) {
-  constexpr int kWhole = fp8::Dequantize::kWhole, kBlockShift = std::countr_zero(unsigned{kBlockSize});
+  constexpr int kWhole = fp8::Dequantize::kWhole;
   Fp8Call call("fp8_dequantize", {"data", data});
   const ScalarType dtype = optional_dtype.value_or(ScalarType::BFloat16);
   call.format("data", data.scalar_type());
   call.narrow_floating("dtype", dtype);
   call.dtype({"scale_inv", scale_inv}, ScalarType::Float);
-  int row_shift = kWhole, col_shift = kWhole;
-  Flatten form = Flatten::kToMatrix;
-  if (scale_inv.numel() != 1) {
-    const Block block = block_of_scales(call, data, scale_inv);
-    row_shift = block == Block::kSquare ? kBlockShift : 0;
-    col_shift = block == Block::kLine ? kWhole : kBlockShift;
-    form = Flatten::kToStack;
-  }
+  const bool blocks = scale_inv.numel() != 1;
+  const Block block = blocks ? block_of_scales(call, data, scale_inv) : Block{};
+  const Flatten form = blocks ? Flatten::kToStack : Flatten::kToMatrix;
   TensorView codes = call.input({"data", data}, form);
   if (form == Flatten::kToMatrix && !codes.empty() && codes.rows_join())
     codes = codes.with_cols(codes.rows * codes.cols);
   const TensorView scales = call.input({"scale_inv", scale_inv}, form);
   Tensor out = call.allocator.of(dtype).shaped(data.sizes());
-  call.run(fp8::Dequantize{codes, scales, row_shift, col_shift, as_flat(out)});
+  call.run(blocks ? fp8::Dequantize::of_blocks(codes, scales, block, as_flat(out))
+                 : fp8::Dequantize{codes, scales, kWhole, kWhole, as_flat(out)});
   return out;
 }
 

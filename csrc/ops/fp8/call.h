@@ -3,13 +3,20 @@
 
 #include <cmath>
 
-#include "core/fp8.h"
+#include "kernels/fp8/config.h"
 #include "ops/activations.h"
 #include "ops/call.h"
 
 namespace tilewright::ops {
 
 inline ScalarType fp8_dtype(OptionalType dtype) { return dtype.value_or(ScalarType::Float8_e4m3fn); }
+
+inline Sizes scale_shape(Sizes sizes, fp8::Block block) {
+  int64_t &rows = sizes.end()[-2], &cols = sizes.end()[-1];
+  if (block == fp8::Block::kSquare) rows = ceil_div(rows, fp8::kBlockSize);
+  cols = block == fp8::Block::kLine ? 1 : ceil_div(cols, fp8::kBlockSize);
+  return sizes;
+}
 
 class Fp8Call : public Call {
  public:
@@ -40,6 +47,32 @@ class Fp8Call : public Call {
 
   float* scalar(const char* name, const OptionalTensor& tensor, Access access = Access::kRead) {
     return tensor ? scalar({name, *tensor}, access) : nullptr;
+  }
+
+  Tensor empty_block_scales(const Sizes& sizes, fp8::Block block) const {
+    return allocator.of(ScalarType::Float).shaped(scale_shape(sizes, block), block == fp8::Block::kRun);
+  }
+
+  // What cast_per_tensor leaves. The amax is of the finite values, and must start from zero.
+  struct TensorScales {
+    float *amax, *scale_inv, *scale, *kept;
+  };
+
+  // The first pass finds the amax, and casts too if there is a guess at the scale. The second casts with the right
+  // scale, or returns at once if the guess was good.
+  void cast_per_tensor(fp8::Cast cast, const float* guess, const ScaleRule& rule, const TensorScales& scales) {
+    fp8::Cast measure = cast;
+    if (!guess) measure.operands.out = measure.operands.out_t = {};
+    measure.operands.scale = guess;
+    measure.operands.amax = scales.amax;
+    cast.operands.scale = scales.scale;
+    if (guess) cast.options.noop = scales.kept;
+    fp8::Cast& without_sums = guess ? cast : measure;
+    without_sums.options.mode = fp8::Mode::kScale;
+    without_sums.column_sums = {};
+    run(measure);
+    run(fp8::ScaleChoice{scales.amax, guess, cast.options.format, rule, scales.scale, scales.scale_inv, scales.kept});
+    run(cast);
   }
 };
 

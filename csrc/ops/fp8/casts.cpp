@@ -1,5 +1,4 @@
 // The casts with one scale per tensor, and the plain transpose: schemas, argument checks and allocation.
-#include "kernels/fp8/config.h"
 #include "ops/fp8/call.h"
 
 namespace tilewright::ops {
@@ -140,49 +139,23 @@ Tensor fp8_amax(const Tensor& x) {
   return amax;
 }
 
-// The cast of Float8Linear's per-tensor recipes. The first pass finds the amax, and casts too if there is a guess at
-// the scale. The second casts with the right scale, or returns at once if the guess was good. An infinity becomes NaN.
+// The per-tensor cast in the programs that 0.1.0 exported from a Float8Linear. An infinity becomes NaN.
 // Returns the data, its transpose, the columns' sums, scale_inv and the amax. What is not asked for is empty.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fp8_quantize(const Tensor& x, ScalarType dtype,
                                                                 const OptionalTensor& guess, int64_t margin,
                                                                 bool transposed, bool with_sums) {
   CastCall call("_fp8_quantize", {"x", x});
   call.narrow_floating({"x", x});
-  fp8::Cast& measure = call.problem;
-  measure.options.format = call.format("dtype", dtype);
-  measure.options.infinity_is_nan = true;
-
   const Allocator bytes = call.allocator.of(dtype), floats = call.allocator.of(ScalarType::Float);
-  const int64_t rows = measure.operands.x.rows, cols = measure.operands.x.cols;
-  const Tensor out = bytes.shaped(x.sizes()), out_t = transposed ? bytes.empty(cols, rows) : bytes.empty(0);
-  const Tensor sums = call.allocator.empty(with_sums ? cols : 0);
+  const TensorView& values = call.problem.operands.x;
+  const Tensor out = bytes.shaped(x.sizes()), out_t = transposed ? bytes.empty(values.cols, values.rows) : bytes.empty(0);
+  const Tensor sums = call.allocator.empty(with_sums ? values.cols : 0);
   const Tensor amax = zeroed(floats.empty()), scale_inv = floats.empty(), choice = floats.empty(2);
-  float *const scale = data_of<float>(choice), *const kept = scale + 1;
-
-  fp8::Cast cast = measure;
+  fp8::Cast cast = fp8::Cast::of_tensor(values, call.format("dtype", dtype), with_sums ? as_flat(sums) : TensorView{});
   cast.operands.out = as_flat(out);
   if (transposed) cast.operands.out_t = as_flat(out_t);
-  if (guess) measure = cast;
-  measure.operands.scale = call.scalar("guess", guess);
-  measure.operands.amax = data_of<float>(amax);
-  cast.operands.scale = scale;
-  if (guess) cast.options.noop = kept;
-  if (with_sums) {
-    fp8::Cast& summing = guess ? measure : cast;
-    summing.options.mode = Mode::kSums;
-    summing.column_sums = as_flat(sums);
-  }
-
-  const fp8::ScaleChoice choose{measure.operands.amax,
-                                measure.operands.scale,
-                                measure.options.format,
-                                call.rule(dtype, margin, false),
-                                scale,
-                                data_of<float>(scale_inv),
-                                kept};
-  call.run(measure);
-  call.run(choose);
-  call.run(cast);
+  call.cast_per_tensor(cast, call.scalar("guess", guess), call.rule(dtype, margin, false),
+                       {data_of<float>(amax), data_of<float>(scale_inv), data_of<float>(choice), data_of<float>(choice) + 1});
   return {out, out_t, sums, scale_inv, amax};
 }
 

@@ -1,5 +1,4 @@
 // Scales from amaxes, and the update of delayed scaling: schemas, argument checks and allocation.
-#include "kernels/fp8/config.h"
 #include "ops/fp8/call.h"
 
 namespace tilewright::ops {

@@ -22,69 +22,74 @@ class Forward : public ExpertsCall {
 
  private:
   Tensor activate(OptionalTensor& first, bool keep_first) {
-    if (plan_.first_gemm == Feed::kPlain) {
+    const Feed feed = moe::plan_for(layer(), executor.info).first_gemm;
+    if (feed == Feed::kPlain) {
       first = multiply("first product", sorted(tokens_), as_view(gate_up).transposed(), gate_up_bias);
       return gated(*first);
     }
     if (keep_first) first = allocator.empty(rows_, 2 * inner_);
     const Tensor activated = allocator.empty(rows_, inner_);
     const moe::Gate gate{gating_, as_view(first), as_view(activated)};
-    const auto copy = plan_.first_gemm == Feed::kCopy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
+    const auto copy = feed == Feed::kCopy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
     run(moe::GatedGemm{{}, ptr_, routed(tokens_, copy), as_view(gate_up), as_view(gate_up_bias), gate},
         "first product");
     return activated;
   }
 };
 
+// Two operators, so that the first GEMM's result can be freed between them.
 class Backward : public ExpertsCall {
  public:
-  Backward(const Tensor& grad, const Operands& operands)
-      : ExpertsCall("moe_experts' backward", {"grad", grad}, operands) {}
+  Backward(const Tensor& tokens, const Operands& operands)
+      : ExpertsCall("moe_experts' backward", {"grad", tokens}, operands) {}
 
-  Gradients compute(const Tensor& first, const OptionalTensor& hidden, const Wanted& wanted) {
-    operand("first", first, {rows_, 2 * inner_}, "[T * k, 2I]");
-    Gradients gradients = begin_backward(hidden, wanted);
-    auto& [of_hidden, of_weights, of_gate_up, of_down, of_gate_up_bias, of_down_bias] = gradients;
-    const Tensor grad_first = through_down_and_gate(with_plain_rows(as_contiguous(first)), wanted, of_down, of_weights);
-    if (wanted.gate_up_bias) of_gate_up_bias = sums_by_expert(grad_first);
-    if (wanted.hidden)
-      of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
-    if (hidden) of_gate_up = wgrad(grad_first, with_plain_rows(*hidden), std::nullopt, plan_.gate_up_gradient, false);
-    return gradients;
-  }
-
- private:
-  // Returns the gradient of the first GEMM.
-  Tensor through_down_and_gate(const Tensor& first, const Wanted& wanted, OptionalTensor& of_down,
-                               OptionalTensor& of_weights) {
-    const bool needs_copy =
-        plan_.gate_gradient != Feed::kGather || (wanted.down && plan_.down_gradient != Feed::kGather);
+  // Returns the gradient of the first GEMM's result, and those of top_k_weights, down and down_bias.
+  std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> through_down(const Tensor& kept, const Wanted& wanted) {
+    operand("first", kept, {rows_, 2 * inner_}, "[T * k, 2I]");
+    const OptionalTensor of_down_bias = std::get<5>(begin_backward(wanted));
+    const moe::LayerPlan plan = moe::plan_for(layer(), executor.info);
+    const bool needs_copy = plan.gate_gradient != Feed::kGather || (wanted.down && plan.down_gradient != Feed::kGather);
     const auto copy = needs_copy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
-    const bool plain = plan_.gate_gradient == Feed::kPlain;
+    const bool plain = plan.gate_gradient == Feed::kPlain;
     const Tensor weighted = plain ? multiply("gate gradient", *copy, as_view(down)) : allocator.empty(rows_, inner_);
-    const Tensor grad_first = dense_like(first), dots = empty_dots();
+    const Tensor first = with_plain_rows(as_contiguous(kept)), grad_first = dense_like(first), dots = empty_dots();
     const moe::GateBackward gate = gate_backward(first, grad_first, weighted, dots);
     plain ? run(gate, nullptr)
           : run(moe::GatedGradient{{}, ptr_, routed(tokens_, copy), as_view(down), gate}, "gate gradient");
 
+    OptionalTensor of_weights, of_down;
     if (wanted.top_k_weights) of_weights = slot_dots(dots);
-    if (wanted.down) of_down = wgrad(weighted, tokens_, copy, plan_.down_gradient, true);
-    return grad_first;
+    if (wanted.down) {
+      of_down = empty_gradient(down);
+      wgrad("down gradient", weighted, copy, as_view(of_down).transposed(), !as_view(down).is_transposed());
+    }
+    return {grad_first, of_weights, of_down, of_down_bias};
   }
 
-  // As gemm::GatheredWgrad. That of `down` is the transposed one.
-  Tensor wgrad(const Tensor& rows, const Tensor& tokens, OptionalTensor copy, Feed feed, bool transposed) {
-    if (!copy && feed != Feed::kGather) copy = sorted(tokens);
-    const char* const step = transposed ? "down gradient" : "gate_up gradient";
-    const int64_t cols = rows.size(1);
-    const Tensor out = transposed ? allocator.empty(experts_, width_, cols) : allocator.empty(experts_, cols, width_);
-    if (copy) {
-      const TensorView left = as_view(transposed ? *copy : rows), right = as_view(transposed ? rows : *copy);
-      run(gemm::SegmentWgrad{ptr_, left, right, as_view(out), allow_tf32}, step);
-    } else {
-      run(gemm::GatheredWgrad{{}, ptr_, as_view(rows), routed(tokens, std::nullopt), as_view(out), transposed}, step);
+  // Returns the gradients of hidden, gate_up and gate_up_bias. For the second, the tokens are `hidden`.
+  std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> through_gate_up(const Tensor& given, const Wanted& wanted) {
+    operand("grad_first", given, {rows_, 2 * inner_}, "[T * k, 2I]");
+    route(false);
+    const Tensor grad_first = with_plain_rows(given);
+    OptionalTensor of_hidden, of_gate_up, of_bias;
+    if (wanted.gate_up_bias) of_bias = sums_by_expert(grad_first);
+    if (wanted.hidden) of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
+    if (wanted.gate_up) {
+      const bool gathers = moe::plan_for(layer(), executor.info).gate_up_gradient == Feed::kGather;
+      of_gate_up = empty_gradient(gate_up);
+      wgrad("gate_up gradient", grad_first, gathers ? std::nullopt : OptionalTensor(sorted(tokens_)), as_view(of_gate_up),
+            as_view(gate_up).is_transposed());
     }
-    return out;
+    return {of_hidden, of_gate_up, of_bias};
+  }
+
+ private:
+  // out = rows^T @ the tokens in their order, which `copy` may hold. Its rows are contiguous unless it is `transposed`.
+  void wgrad(const char* step, const Tensor& rows, const OptionalTensor& copy, TensorView out, bool transposed) {
+    if (transposed) out = out.transposed();
+    if (!copy) return run(gemm::GatheredWgrad{{}, ptr_, as_view(rows), routed(tokens_, copy), out, transposed}, step);
+    const TensorView left = as_view(transposed ? *copy : rows), right = as_view(transposed ? rows : *copy);
+    run(gemm::SegmentWgrad{ptr_, left, right, out, allow_tf32}, step);
   }
 };
 
@@ -98,10 +103,10 @@ template <bool kKeepFirst>
 auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& top_k_weights, const Tensor& gate_up,
                  const Tensor& down, const OptionalTensor& gate_up_bias, const OptionalTensor& down_bias,
                  const std::string& activation, std::optional<double> limit, std::optional<bool> allow_tf32,
-                 const std::optional<std::string>& recipe) {
+                 const std::optional<std::string>& recipe, bool interleaved) {
   const Operands operands{top_k_index, top_k_weights, gate_up,
                           down,        gate_up_bias,  down_bias,
-                          activation,  limit,         allow_tf32.value_or(false)};
+                          activation,  limit,         allow_tf32.value_or(false), interleaved};
   const auto [out, first, first_scales] =
       is_fp8(recipe) ? Fp8ExpertsCall("moe_experts", {"hidden", hidden}, operands).forward(kKeepFirst)
                      : Forward(hidden, operands).compute(kKeepFirst);
@@ -112,35 +117,48 @@ auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& 
   }
 }
 
-// A gradient that is not wanted is None. gate_up's is wanted if `hidden` is given. With scales, the GEMMs are in FP8.
-Gradients moe_experts_backward(const Tensor& grad, const Tensor& first, const OptionalTensor& first_scales,
-                               const OptionalTensor& hidden, const Tensor& top_k_index, const Tensor& top_k_weights,
-                               const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
-                               const std::string& activation, std::optional<double> limit, bool allow_tf32,
-                               bool wants_hidden, bool wants_weights, bool wants_down, bool wants_gate_up_bias,
-                               bool wants_down_bias) {
-  const OptionalTensor no_bias;
-  const Operands operands{top_k_index, top_k_weights, gate_up, down, no_bias, down_bias, activation, limit, allow_tf32};
-  const Wanted wanted{wants_hidden, wants_weights, wants_down, wants_gate_up_bias, wants_down_bias};
-  if (!first_scales) return Backward(grad, operands).compute(first, hidden, wanted);
-  return Fp8ExpertsCall("moe_experts' backward", {"grad", grad}, operands)
-      .backward(first, *first_scales, hidden, wanted);
+// In the backward operators, a gradient that is not wanted is None.
+const OptionalTensor kNoBias;
+
+auto down_backward(const Tensor& grad, const Tensor& first, const Tensor& top_k_index, const Tensor& top_k_weights,
+                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
+                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
+  return Backward(grad, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+      .through_down(first, Wanted::of(wanted));
+}
+
+auto gate_up_backward(const Tensor& tokens, const Tensor& grad_first, const Tensor& top_k_index, const Tensor& top_k_weights,
+                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
+                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
+  return Backward(tokens, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+      .through_gate_up(grad_first, Wanted::of(wanted));
+}
+
+// gate_up's gradient is wanted if `hidden` is given.
+Gradients fp8_backward(const Tensor& grad, const Tensor& first, const Tensor& first_scales, const OptionalTensor& hidden,
+                   const Tensor& top_k_index, const Tensor& top_k_weights,
+                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
+                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
+  return Fp8ExpertsCall("moe_experts' backward", {"grad", grad},
+                        {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+      .backward(first, first_scales, hidden, Wanted::of(wanted));
 }
 
 const std::string kArguments =
     "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
     "Tensor? gate_up_bias=None, Tensor? down_bias=None, str activation='silu', float? limit=None, "
-    "bool? allow_tf32=None, str? recipe=None)";
+    "bool? allow_tf32=None, str? recipe=None, bool interleaved=False)";
+const std::string kLayer =
+    "Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, Tensor? down_bias, str activation, "
+    "float? limit, bool allow_tf32, bool interleaved, int wanted) -> ";
 
 const Operators operators{
     {"moe_experts" + kArguments + " -> Tensor", TORCH_BOX(&moe_experts<false>)},
     {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor, Tensor?)", TORCH_BOX(&moe_experts<true>)},
-    {"_moe_experts_backward(Tensor grad, Tensor first, Tensor? first_scales, Tensor? hidden, Tensor top_k_index, "
-     "Tensor top_k_weights, "
-     "Tensor gate_up, Tensor down, Tensor? down_bias, str activation, float? limit, bool allow_tf32, "
-     "bool wants_hidden, bool wants_top_k_weights, bool wants_down, bool wants_gate_up_bias, bool wants_down_bias) -> "
-     "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&moe_experts_backward)},
+    {"_moe_down_backward(Tensor grad, Tensor first, " + kLayer + "(Tensor, Tensor?, Tensor?, Tensor?)", TORCH_BOX(&down_backward)},
+    {"_moe_gate_up_backward(Tensor tokens, Tensor grad_first, " + kLayer + "(Tensor?, Tensor?, Tensor?)", TORCH_BOX(&gate_up_backward)},
+    {"_moe_fp8_backward(Tensor grad, Tensor first, Tensor first_scales, Tensor? hidden, " + kLayer +
+     "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)", TORCH_BOX(&fp8_backward)},
 };
 
 }  // namespace

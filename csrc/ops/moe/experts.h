@@ -18,10 +18,14 @@ struct Operands {
   const std::string& activation;
   std::optional<double> limit;
   bool allow_tf32;
+  bool interleaved;
 };
 
+// From a bit for each of the Gradients.
 struct Wanted {
-  bool hidden, top_k_weights, down, gate_up_bias, down_bias;
+  bool hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias;
+
+  static Wanted of(int64_t bits) { return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8), bool(bits & 16), bool(bits & 32)}; }
 };
 
 // Of hidden, top_k_weights, gate_up, down, gate_up_bias and down_bias.
@@ -51,16 +55,21 @@ class ExpertsCall : public RoutingCall, protected Operands {
     operand("gate_up_bias", gate_up_bias, {experts_, 2 * inner_}, "[E, 2I]");
     operand("down_bias", down_bias, {experts_, width_}, "[E, H]");
     if (limit && !(*limit > 0)) fail("limit must be positive or None, got ", *limit);
-    gating_ = {parse_gate_activation(*this, activation), limit.value_or(INFINITY)};
+    gating_ = {parse_expert_activation(*this, activation), limit.value_or(INFINITY), interleaved};
   }
 
  protected:
   void route(bool with_weights) {
     tokens_ = with_plain_rows(model_.tensor);
-    plan_ =
-        moe::plan_for(moe::Layer{rows_, experts_, as_view(tokens_), as_view(gate_up), as_view(down)}, executor.info);
     routing_ = sort(top_k_index, experts_, with_weights ? OptionalTensor(top_k_weights) : std::nullopt);
     ptr_ = routing_.offsets();
+  }
+
+  moe::Layer layer() const { return {rows_, experts_, as_view(tokens_), as_view(gate_up), as_view(down), interleaved}; }
+
+  // Laid out as the weights are, or autograd would copy it.
+  Tensor empty_gradient(const Tensor& weights) const {
+    return allocator.shaped(weights.sizes(), as_view(weights).is_transposed());
   }
 
   Tensor sorted(const Tensor& values) { return gather(values, routing_.sources.plain(), rows_); }
@@ -84,8 +93,7 @@ class ExpertsCall : public RoutingCall, protected Operands {
   }
 
   // Has the gradient of down_bias, which needs no GEMM.
-  Gradients begin_backward(const OptionalTensor& hidden, const Wanted& wanted) {
-    operand("hidden", hidden, {top_k_index.size(0), width_}, "[T, H]");
+  Gradients begin_backward(const Wanted& wanted) {
     route(true);
     Gradients gradients;
     if (wanted.down_bias) std::get<5>(gradients) = sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
@@ -120,7 +128,6 @@ class ExpertsCall : public RoutingCall, protected Operands {
   int experts_;
   Gating gating_;
   Tensor tokens_;
-  moe::LayerPlan plan_;
   Routing routing_;
   Offsets ptr_;
 };

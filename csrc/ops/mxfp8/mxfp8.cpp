@@ -1,12 +1,10 @@
 // The MXFP8 casts: schemas, argument checks and allocation.
-#include "kernels/mxfp8/config.h"
-
 #include "ops/fp8/call.h"
+#include "ops/mxfp8/blocking.h"
 
 namespace tilewright::ops {
 namespace {
 
-using mxfp8::kBlockSize;
 using mxfp8::Mode;
 using mxfp8::Scales;
 using Two = std::tuple<Tensor, Tensor>;
@@ -20,41 +18,6 @@ void check_blocks(const Checks& check, const Argument& argument, int64_t dim, bo
                shape_text(argument.tensor.sizes()));
   }
 }
-
-// How the blocks of one tensor lie.
-class Blocking {
- public:
-  Blocking(const Sizes& sizes, int64_t dim, bool swizzle) : sizes_(sizes), along_cols_(dim == -2), swizzle_(swizzle) {}
-
-  const Sizes& data_shape() const { return sizes_; }
-
-  Sizes scale_shape() const {
-    Sizes shape = sizes_;
-    shape.end()[along_cols_ ? -2 : -1] = blocks();
-    if (swizzle_) {
-      shape.pop_back();
-      shape.back() = ceil_div(sizes_.end()[along_cols_ ? -1 : -2], Scales::kPanelLines) * Scales::band_bytes(blocks());
-    }
-    return shape;
-  }
-
-  // A swizzled matrix is one row of its tensor.
-  Flatten scale_form(Flatten data_form) const { return swizzle_ ? Flatten::kToMatrix : data_form; }
-
-  Scales view(const TensorView& scales) const {
-    if (!swizzle_) return {along_cols_ ? scales.transposed() : scales, false};
-    TensorView bands = scales.stacked(scales.rows, scales.row_stride);
-    bands.row_stride = Scales::band_bytes(blocks()) * scales.col_stride;
-    return {bands, true};
-  }
-
- private:
-  int64_t blocks() const { return ceil_div(sizes_.end()[along_cols_ ? -2 : -1], kBlockSize); }
-
-  Sizes sizes_;
-  bool along_cols_;
-  bool swizzle_;
-};
 
 DType ocp_format(const Checks& check, const char* name, ScalarType type) {
   if (type == ScalarType::Float8_e4m3fn) return DType::kE4M3;

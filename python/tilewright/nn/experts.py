@@ -1,6 +1,6 @@
 """The experts of a mixture-of-experts layer, on one device or spread over a process group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from ._expert_parallel import run_on_owners
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
 
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss")
 
 
 def check_recipe(recipe: str | None, hidden_size: int, intermediate_size: int) -> None:
@@ -34,7 +34,7 @@ class Experts(torch.nn.Module):
     Args:
         num_experts: Of all ranks together.
         bias: Whether both projections have one.
-        activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
+        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"`` or ``"gpt_oss"``.
         limit: Clamps the gate from above, and the up projection on both sides.
         recipe: ``"blockwise"`` trains in FP8, as in :func:`tilewright.moe_experts`.
         process_group: Its ranks each hold an equal run of the experts, in rank order, and exchange tokens. All of them
@@ -157,6 +157,19 @@ class Experts(torch.nn.Module):
             f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, "
             f"bias={self.down_proj_bias is not None}, activation={self.activation!r}, limit={self.limit}{recipe}{ranks}"
         )
+
+
+FoundExperts = Iterator[tuple[str, torch.nn.Module, tuple[int, int]]]
+
+
+def _find_experts(model: torch.nn.Module) -> FoundExperts:
+    for name, module in model.named_modules():
+        if isinstance(module, Experts):
+            yield name, module, (module.hidden_size, module.intermediate_size)
+
+
+# Each yields the name, the module and the two widths of those that pass their `recipe` to moe_experts.
+EXPERT_FINDERS: list[Callable[[torch.nn.Module], FoundExperts]] = [_find_experts]
 
 
 def expert_parallel_parameters(model: torch.nn.Module, mesh: "DeviceMesh | None" = None) -> set[torch.nn.Parameter]:

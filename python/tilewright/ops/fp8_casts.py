@@ -191,18 +191,6 @@ def transpose(x: Tensor, noop: Tensor | None = None, out: Tensor | None = None) 
     return out
 
 
-def quantize_per_tensor(
-    x: Tensor, dtype: torch.dtype, guess: Tensor | None, margin: int, transposed: bool, with_sums: bool
-) -> tuple[Tensor, ...]:
-    """Casts with the scale `guess` if that suits the amax of `x`, and else with the amax's own. Infinities become NaN.
-
-    Returns:
-        The data, its transpose, the sums of the columns, `scale_inv`, and the amax of the finite values. What is not
-        asked for is empty.
-    """
-    return _quantize(x, dtype, guess, margin, transposed, with_sums)
-
-
 def _cast_fake(x: Tensor, scale: Tensor, dtype: torch.dtype | None = None, amax: Tensor | None = None) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype or torch.float8_e4m3fn)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .gemm import is_transposed
 from .library import (
     below_autograd,
     call,
@@ -17,7 +18,9 @@ from .library import (
 
 _experts = torch.ops.tilewright.moe_experts.default
 _with_first = torch.ops.tilewright._moe_experts_with_first.default
-_backward = torch.ops.tilewright._moe_experts_backward.default
+_down_backward = torch.ops.tilewright._moe_down_backward.default
+_gate_up_backward = torch.ops.tilewright._moe_gate_up_backward.default
+_fp8_backward = torch.ops.tilewright._moe_fp8_backward.default
 
 _NO_SECOND_DERIVATIVE = "moe_experts has no second derivative; compose moe_dispatch, segment_matmul and moe_combine"
 
@@ -34,6 +37,7 @@ def moe_experts(
     limit: float | None = None,
     allow_tf32: bool | None = None,
     recipe: str | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
     """Sends each token through its experts, and adds up their weighted results in float32, in slot order.
 
@@ -49,11 +53,13 @@ def moe_experts(
         down: ``[E, H, I]``.
         gate_up_bias: ``[E, 2I]``.
         down_bias: ``[E, H]``.
-        activation: ``"silu"``, ``"gelu"`` or ``"gelu_tanh"``.
+        activation: ``"silu"``, ``"gelu"``, ``"gelu_tanh"``, or ``"gpt_oss"`` for
+            ``gate * sigmoid(1.702 * gate) * (up + 1)``.
         limit: Clamps ``gate`` from above, and ``up`` on both sides.
         allow_tf32: As for :func:`segment_matmul`.
         recipe: ``"blockwise"`` runs every GEMM of both passes in FP8, with a scale for 128 activations and for
             128 x 128 weights. ``H`` and ``I`` must then be multiples of 16, and the dtype not float64.
+        interleaved: The rows of ``gate_up`` alternate between a gate and its up projection.
 
     Returns:
         ``[T, H]``.
@@ -65,8 +71,8 @@ def moe_experts(
     """
     operands = (hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32, recipe)
-    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32, recipe)
+        return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32, recipe, interleaved)
+    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32, recipe, interleaved)
 
 
 @torch.library.register_fake(_experts)
@@ -75,65 +81,69 @@ def _experts_fake(hidden: Tensor, *_: Any) -> Tensor:
 
 
 @torch.library.register_fake(_with_first)
-def _with_first_fake(
-    hidden: Tensor, top_k_index: Tensor, _: Tensor, gate_up: Tensor, *rest: Any
-) -> tuple[Tensor | None, ...]:
+def _with_first_fake(*args: Any) -> tuple[Tensor | None, ...]:
+    given = dict(zip((argument.name for argument in _with_first._schema.arguments), args, strict=False))
+    hidden, gate_up = given["hidden"], given["gate_up"]
     # The real kernel checks the rest, when the traced program runs.
     if gate_up.dim() != 3:
         raise RuntimeError(f"moe_experts: gate_up must be 3-D [E, 2I, H], got shape {list(gate_up.shape)}")
-    out, rows, cols = hidden.new_empty(hidden.shape), top_k_index.numel(), gate_up.shape[1]
-    if "blockwise" not in [each for each in rest if isinstance(each, str)]:
+    out, rows, cols = hidden.new_empty(hidden.shape), given["top_k_index"].numel(), gate_up.shape[1]
+    if given.get("recipe") is None:
         return out, hidden.new_empty(rows, cols), None
     scales = hidden.new_empty((cols + 127) // 128, rows, dtype=torch.float32).T
     return out, hidden.new_empty(rows, cols, dtype=torch.float8_e4m3fn), scales
 
 
-def _backward_fake(
-    grad: Tensor,
-    first: Tensor,
-    first_scales: Tensor | None,
-    hidden: Tensor | None,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    *options: Any,
-) -> tuple[Tensor | None, ...]:
-    wanted = [*options[-5:-3], hidden is not None, *options[-3:]]
-    shapes = [grad.shape, top_k_weights.shape, gate_up.shape, down.shape, gate_up.shape[:2], down.shape[:2]]
-    models = [grad, top_k_weights, grad, grad, grad, grad]
-    return tuple(
-        model.new_empty(shape) if needed else None for model, shape, needed in zip(models, shapes, wanted, strict=True)
-    )
+def _gradients_fake(tokens: Tensor, _: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any) -> list[Tensor | None]:
+    """Of hidden, top_k_weights, gate_up, down and the two biases. The last option has a bit for each that is wanted."""
+    gradients = [
+        tokens.new_empty(tokens.shape),
+        top_k_weights.new_empty(top_k_weights.shape),
+        *(each.new_empty(each.mT.shape).mT if is_transposed(each) else each.new_empty(each.shape) for each in (gate_up, down)),
+        *(each.new_empty(each.shape[:2]) for each in (gate_up, down)),
+    ]
+    return [gradient if options[-1] >> place & 1 else None for place, gradient in enumerate(gradients)]
 
 
 class MoeExperts(torch.autograd.Function):
     """Keeps no result but the first GEMM's: sorting again takes microseconds.
 
-    That is a result here too, which makes it the marker of `final_gradients`.
+    The second result is the marker of `final_gradients`.
     """
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32, _ = args
-        wants_hidden, _, wants_weights, wants_gate_up, *wants_rest = ctx.needs_input_grad[:7]
+        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32, _, interleaved = args
+        wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
         out, first, first_scales = below_autograd(_with_first, *args)
-        kept_hidden = hidden if wants_gate_up else None
+        kept_hidden, marker = hidden if wanted[2] else None, out.new_empty(0)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(first, first_scales, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
-        ctx.options = (activation, limit, bool(allow_tf32), wants_hidden, wants_weights, *wants_rest)
-        return out, first
+        ctx.save_for_backward(marker, first, first_scales, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
+        ctx.options = (activation, limit, bool(allow_tf32), interleaved, sum(each << place for place, each in enumerate(wanted)))
+        return out, marker
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        saved = ctx.saved_tensors
-        gradients = call(_backward, grad, *saved, *ctx.options)
-        grad_hidden, *others = final_gradients(gradients, _NO_SECOND_DERIVATIVE, grad, saved[0])
-        return grad_hidden, None, *others, None, None, None, None
+        marker, first, first_scales, hidden, *layer = *ctx.saved_tensors, *ctx.options
+        if first_scales is not None:
+            gradients = call(_fp8_backward, grad, first, first_scales, hidden, *layer)
+        else:
+            gradients = [None] * 6
+            grad_first, *of_down = call(_down_backward, grad, first, *layer)
+            gradients[1::2] = of_down
+            del first
+            ctx.maybe_clear_saved_tensors()  # unless the graph is retained
+            gradients[::2] = call(_gate_up_backward, grad if hidden is None else hidden, grad_first, *layer)
+        grad_hidden, *others = final_gradients(gradients, _NO_SECOND_DERIVATIVE, grad, marker)
+        return grad_hidden, None, *others, None, None, None, None, None
 
 
-register_without_gradient(_backward, _backward_fake)
+register_without_gradient(
+    _down_backward, lambda grad, first, *layer: (first.new_empty(first.shape), *_gradients_fake(grad, *layer)[1::2])
+)
+register_without_gradient(_gate_up_backward, lambda tokens, _, *layer: tuple(_gradients_fake(tokens, *layer)[::2]))
+register_without_gradient(_fp8_backward, lambda grad, *rest: tuple(_gradients_fake(grad, *rest[3:])))
 register_function(_experts, MoeExperts, lambda apply, *args: apply(*args)[0])
 follow_autocast(_experts, keep="top_k_weights")

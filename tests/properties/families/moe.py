@@ -20,8 +20,9 @@ def moe_experts(draw):
     experts, k = draw.pick("experts", [0, *[1, 2, 3, 5] * 8, 17]), draw.pick("k", [0, *[1, 2, 2, 3] * 8])
     tokens, width, inner = draw.sizes(2**20 // max(k, 1), ["width", "inner"], 24, tokens=3000, width=600, inner=600)
     options = {
-        "activation": draw.pick("activation", list(ACTIVATIONS)),
+        "activation": draw.pick("activation", [*ACTIVATIONS, "gpt_oss"]),
         "limit": draw.pick("limit", [None] * 3 + [0.75]),
+        "interleaved": draw.pick("interleaved", [False, False, True]),
     }
     index = expert_ids(draw, tokens, k, experts)
 
@@ -48,7 +49,7 @@ def moe_experts(draw):
         operands,
         [draw.tensor([tokens, width], dtype, 0.125)],
         [draw.indices(index)],
-        magnitude=lambda *args: experts_formula(args[-1], *args[:-1], activation=torch.positive),
+        magnitude=lambda *args: experts_formula(args[-1], *args[:-1], activation=torch.positive, interleaved=options["interleaved"]),
     )
 
 

@@ -1,6 +1,6 @@
 """Back ends for Hugging Face transformers. Needs ``pip install tilewright[transformers]``."""
 
-from functools import cache
+from functools import cache, partial
 
 __all__ = ["register"]
 
@@ -40,10 +40,15 @@ def _wrap_transformers() -> None:
     """Where it has no interface. Models with another back end pass through untouched."""
     from transformers import PreTrainedModel
 
+    from ...nn.experts import EXPERT_FINDERS
     from ._batching import allow_continuous_batching
+    from ._experts import find_experts
+    from ._llama4 import allow_llama4
     from ._own_attention import allow_own_attention
     from ._positions import calling_with_positions
 
     PreTrainedModel.__call__ = calling_with_positions(_NAME)  # type: ignore[method-assign]
     allow_continuous_batching(_NAME)
     allow_own_attention(_NAME)
+    allow_llama4(_NAME)
+    EXPERT_FINDERS.append(partial(find_experts, _NAME))

@@ -27,17 +27,24 @@ def _class_gate(module: Any) -> Callable[..., Tensor] | None:
     return None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
 
 
+def activation_of(act_fn: Any) -> str | None:
+    return "silu" if act_fn is torch.nn.functional.silu else _ACTIVATIONS.get(type(act_fn))
+
+
 def fusable_gate(module: Any) -> tuple[str, float | None] | None:
     """The `activation` and `limit` with which moe_experts computes the module's gate, if they are known."""
     gate = _class_gate(module)
-    if gate is None or not (module.has_gate and module.is_concatenated and gate.__module__.startswith("transformers.")):
+    if gate is None or not (module.has_gate and gate.__module__.startswith("transformers.")):
+        return None
+    if gate.__qualname__ == "GptOssExperts._apply_gate" and module.alpha == 1.702 and not module.is_concatenated:
+        return "gpt_oss", module.limit
+    if gate is not _default_apply_gate and not module.is_concatenated:
         return None
     if gate.__qualname__ in _CLAMP_THEN_SILU:
         return "silu", module.swiglu_limit
     if gate is not _default_apply_gate and gate.__qualname__ not in _CLAMP_THEN_ACT_FN:
         return None
-    activation = "silu" if module.act_fn is torch.nn.functional.silu else _ACTIVATIONS.get(type(module.act_fn))
-    if activation is None:
+    if (activation := activation_of(module.act_fn)) is None:
         return None
     return activation, None if gate is _default_apply_gate else module.limit
 

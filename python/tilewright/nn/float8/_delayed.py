@@ -12,10 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...ops.fp8_casts import quantize_per_tensor
-from ...ops.fp8_scales import fp8_update_scales
+from ...ops.float8_linear import AMAX, SCALES, float8_update
 from ...ops.library import is_capturing
-from ._recipes import GRADIENT, INPUT, PER_TENSOR_DTYPES, Current
 
 _OUTSIDE_BACKWARD = -1
 
@@ -56,86 +54,86 @@ class Membership(NamedTuple):
     place: int
 
 
-# Of the calls of one layer, by role.
-_Amaxes = tuple[list[Tensor], list[Tensor], list[Tensor]]
+# A call's casts of the input, the weight and the output's gradient each leave scales, which hold the amax.
+_Scales = list[Tensor]
 
 
 class _Step:
-    """The amaxes of one backward pass. Autograd holds it until that ends, well or badly."""
+    """The casts of one backward pass. Autograd holds it until that ends, well or badly."""
 
     _running: ClassVar["WeakValueDictionary[int, _Step]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.amaxes: dict[ScaleGroup, dict[int, _Amaxes]] = defaultdict(lambda: defaultdict(lambda: ([], [], [])))
+        self.calls: dict[ScaleGroup, dict[int, list[_Scales]]] = defaultdict(lambda: defaultdict(list))
 
     @classmethod
     def current(cls) -> "_Step | None":
         task = torch._C._current_graph_task_id()
         if task == _OUTSIDE_BACKWARD:
             return None
-        step = cls._running.setdefault(task, new := cls())
-        if step is new:
-            torch.autograd.Variable._execution_engine.queue_callback(step.finish)
+        if (step := cls._running.get(task)) is None:
+            step = cls._running.setdefault(task, new := cls())
+            if step is new:
+                torch.autograd.Variable._execution_engine.queue_callback(step.finish)
         return step
 
     def finish(self) -> None:
-        batches: dict[tuple[Any, torch.device, int], list[tuple[Layer, _Amaxes]]] = defaultdict(list)
-        for group, amaxes in self.amaxes.items():
+        batches: dict[tuple[Any, torch.device, int], list[tuple[Layer, list[_Scales]]]] = defaultdict(list)
+        for group, calls in self.calls.items():
             process_group = group.process_group()
             for place, layer in sorted(group.layers.items()):
-                if process_group is not None or place in amaxes:
-                    batches[process_group, layer.scale.device, group.margin].append((layer, amaxes[place]))
+                if process_group is not None or place in calls:
+                    batches[process_group, layer.scale.device, group.margin].append((layer, calls[place]))
         for (process_group, device, margin), batch in batches.items():
-            unused = [torch.zeros((), dtype=torch.float32, device=device)]
-            largest = [reduce(torch.maximum, of_role or unused) for _, of_layer in batch for of_role in of_layer]
-            merged = torch.stack(largest).view(-1, 3)
+            unused = [[torch.zeros(SCALES, dtype=torch.float32, device=device)] * 3] if process_group is not None else []
+            largest = [reduce(torch.maximum, of_role) for _, of_layer in batch for of_role in zip(*of_layer or unused, strict=True)]
+            amaxes = torch.stack(largest)[:, AMAX].contiguous().view(-1, 3)
             if process_group is not None:
-                dist.all_reduce(merged, dist.ReduceOp.MAX, process_group)
-            _update([layer for layer, _ in batch], merged, margin)
+                dist.all_reduce(amaxes, dist.ReduceOp.MAX, process_group)
+            states = [State.of(layer) for layer, _ in batch]
+            _update(states, amaxes, margin)
+            if is_capturing(amaxes):
+                for (layer, _), state in zip(batch, states, strict=True):
+                    layer._written_by_graphs.update(state)
 
 
-def _update(layers: list[Layer], amaxes: Tensor, margin: int) -> None:
-    for roles in (slice(INPUT, GRADIENT), slice(GRADIENT, None)):  # those of one dtype
-        fp8_update_scales(
-            list(amaxes[:, roles].unbind()),
-            [layer.amax_history[roles] for layer in layers],
-            [layer.scale[roles] for layer in layers],
-            [layer.scale_inv[roles] for layer in layers],
-            PER_TENSOR_DTYPES[roles.start],
-            margin,
-        )
-    if is_capturing(amaxes):
-        for layer in layers:
-            layer._written_by_graphs.update([layer.amax_history, layer.scale, layer.scale_inv])
+class State(NamedTuple):
+    amax_history: Tensor
+    scale: Tensor
+    scale_inv: Tensor
+
+    @classmethod
+    def of(cls, layer: Layer) -> "State":
+        return cls(layer.amax_history, layer.scale, layer.scale_inv)
 
 
-class Guessing(Current):
-    """Tries a layer's scales."""
-
-    def __init__(self, layer: Layer) -> None:
-        self._member, self._scale = layer._membership, layer.scale
-
-    def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
-        guess, margin = self._scale[role], self._member.group.margin
-        return quantize_per_tensor(x, PER_TENSOR_DTYPES[role], guess, margin, transposed, with_sums)
+def _update(states: list[State], amaxes: Tensor, margin: int) -> None:
+    histories, scales, scale_invs = ([state[part] for state in states] for part in range(3))
+    float8_update(amaxes, histories, scales, scale_invs, margin)
 
 
-class Delayed(Guessing):
+class EagerHistory:
     """One call of a layer. Its amaxes count only once its backward pass has run, so a forward pass leaves no trace."""
 
-    def __init__(self, layer: Layer) -> None:
-        super().__init__(layer)
-        self._amaxes: dict[int, Tensor] = {}
+    def __init__(self, member: Membership) -> None:
+        self._member = member
         # Reentrant checkpointing repeats this call in a backward pass, and starts another that must not update alone.
         self._step = _Step.current()
 
-    def quantize(self, x: Tensor, role: int, transposed: bool, with_sums: bool) -> tuple[Tensor, ...]:
-        results = super().quantize(x, role, transposed, with_sums)
-        self._amaxes[role] = results[-1]
-        return results
-
-    def end_backward(self) -> None:
+    def record(self, scales: _Scales) -> None:
         step = self._step or _Step.current()
         assert step is not None
-        for role, amax in self._amaxes.items():
-            step.amaxes[self._member.group][self._member.place][role].append(amax)
+        step.calls[self._member.group][self._member.place].append(scales)
+
+
+class CompiledHistory(NamedTuple):
+    """Compiled code cannot ask autograd for an update at the end of a pass, so each call makes its own."""
+
+    state: State
+    margin: int
+
+    def record(self, scales: _Scales) -> None:
+        _update([self.state], torch.stack([each[AMAX] for each in scales])[None], self.margin)
+
+
+History = EagerHistory | CompiledHistory

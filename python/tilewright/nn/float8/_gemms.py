@@ -1,51 +1,77 @@
-"""A linear layer's three GEMMs, on a recipe's casts."""
+"""A linear layer's three GEMMs, and what they keep between the passes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ops.float8_linear import PER_TENSOR, float8_linear, float8_linear_backward
 from ...ops.library import final_gradients
-from ._recipes import GRADIENT, INPUT, WEIGHT, Casts, Recipe
+from ._delayed import History
+from ._recipes import Casts, Recipe
+from ._shared_input import SharedInput
+
+_NO_SECOND_DERIVATIVE = "Float8Linear has no second derivative; leave this layer out with convert_to_float8's filter"
 
 
-def gemm(recipe: Recipe, x: Casts, weight: Casts, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return recipe.multiply((x.data, x.scale_inv), (weight.data, weight.scale_inv), (INPUT, WEIGHT), dtype, bias)
+def _operand(values: Tensor, casts: Casts | None) -> tuple[Tensor, Tensor | None]:
+    return (values, None) if casts is None else (casts.codes, casts.scales)
+
+
+def infer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None) -> Tensor:
+    return float8_linear(x, None, *_operand(weight, of_weight), bias, dtype, *recipe, False, False)[0]
 
 
 class Float8Gemms(torch.autograd.Function):
-    """Keeps transposed casts, a byte for each element. Without the weight's, it casts the weight again.
+    """Keeps the input's transposed cast, a byte for each element, in its place. What lives until the backward pass
+    anyway is cast again there: the weight, and an input that is a leaf.
 
     The second result is the marker of `final_gradients`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, dtype: torch.dtype, of_weight: Casts
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None,
+        history: History | None,
     ) -> tuple[Tensor, Tensor]:
         wants_x, wants_weight = ctx.needs_input_grad[:2]
-        of_x, marker = recipe.cast(x, INPUT, wants_weight), x.new_empty(0)
-        to_recast = weight if wants_x and of_weight.data_t is None else None
-        ctx.save_for_backward(of_x.data_t, of_x.scale_inv_t, of_weight.data_t, of_weight.scale_inv_t, to_recast, marker)
-        ctx.recipe, ctx.dtypes = recipe, (x.dtype, weight.dtype)
-        # torch 2.11 compiles zero gradients if the result is also an earlier step's, as after an idle `to`.
-        return gemm(recipe, of_x, of_weight, bias, dtype).detach(), marker
+        transposed, of_x = wants_weight, None
+        if torch.compiler.is_compiling():  # which merges equal casts itself
+            of_x = recipe.cast(x, False, transposed)
+        elif wants_weight and not x.is_inference():
+            transposed, of_x = not (wants_x and x.is_leaf), SharedInput.take(x, weight, recipe)
+        out, *made, weight_scales = float8_linear(
+            *_operand(x, of_x), *_operand(weight, of_weight), bias, dtype, *recipe, True, transposed
+        )
+        if of_x is None:
+            of_x = Casts(*made)
+            if wants_weight and not x.is_inference():
+                SharedInput.latest = SharedInput(x, weight, recipe, of_x, ctx)
+
+        kept_x, x_scales = of_x.kept(x)
+        if recipe.name in PER_TENSOR:
+            weight_scales = weight_scales if of_weight is None else of_weight.scales
+        elif of_x.codes_t is None:  # the other recipes cast again from the values alone
+            x_scales = None
+        marker = out.new_empty(0)
+        ctx.save_for_backward(kept_x if wants_weight else None, x_scales, weight if wants_x else None, weight_scales, marker)
+        # Not among those: checkpointing may repeat the call without the micro-batches' casts, and must then save alike.
+        ctx.weight_casts = of_weight.kept(weight) if wants_x and of_weight and of_weight.codes_t is not None else None
+        ctx.options = recipe, history, x.dtype, weight.dtype, weight.shape[1]
+        return out, marker
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x_t, x_scale, weight_t, weight_scale, to_recast, marker = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad[:3]
-        recipe, (x_dtype, weight_dtype) = ctx.recipe, ctx.dtypes
-        if to_recast is not None:
-            weight_t, weight_scale = recipe.cast(to_recast, WEIGHT, True)[2:]
-        casts, grad_bias = (
-            recipe.cast_with_sums(grad) if wants_bias else (recipe.cast(grad, GRADIENT, wants_weight), None)
+        x, x_scales, weight, weight_scales, marker = ctx.saved_tensors
+        recipe, history, x_dtype, weight_dtype, in_features = ctx.options
+        of_weight = ctx.weight_casts or (weight, weight_scales)
+        *gradients, grad_scales = float8_linear_backward(
+            grad, x, x_scales, weight_dtype, *of_weight, x_dtype, *recipe, in_features, ctx.needs_input_grad[2]
         )
-        grad_x = grad_weight = None
-        if wants_x:
-            grad_x = recipe.multiply(casts[:2], (weight_t, weight_scale), (GRADIENT, WEIGHT), x_dtype, None)
-        if wants_weight:
-            grad_weight = recipe.multiply(casts[2:], (x_t, x_scale), (GRADIENT, INPUT), weight_dtype, None)
-        recipe.end_backward()
-        message = "Float8Linear has no second derivative; leave this layer out with convert_to_float8's filter"
-        return *final_gradients([grad_x, grad_weight, grad_bias], message, grad, marker), None, None, None
+        if not torch.compiler.is_compiling():
+            SharedInput.forget()
+            if gradients[1] is not None and gradients[1]._version:  # micro-batches tell a step by its count from 0
+                gradients[1] = gradients[1].data
+        if history is not None:
+            history.record([x_scales, weight_scales, grad_scales])
+        return *final_gradients(gradients, _NO_SECOND_DERIVATIVE, grad, marker), None, None, None, None

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -11,7 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...ops.float8_linear import PER_TENSOR
+from ..experts import EXPERT_FINDERS
 from ._delayed import ScaleGroup
+from ._gathered import set_gathering
 from ._microbatches import check_flag
 from .linear import Float8Linear, check_options
 
@@ -30,13 +34,37 @@ def _bound_forwards(layer: torch.nn.Module, name: str) -> list[str]:
     return holders
 
 
-def _report_reach(model: torch.nn.Module) -> None:
+def gains_from_float8(layer: torch.nn.Linear, name: str = "") -> bool:
+    """A ``filter`` for :func:`convert_to_float8`: whether the layer's GEMMs can save more time than its casts take.
+
+    That holds from 1024 x 1024 features, or 576 x 4608. A short step also needs enough tokens to hide its host time.
+
+    Example:
+        >>> gains_from_float8(torch.nn.Linear(2048, 1024)), gains_from_float8(torch.nn.Linear(4096, 128))
+        (True, False)
+    """
+    return layer.in_features * layer.out_features >= 512 * (layer.in_features + layer.out_features)
+
+
+def _warn_of_narrow_layers(names: dict[torch.nn.Linear, str]) -> None:
+    if narrow := [layer for layer in names if not gains_from_float8(layer)]:
+        warnings.warn(
+            f"convert_to_float8: {len(narrow)} of {len(names)} layers are too narrow to gain from FP8, such as "
+            f"{names[narrow[0]]!r} with {narrow[0].in_features} x {narrow[0].out_features} features. "
+            "To leave them out, pass filter=tilewright.nn.gains_from_float8",
+            stacklevel=3,
+        )
+
+
+def _report_reach(model: torch.nn.Module, experts: list[torch.nn.Module]) -> None:
     converted = {layer.weight for layer in model.modules() if isinstance(layer, Float8Linear)}
+    converted.update(each for module in experts if getattr(module, "recipe", None) for each in module.parameters() if each.dim() == 3)
     if not converted:
         kinds = {type(layer).__name__ for layer in model.modules() if next(layer.parameters(False), None) is not None}
         warnings.warn(
             "convert_to_float8 converted nothing. It takes the layers of type torch.nn.Linear that its filter allows, "
-            f"and this model's parameters are in {', '.join(sorted(kinds)) or 'no layer'}",
+            "and for the recipe 'blockwise' the experts that tilewright runs. "
+            f"This model's parameters are in {', '.join(sorted(kinds)) or 'no layer'}",
             stacklevel=3,
         )
         return
@@ -58,35 +86,58 @@ def convert_to_float8(
     margin: int = 0,
     process_group: "dist.ProcessGroup | None" = None,
     reduce_amax: bool = True,
+    gather_in_float8: bool = False,
 ) -> Model:
     """Turns each ``torch.nn.Linear`` of ``model`` into a :class:`Float8Linear`, in place, and returns ``model``.
 
     Parameters, their ties and hooks stay as they are. Other subclasses of ``torch.nn.Linear`` are left alone, and a
     ``Float8Linear`` starts afresh with the new recipe. Convert before wrapping in DDP or FSDP2. It logs the share of
-    the weights that it reached, and warns if that is none.
+    the weights that it reached, and warns if that is none, or if some layers are too narrow to gain.
 
     Args:
-        recipe: This and the keyword arguments are those of :class:`Float8Linear`.
-        filter: ``filter(layer, name)`` tells whether to convert a layer.
+        recipe: This and the next four keyword arguments are those of :class:`Float8Linear`. ``"blockwise"`` also
+            converts :class:`Experts`, and transformers' experts under our back end.
+        filter: ``filter(layer, name)`` tells whether to convert a layer. Experts come to it under their own name, as
+            a layer of the shape of one expert's first projection.
+        gather_in_float8: Has FSDP2 gather the weights in FP8, except tied ones. For ``"delayed"`` and ``"current"``.
 
     Example:
-        >>> model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2))
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 2))
         >>> model = convert_to_float8(model, "current", lambda layer, name: name != "1")
         >>> [type(layer).__name__ for layer in model]
         ['Float8Linear', 'Linear']
     """
     check_options(recipe, history_length, margin, process_group)
-    chosen = {
-        layer: _bound_forwards(layer, name)
+    if gather_in_float8 and recipe not in PER_TENSOR:
+        raise ValueError(f"gather_in_float8 needs the recipe {' or '.join(PER_TENSOR)}, got {recipe!r}")
+    names = {
+        layer: name
         for name, layer in model.named_modules()
         if type(layer) in (torch.nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
     }
+    holders = {layer: _bound_forwards(layer, name) for layer, name in names.items()}
+    experts = {module: (name, sizes) for find in EXPERT_FINDERS for name, module, sizes in find(model)}
+    chosen_experts = [
+        module
+        for module, (name, (width, inner)) in experts.items()
+        if recipe == "blockwise" and width % 16 == inner % 16 == 0
+        and (filter is None or filter(torch.nn.Linear(width, 2 * inner, device="meta"), name))
+    ]
+    uses = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(False))
+    if gather_in_float8 and (sharded := [name for layer, name in names.items() if hasattr(layer.weight, "device_mesh")]):
+        raise ValueError(f"gather_in_float8 needs a model that is not sharded yet, got a DTensor in layer {sharded[0]!r}")
+
     group = ScaleGroup(margin, process_group if reduce_amax else None)
-    for layer, holders in chosen.items():
+    for layer, own_holders in holders.items():
         layer.__class__ = Float8Linear
         layer._take_recipe(recipe, history_length, group)
-        vars(layer).update(dict.fromkeys(holders, MethodType(Float8Linear.forward, layer)))
-    _report_reach(model)
+        layer._gathers_in_float8 = gather_in_float8 and uses[id(layer.weight)] == 1
+        set_gathering(layer.weight, layer._gathers_in_float8)
+        vars(layer).update(dict.fromkeys(own_holders, MethodType(Float8Linear.forward, layer)))
+    for module in chosen_experts:
+        vars(module)["recipe"] = recipe
+    _report_reach(model, list(experts))
+    _warn_of_narrow_layers(names)
     return model
 
 

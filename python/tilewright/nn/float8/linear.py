@@ -1,6 +1,5 @@
 """The layer: its options, its state, and the shapes and dtypes around its GEMMs."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,13 +11,13 @@ from torch.nn.functional import pad
 from torch.types import Device
 
 from ...ops.library import is_exporting, refuse_tangents
-from ._delayed import Delayed, Guessing, Membership, ScaleGroup
-from ._gemms import Float8Gemms, gemm
+from ._delayed import CompiledHistory, EagerHistory, History, Membership, ScaleGroup, State
+from ._gathered import plain
+from ._gemms import Float8Gemms, infer
 from ._microbatches import Flag, SharedCasts, can_share, check_flag
-from ._recipes import INPUT, STATELESS, WEIGHT, Casts, Recipe
+from ._recipes import RECIPES, Recipe
 
-RECIPES = ("delayed", *STATELESS)
-_STATE = ("amax_history", "scale", "scale_inv")
+_STATE = State._fields
 
 
 def check_options(recipe: str, history_length: int, margin: int, process_group: "dist.ProcessGroup | None") -> None:
@@ -30,21 +29,6 @@ def check_options(recipe: str, history_length: int, margin: int, process_group: 
         raise ValueError(f"margin must be an integer within -100..100, got {margin!r}")
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
         raise TypeError(f"process_group must be None or a ProcessGroup that includes this rank, got {process_group!r}")
-
-
-def _padded(tensor: Tensor, *multiples: int) -> Tensor:
-    """With zeros, and never empty."""
-    extra = [-size % step if size else step for size, step in zip(tensor.shape, multiples, strict=True)]
-    return pad(tensor, [side for size in extra[::-1] for side in (0, size)]) if any(extra) else tensor
-
-
-def _run_exported(recipe: Recipe, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Padding the tokens would fix their count. Only our backward pass needs that, and a program has none."""
-    (out_features, in_features), step = weight.shape, recipe.feature_multiple
-    x = pad(input.reshape(math.prod(input.shape[:-1]), in_features), (0, -in_features % step))
-    weight, bias = _padded(weight, step, step), None if bias is None else _padded(bias, step)
-    out = gemm(recipe, recipe.cast(x, INPUT, False), recipe.cast(weight, WEIGHT, False), bias, dtype)
-    return out.detach()[:, :out_features].contiguous().view(*input.shape[:-1], out_features)
 
 
 class Float8Linear(torch.nn.Linear):
@@ -71,6 +55,7 @@ class Float8Linear(torch.nn.Linear):
     amax_history: Tensor
     scale: Tensor
     scale_inv: Tensor
+    _gathers_in_float8 = False
 
     def __init__(
         self,
@@ -156,52 +141,48 @@ class Float8Linear(torch.nn.Linear):
             dtype = torch.get_autocast_dtype(input.device.type)
         elif dtype != weight.dtype:
             raise ValueError(f"input must have the weight's dtype, {weight.dtype}, got {dtype}")
-        if is_exporting():
-            recipe = Guessing(self) if self.recipe == "delayed" else STATELESS[self.recipe]
-            return _run_exported(recipe, input, weight, bias, dtype)
+        (out_features, in_features), step = weight.shape, 32 if self.recipe == "mxfp8" else 16
+        extra_out, extra_in = (-size % step if size else step for size in (out_features, in_features))
+        if not extra_out and not extra_in:
+            return self._run(input, weight, bias, dtype, first)
+        weight, bias = pad(weight, (0, extra_in, 0, extra_out)), None if bias is None else pad(bias, (0, extra_out))
+        # A copy: changing a view in place would lose the hook that FSDP has put on it.
+        return self._run(pad(input, (0, extra_in)), weight, bias, dtype, first)[..., :out_features].clone(memory_format=torch.contiguous_format)
+
+    def _run(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag) -> Tensor:
+        recipe = Recipe(self.recipe)
+        history: History | None = None
+        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+        training = training and not is_exporting()
         if self.recipe == "delayed":
-            return self._run_delayed(input, weight, bias, dtype, first)
-        return self._run(STATELESS[self.recipe], input, weight, bias, dtype, first)
+            group, is_compiling = self._membership.group, torch.compiler.is_compiling()
+            if is_compiling and training and group.process_group_name is not None:
+                return self._run_eagerly(x, weight, bias, dtype, first)
+            if self.scale.device != x.device and not is_compiling:  # as where a hook brings the weight for each call
+                self._forget_history()
+            recipe = Recipe(self.recipe, self.scale, group.margin)
+            if training:
+                history = CompiledHistory(State.of(self), group.margin) if is_compiling else EagerHistory(self._membership)
 
-    # A compiled backward pass could not ask autograd for the update at its end.
-    @torch._disable_dynamo
-    def _run_delayed(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag
-    ) -> Tensor:
-        if self.scale.device != input.device:  # as where a hook brings the weight for each call
-            self._forget_history()
-        return self._run(Delayed(self), input, weight, bias, dtype, first)
+        casts = shared = None
+        # Casts that lived on would undo FSDP's sharding of the weights.
+        if can_share(first, self.weight) and not getattr(self, "_is_fsdp_managed_module", False):
+            casts = (shared := self._share(recipe, weight, bool(first))).casts
+        elif self._gathers_in_float8:  # any other scale would round it a second time
+            casts = Recipe("current").cast(weight, True, False)
+        if not training:
+            return infer(x, weight, bias, dtype, recipe, casts)
+        out = Float8Gemms.apply(x, weight, bias, dtype, recipe, casts, history)[0]
+        if shared is not None:
+            out.register_hook(partial(shared.note_backward, self.weight))
+        return out
 
-    def _run(
-        self, recipe: Recipe, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag
-    ) -> Tensor:
-        tokens, step = math.prod(input.shape[:-1]), recipe.feature_multiple
-        out_features, in_features = weight.shape
-        x = _padded(input.reshape(tokens, in_features), recipe.token_multiple, step)
-        weight, bias = _padded(weight, step, step), None if bias is None else _padded(bias, step)
-        training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        # Casts that lived until the backward pass would undo FSDP's sharding of the weights.
-        may_keep = not getattr(self, "_is_fsdp_managed_module", False)
-        transposed = training and x.requires_grad and may_keep
-        shared = self._share(recipe, weight, bool(first)) if may_keep and can_share(first, self.weight) else None
-        if shared is None:
-            casts = recipe.cast(weight.detach(), WEIGHT, transposed)
-        else:  # no more than a call without the flag would save, since checkpointing may repeat it so
-            casts = shared.casts if transposed else Casts(*shared.casts[:2])
-        if training:
-            out = Float8Gemms.apply(x, weight, bias, recipe, dtype, casts)[0]
-            if shared is not None:
-                out.register_hook(partial(shared.note_backward, self.weight))
-        else:
-            out = gemm(recipe, recipe.cast(x, INPUT, False), casts, bias, dtype)
-        if out.shape != (tokens, out_features):
-            out = out[:tokens, :out_features].contiguous()
-        # As torch.matmul does. Changing a view in place would lose the hook that FSDP has put on it.
-        return torch.ops.aten._unsafe_view(out, [*input.shape[:-1], out_features])
+    # The ranks exchange their amaxes at the end of a backward pass, which compiled code cannot ask for.
+    _run_eagerly = torch._disable_dynamo(_run)
 
     def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:
         if first or self._shared_casts is None or not self._shared_casts.are_of(self.weight):
-            self._shared_casts = SharedCasts(recipe.cast(padded_weight.detach(), WEIGHT, True), self.weight)
+            self._shared_casts = SharedCasts(recipe.cast(padded_weight, True, True), self.weight)
         return self._shared_casts
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Float8Linear":
@@ -216,9 +197,11 @@ class Float8Linear(torch.nn.Linear):
                 setattr(self, name, tensor.to(getattr(self, name).device))
         return self
 
-    def _save_to_state_dict(self, *arguments: Any) -> None:
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._keep_state_local()
-        super()._save_to_state_dict(*arguments)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self._gathers_in_float8 and not keep_vars:
+            state[prefix + "weight"] = plain(state[prefix + "weight"])
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
