@@ -22,6 +22,7 @@ from . import (
     graphs,
     hadamard,
     harness,
+    invariance,
     masks,
     moe,
     mxfp8,
@@ -45,6 +46,7 @@ FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
     "generation": (generation.cases, generation.measure),
     "pyg": (pyg.cases, pyg.measure),
     "float8": (float8.cases, float8.measure),
+    "invariance": (invariance.cases, graphs.measure_either),
 }
 
 

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from options import add_device_option, positive
 from tilewright.nn import convert_to_float8
+from training_options import add_training_options
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 
 
@@ -80,21 +80,15 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder or a hub name; default: %(default)s")
     parser.add_argument("--recipe", choices=RECIPES, action="append", help="can be repeated; default: delayed")
     parser.add_argument("--steps", type=positive, default=100, help="default: %(default)s")
     parser.add_argument("--batch", type=positive, default=8, help="default: %(default)s")
     parser.add_argument("--length", type=positive, default=256, help="tokens in a sequence; default: %(default)s")
-    parser.add_argument("--rate", type=float, default=5e-5, help="the learning rate; default: %(default)s")
-    parser.add_argument("--plot", type=Path, default=Path("fp8-loss.png"), help="default: %(default)s")
+    add_training_options(parser, "fp8-loss.png", 5e-5)
     add_device_option(parser)
     args = parser.parse_args(argv)
     if args.length < 2:
         parser.error(f"--length must be at least 2, got {args.length}")
-    if not 0 < args.rate < 1:
-        parser.error(f"--rate must be between 0 and 1, got {args.rate}")
-    if args.plot.suffix.lower() not in (".png", ".svg", ".pdf") or not args.plot.parent.is_dir():
-        parser.error(f"--plot must be a .png, .svg or .pdf file in a folder that exists, got {args.plot}")
     return args
 
 

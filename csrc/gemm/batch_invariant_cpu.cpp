@@ -95,6 +95,7 @@ class TileBuffer {
 
 void run_on_cpu(const BatchInvariantGemm& problem) {
   const TensorView& out = problem.out;
+  if (out.rows == 0) return;
   const int64_t col_tiles = ceil_div(out.cols, kTileCols), tiles = ceil_div(out.rows, kTileRows) * col_tiles;
   const int64_t work = at_most(out.rows, kTileRows) * kTileCols * larger<int64_t>(problem.inputs.cols, 1);
   with_real_dtype(out.dtype, [&]<DType kDType>() {

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "gemm/problem.h"
+#include "runtime/switches.h"
 
 namespace tilewright::gemm {
 namespace {
@@ -19,7 +20,7 @@ double multiply_adds(const Gemm& gemm) {
 
 // Which GEMMs share the threads depends on the sizes alone, so the bits do not depend on timing.
 template <class GemmAt>
-void multiply_all(int64_t count, const GemmAt& gemm_at) {
+void multiply_all(int64_t count, const GemmAt& gemm_at, void (*multiply)(const Gemm&) = run_on_cpu) {
   double total = 0;
   for (int64_t index = 0; index < count; ++index) total += multiply_adds(gemm_at(index));
   const int threads = cpu::thread_count();
@@ -27,13 +28,13 @@ void multiply_all(int64_t count, const GemmAt& gemm_at) {
   const double small = total < kWorkWorthThreads ? -1 : total / (16.0 * threads);
 
   for (int64_t index = 0; index < count; ++index) {
-    if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) > small) run_on_cpu(gemm);
+    if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) > small) multiply(gemm);
   }
   if (small < 0) return;
   std::atomic<int64_t> next{0};
   cpu::parallel_for(threads, 1, [&](int64_t, int64_t) {
     for (int64_t index = next++; index < count; index = next++) {
-      if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) <= small) run_on_cpu(gemm);
+      if (const Gemm gemm = gemm_at(index); multiply_adds(gemm) <= small) multiply(gemm);
     }
   });
 }
@@ -44,10 +45,14 @@ int64_t group_rows(const Offsets& ptr, int group) { return ptr[group + 1] - ptr[
 
 void run_on_cpu(const Gemm& gemm) { cpu::gemm(gemm.a, gemm.b, gemm.bias, gemm.out); }
 
+void multiply_rows_on_cpu(const Gemm& gemm) {
+  batch_invariant ? run_on_cpu(BatchInvariantGemm{gemm.as_one_segment()}) : run_on_cpu(gemm);
+}
+
 void run_on_cpu(const SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
   zero_unowned_rows(problem);
-  multiply_all(ptr.groups(), [&](int group) { return rows_of(problem, group, ptr[group], group_rows(ptr, group)); });
+  multiply_all(ptr.groups(), [&](int group) { return rows_of(problem, group, ptr[group], group_rows(ptr, group)); }, multiply_rows_on_cpu);
 }
 
 void run_on_cpu(const SegmentWgrad& problem) {

@@ -174,6 +174,9 @@ inline void zero_unowned_rows(const SegmentGemm& problem) {
   std::fill(out.at(problem.ptr[problem.ptr.groups()], 0), out.at(out.rows, 0), 0);
 }
 
+// By ATen, or under batch invariance by the kernel whose rows keep their bits.
+void multiply_rows_on_cpu(const Gemm& gemm);
+
 void run_on_cpu(const SegmentGemm& problem);
 void run_on_cpu(const BatchInvariantGemm& problem);
 void run_on_cpu(const SegmentWgrad& problem);

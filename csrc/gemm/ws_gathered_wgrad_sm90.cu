@@ -21,7 +21,7 @@ struct GatheredPolicy : WsWgrad {
     constexpr int kTilesAtOnce = 8;
     const int thread = threadIdx.x % kCopierThreads, unit = thread % 8, first_lane = thread % 32 / 8;
     const int col = first_col + 8 * unit, cols_left = static_cast<int>(right.values.cols) - col;
-    const uint32_t row_bytes = stride_in_each_lane(right.values);
+    const uint32_t row_bytes = right.values.row_stride;
     int sources[kTilesAtOnce];
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles_of<kTmaTile>(work); ++k_tile) {

@@ -26,6 +26,12 @@ class Call : public Checks {
     same_dtype_and_device({name, *tensor}, model_);
   }
 
+  // On a GPU, the kernels of a grouped GEMM sum alike only in 16 bits.
+  void check_grouped_invariance() const {
+    if (executor.on_gpu() && model_.tensor.element_size() > 2 && batch_invariant)
+      refuse_invariance(model_, " must then be bfloat16 or float16 on a GPU, got ", dtype_text(model_.tensor));
+  }
+
   // Leading dimensions that cannot be joined in place are copied, as `reshape` would.
   TensorView input(const Argument& argument, Flatten form = Flatten::kToMatrix) {
     use(argument, Access::kRead);

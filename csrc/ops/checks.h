@@ -86,6 +86,12 @@ struct Checks {
     throw std::runtime_error(message.str());
   }
 
+  // For a call whose rows would depend on each other, for that reason.
+  template <class... Parts>
+  void refuse_invariance(const Parts&... reason) const {
+    if (batch_invariant) fail("cannot run under batch_invariant, since ", reason...);
+  }
+
   // `dims` names the dimensions, as in "[M, K]".
   void rank(const Argument& argument, int64_t rank, const char* dims) const {
     if (argument.tensor.dim() != rank) {

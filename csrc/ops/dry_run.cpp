@@ -1,4 +1,4 @@
-// The private operators behind `explain` and `overridden`.
+// The private operators behind `explain`, `overridden` and `batch_invariant`.
 #include "ops/dry_run.h"
 
 #include <memory>
@@ -33,7 +33,10 @@ void set_overrides(int64_t fp8_candidate, int64_t row_tile, int64_t descending, 
                narrow(shared_mainloop), narrow(cutlass),  narrow(shared_bytes)};
 }
 
+void set_batch_invariant(bool enabled) { batch_invariant = enabled; }
+
 const Operators operators{
+    {"_set_batch_invariant(bool enabled) -> ()", TORCH_BOX(&set_batch_invariant)},
     {"_begin_dry_run(int[] described, int? index) -> ()", TORCH_BOX(&begin_dry_run)},
     {"_end_dry_run() -> str[]", TORCH_BOX(&end_dry_run)},
     {"_override(int fp8_candidate=-1, int row_tile=-1, int descending=-1, int swizzle_heads=-1, int "

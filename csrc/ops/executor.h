@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ops/tensors.h"
-#include "runtime/gpu.h"
+#include "runtime/switches.h"
 
 namespace tilewright::ops {
 
@@ -26,6 +26,7 @@ class Executor final : public Gpu {
       activate(*gpu_index);
     }
     info.overrides = overrides;
+    info.batch_invariant = batch_invariant;
     if (overrides.shared_bytes > 0) info.shared_bytes = std::min(info.shared_bytes, overrides.shared_bytes);
   }
 

@@ -28,6 +28,7 @@ struct DeviceInfo {
   bool has_pdl = false;
   bool blackwell_kernels = false;
   Overrides overrides = {};
+  bool batch_invariant = false;
 };
 
 // The base of a problem that only one of Hopper's kernels solves. Operators pose it only where a planner allows.

@@ -1,7 +1,8 @@
-// The environment variables that operators read. They are read on every call, so a process can change them.
+// The environment variables and the switch that operators read on every call, so that a process can change them.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -10,6 +11,9 @@
 #include "runtime/gpu.h"
 
 namespace tilewright {
+
+// Of the whole process: see tilewright.batch_invariant.
+inline std::atomic<bool> batch_invariant = false;
 
 // The position of the variable's value among `choices`. The first is the default.
 inline int read_switch(const char* name, std::initializer_list<std::string_view> choices) {

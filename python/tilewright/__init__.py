@@ -25,6 +25,7 @@ from .ops.gather_sum import gather_sum
 from .ops.gemm import segment_matmul
 from .ops.gemm_lists import grouped_matmul
 from .ops.hadamard import add_rms_norm_hadamard, hadamard, rms_norm, rms_norm_hadamard, swiglu, swiglu_hadamard
+from .ops.invariance import batch_invariant, is_batch_invariant
 from .ops.library import LIBRARY_PATH
 from .ops.linear import linear
 from .ops.moe import moe_experts
@@ -56,6 +57,7 @@ __all__ = [
     "attention_varlen",
     "attention_varlen_with_lse",
     "attention_with_lse",
+    "batch_invariant",
     "causal_conv_silu",
     "explain",
     "fp8_amax",
@@ -73,6 +75,7 @@ __all__ = [
     "gather_sum",
     "grouped_matmul",
     "hadamard",
+    "is_batch_invariant",
     "linear",
     "moe_combine",
     "moe_dispatch",

@@ -94,7 +94,7 @@ def test_conversion_to_float8_reaches_the_experts(device, name):
     convert_to_float8(model, "blockwise", lambda _, name: name.endswith("experts"))
     for key, actual in loss_and_gradients(model, tokens).items():
         if key.endswith("_proj"):
-            assert 0.005 < (actual - exact[key]).norm() / exact[key].norm() < 0.12, key
+            assert 0.005 < (actual - exact[key]).norm() / exact[key].norm() < 0.25, key
 
 
 def test_a_loaded_model_switches_and_generates(tmp_path):

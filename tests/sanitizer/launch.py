@@ -10,6 +10,7 @@ from tests.properties import catalogue
 from tests.properties.paths import Run, available_paths, taking
 from tests.sanitizer.direct import DIRECT
 from tests.sanitizer.tour import TOUR, Stop, in_other_dtypes
+from tilewright import batch_invariant
 
 BEGINS, RAISED = "call:", "raised:"
 
@@ -43,7 +44,7 @@ def visit(stop):
         return torch.cuda.synchronize()
     case, _ = catalogue.build(stop.name, **stop.fixed)
     if not case.cpu_only and stop.path in available_paths():
-        with taking(stop.path):
+        with taking(stop.path), batch_invariant(stop.invariant):
             Run.of(case, "cuda", pinned=False)
         torch.cuda.synchronize()
 

@@ -17,6 +17,7 @@ class Stop:
     name: str
     path: str
     fixed: dict
+    invariant: bool = False
 
     @property
     def operator(self):
@@ -24,7 +25,7 @@ class Stop:
 
     def __str__(self):
         choices = [f"{name}={value}" for name, value in self.fixed.items() if PLAIN.get(name) != value]
-        return " ".join([self.name, self.path, *choices]).replace("torch.", "")
+        return " ".join([self.name, self.path, *["invariant"] * self.invariant, *choices]).replace("torch.", "")
 
 
 def stops(operator, paths=("cuda",), **fixed):
@@ -194,6 +195,14 @@ def attention():
             yield from call("attention_paged_with_lse", **dims, queries=queries, keys=900, sequences=2, page_size=48)
     yield from call(paths=["cuda"], dim=192, other_value_dim=True, value_dim=128, queries=330, keys=400)
     yield from call(paths=["cuda"], dim=64, queries=200, keys=300, dropout_p=0.25)
+    invariant = [
+        *call(paths=["cuda"], dim=128, queries=1, keys=900, key_end=True, gradient_chance=0),  # two passes
+        *call("attention_paged_with_lse", ["cuda"], dim=64, queries=2, keys=900, sequences=2, page_size=48),
+        *call(paths=["cuda"], dim=256, queries=1, keys=900, left=700, gradient_chance=0),
+        *call(dim=128, queries=30, keys=500, gradient_chance=0),
+        *call(dim=64, queries=200, keys=300, ranges=True, gradient_chance=0),
+    ]
+    yield from (replace(stop, invariant=True) for stop in invariant)
 
 
 def delta():

@@ -6,14 +6,14 @@
 
 namespace tilewright::gemm {
 
-// The copiers' instructions bound a GEMM that gathers. With a uniform stride, an address would take three for one.
-TW_DEVICE uint32_t stride_in_each_lane(const TensorView& rows) {
-  return __shfl_xor_sync(~0u, static_cast<uint32_t>(rows.row_stride), 1);
-}
-
-// Opaque, or the compiler would keep a 64-bit address for each row.
+// The copiers' instructions bound a GEMM that gathers. This form becomes one, where mad.wide becomes three. It is
+// opaque, or the compiler would keep a 64-bit address for each row.
 TW_DEVICE const char* row_address(const char* first, uint32_t source, uint32_t row_bytes) {
-  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(source), "r"(row_bytes));
+  asm volatile(
+      "{ .reg .u32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high; "
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(first)
+      : "r"(source), "r"(row_bytes));
   return first;
 }
 
@@ -29,7 +29,7 @@ struct WsGatheredGemm : WsSegmentGemm {
   TW_DEVICE void copy(const Work& work, const RowShare& share, Fill&& fill) const {
     constexpr int kOwnRows = kWsRows / 2 / 4;
     const int first_row = share.first + threadIdx.x % 32 / 8, unit = threadIdx.x % 8;
-    const uint32_t row_bytes = stride_in_each_lane(inputs.values);
+    const uint32_t row_bytes = inputs.values.row_stride;
     const int* const own_sources = inputs.indices + work.first_row + first_row;
     const int rows_left = work.rows - first_row;
     int sources[kOwnRows];

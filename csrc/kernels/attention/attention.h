@@ -79,10 +79,16 @@ struct Layout {
   Ranges ranges = {};
   Pages pages = {};
   Dropout dropout = {};
+  // Only for the forward pass. Each query's keys then count from its own first, which in a sequence's key blocks has
+  // the place that `key_offsets` gives it, if they are there.
+  bool invariant = false;
+  const int32_t* key_offsets = nullptr;
 
   TW_HOST_DEVICE bool ranged() const { return ranges.starts || ranges.ends; }
   TW_HOST_DEVICE bool paged() const { return pages.table; }
   TW_HOST_DEVICE bool has_extras() const { return ranged() || paged() || dropout.on(); }
+  // Of queries with one first key, each of which is a sequence of its own: see Schedule::cut_run.
+  TW_HOST_DEVICE bool has_runs() const { return invariant && ranges.starts; }
   TW_HOST_DEVICE bool packed() const { return query_starts; }
   TW_HOST_DEVICE bool has_bounds() const { return key_starts || key_ends; }
   TW_HOST_DEVICE int group() const { return query_heads / key_heads; }
@@ -91,13 +97,20 @@ struct Layout {
   TW_HOST_DEVICE MaskOf<kExtras> mask(const Sequence& sequence) const {
     const Mask window{sequence.queries, sequence.keys, reach};
     if constexpr (kExtras) {
-      const auto row_of = [&](const Span* table, int64_t rows) {
-        return table ? table + sequence.batch * rows : table;
+      const auto row_of = [&](const Span* table, int64_t rows, int first) {
+        return table ? table + sequence.batch * rows + first : table;
       };
-      return {window, row_of(ranges.of_queries, query_rows), row_of(ranges.of_keys, key_rows)};
+      return {window, row_of(ranges.of_queries, query_rows, sequence.query_begin), row_of(ranges.of_keys, key_rows, 0)};
     } else {
       return window;
     }
+  }
+
+  // These keys of a sequence, from the start of the first one's block, which may lie before the sequence. `size` is a
+  // power of two.
+  TW_HOST_DEVICE Span from_block_start(int index, Span keys, int size) const {
+    const int phase = key_offsets ? key_offsets[index] & (size - 1) : 0;
+    return keys.size() > 0 ? Span{((keys.begin + phase) & -size) - phase, keys.end} : Span{0, 0};
   }
 
   TW_HOST_DEVICE Span query_span(int index) const {

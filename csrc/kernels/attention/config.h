@@ -13,7 +13,8 @@
 
 namespace tilewright::attention {
 
-enum class Kernel { kHopper, kPortable, kDecoding };
+inline int gemm_knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
+enum class Kernel { kHopper, kPortable, kDecoding, kTwoPasses };
 
 // The features that a kernel is compiled for. Shorter heads are padded with zeros.
 struct Dims {
@@ -170,14 +171,19 @@ inline int keys_in_reach(const Layout& layout, int queries) {
   return smaller(layout.max_keys, layout.reach.left + smaller(layout.reach.right, layout.max_queries) + queries);
 }
 
-// An item takes as many heads of a group as its rows hold, so that they share one reading of K and V.
-inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
-  const Dims dims = padded_dims(layout, Kernel::kDecoding);
-  Schedule schedule{decoding_tile(dims.keys, device.amd)};
+// An item takes as many heads of a group as the tile's rows hold, so that they share one reading of K and V.
+inline Schedule by_groups(const Layout& layout, Tile tile) {
+  Schedule schedule{tile};
   schedule.heads_per_item = smaller(layout.group(), schedule.tile.queries);
   while (layout.group() % schedule.heads_per_item) --schedule.heads_per_item;
   schedule.tile.queries /= schedule.heads_per_item;
   schedule.swizzle.width = INT32_MAX;
+  return schedule;
+}
+
+inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
+  const Dims dims = padded_dims(layout, Kernel::kDecoding);
+  const Schedule schedule = by_groups(layout, decoding_tile(dims.keys, device.amd));
   Plan plan = plan_for(Kernel::kDecoding, dims, layout, schedule, device);
 
   // Splits fill the GPU once. Long ones are cut further, so that the last round is short and unequal lengths even out.
@@ -193,20 +199,73 @@ inline Plan decoding_plan(const Layout& layout, const DeviceInfo& device, bool i
   return plan;
 }
 
+// ---- Batch invariance. Each row walks its keys from first to last, in blocks of one size whichever kernel it meets.
+
+// Those of the quickest prefill that the decoding kernel has the registers to follow.
+inline int invariant_keys(const Layout& layout, const DeviceInfo& device) {
+  const int dim = padded_dims(layout, Kernel::kDecoding).keys;
+  return device.hopper_kernels && dim <= 128 ? hopper_forward_keys(dim) : decoding_tile(dim, false).keys;
+}
+
+inline constexpr Tile kTwoPassTile{8, 128};
+inline constexpr int kTwoPassFeatures = 64, kTwoPassRowBytes = 576;
+
+// The most that an item can have. Its keys may start anywhere in one.
+inline int two_pass_blocks(const Layout& layout, const Schedule& schedule) {
+  return ceil_div(keys_in_reach(layout, schedule.tile.queries), kTwoPassTile.keys) + 1;
+}
+
+// Each split of decoding leaves an output and an lse in float32, and the first of two passes its scores.
+inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
+  const Schedule& schedule = plan.schedule;
+  if (plan.kernel == Kernel::kTwoPasses) {
+    const int64_t rows = int64_t{schedule.items} * schedule.tile.queries * schedule.heads_per_item;
+    return rows * two_pass_blocks(layout, schedule) * kTwoPassRowBytes;
+  }
+  return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.value_dim + 1) * 4 : 0;
+}
+
+inline Plan two_pass_plan(const Layout& layout, Dims dims, const DeviceInfo& device) {
+  constexpr int kBlocksPerSm = 24;  // a few rounds of them
+  Schedule schedule = by_groups(layout, kTwoPassTile);
+  schedule.tile.queries = layout.has_runs() ? 1 : std::clamp(layout.max_queries, 1, schedule.tile.queries);
+  Plan plan = plan_for(Kernel::kTwoPasses, dims, layout, schedule, device);
+  plan.splits = std::clamp(kBlocksPerSm * device.sm_count / plan.blocks, 1, two_pass_blocks(layout, schedule));
+  plan.blocks *= plan.splits;
+  return plan;
+}
+
+inline Plan invariant_plan(const Layout& layout, const DeviceInfo& device) {
+  const Dims dims = padded_dims(layout, Kernel::kDecoding);
+  const int keys = invariant_keys(layout, device);
+  if (layout.max_queries > 32 && !layout.key_offsets) {
+    DeviceInfo lesser = device;
+    if (dims.keys > 128) lesser.hopper_kernels = false, lesser.shared_bytes = 0;
+    const Plan plan = training_plan(layout, lesser);
+    if (plan.schedule.tile.keys == keys && (plan.kernel == Kernel::kHopper || !layout.has_runs())) return plan;
+  }
+  const Plan whole = plan_for(Kernel::kDecoding, dims, layout, by_groups(layout, {decoding_tile(dims.keys, false).queries, keys}), device);
+  // Two passes pay for few rows, where one block for each item would leave memory idle for long.
+  constexpr int64_t kMostScoreBytes = 256 << 20;
+  const bool few_rows = layout.max_queries == 1 || int64_t{layout.max_queries} * layout.group() <= 2 * kTwoPassTile.queries;
+  const int64_t items = int64_t{layout.sequences} * layout.key_heads;
+  if (!few_rows || items > gemm_knob("K_ITEMS", 4) * device.sm_count || keys_in_reach(layout, 1) <= gemm_knob("K_SHORT", 2) * kTwoPassTile.keys) return whole;
+  const Plan two_passes = two_pass_plan(layout, dims, device);
+  return forward_workspace_bytes(layout, two_passes) <= kMostScoreBytes ? two_passes : whole;
+}
+
+// ---- The forward pass's choice, and the backward pass.
+
 // Decoding is for queries that would leave most of a tile empty, or most of the GPU idle over long keys. It has no
 // registers for dropout.
 inline Plan forward_plan(const Layout& layout, const DeviceInfo& device, bool in_step = false) {
+  if (layout.invariant) return invariant_plan(layout, device);
   if (layout.dropout.on()) return training_plan(layout, device);
   if (layout.max_queries <= 32) return decoding_plan(layout, device, in_step);
   const Plan plan = training_plan(layout, device);
   const bool idle = layout.max_queries <= 128 && keys_in_reach(layout, layout.max_queries) >= 2048 &&
                     plan.schedule.items <= device.sm_count / 2;
   return idle ? decoding_plan(layout, device) : plan;
-}
-
-// Each split leaves an output and an lse in float32.
-inline int64_t forward_workspace_bytes(const Layout& layout, const Plan& plan) {
-  return plan.splits > 1 ? layout.statistics() * plan.splits * (layout.value_dim + 1) * 4 : 0;
 }
 
 // Float32 accumulators are kept, and sent, in slabs of so many features.
@@ -333,7 +392,7 @@ inline BackwardPlan backward_plan(const Layout& layout, bool deterministic, bool
 }
 
 inline void describe(const Plan& plan, int64_t workspace_bytes, Report& report) {
-  constexpr const char* kKernels[] = {"_sm90", "_portable", "_decoding"};
+  constexpr const char* kKernels[] = {"_sm90", "_portable", "_decoding", "_two_passes"};
   const Schedule& schedule = plan.schedule;
   report.kernel(report.step + std::string(kKernels[static_cast<int>(plan.kernel)]));
   report.grid(schedule.tile.queries, schedule.tile.keys, plan.blocks, workspace_bytes);

@@ -188,33 +188,45 @@ void run_items(const Layout& layout, Schedule schedule, std::atomic<bool>& faile
   });
 }
 
+// Under batch invariance each row's products are its own, in key blocks that begin where a GPU's would.
 template <class Real>
 struct ForwardWorker {
+  static constexpr int kInvariantKeys = 128;
+
   const Forward& problem;
   Buffer<Real> q{}, k{}, v{}, weights{}, accumulator{};
 
   void run(const Item& item) {
+    Schedule{kForwardTile}.for_each_run(problem.layout, item, [&](const Item& run) { attend(run); });
+  }
+
+  void attend(const Item& item) {
     const Layout& layout = problem.layout;
     const RangeMask mask = layout.mask(item.sequence);
     const int query = item.block * kForwardTile.queries;
     const HeadRows rows = query_rows(item.sequence, item.head, query);
     q.read(problem.q, layout.dtype, rows, kForwardTile.queries, layout.dim);
-    const int count = q.matrix().rows;
+    const int count = q.matrix().rows, step = layout.invariant ? kInvariantKeys : kForwardTile.keys;
     accumulator.zeros(count, layout.value_dim);
     RunningRow<Real> running[kForwardTile.queries];
 
-    const Span seen = mask.keys_of({query, query + count});
-    for (int key = seen.begin; key < seen.end; key += kForwardTile.keys) {
-      const int keys = smaller(seen.end - key, kForwardTile.keys);
+    Span seen = mask.keys_of({query, query + count});
+    if (layout.invariant) seen = layout.from_block_start(item.sequence_index, seen, step);
+    for (int start = seen.begin; start < seen.end; start += step) {
+      const int key = larger(start, 0), keys = smaller(start + step, seen.end) - key;
       k.read_keys(problem.k, layout, item, key, keys, layout.dim);
       v.read_keys(problem.v, layout, item, key, keys, layout.value_dim);
-      weights.multiply_rows(q, k);
+      layout.invariant ? void(weights.reshape(count, keys)) : weights.multiply_rows(q, k);
       for (int row = 0; row < count; ++row) {
         const Span cols = keep_visible(weights.row(row), keys, mask, query + row, key);
-        absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], accumulator.row(row));
+        if (layout.invariant) {
+          add_keys_alone(row, cols, running[row]);
+        } else {
+          absorb(weights.row(row) + cols.begin, cols.size(), problem, running[row], accumulator.row(row));
+        }
       }
       weights.drop(layout.dropout, rows, key_rows(item.sequence, item.key_head, key));
-      accumulator.add_gemm(weights.matrix(), v);
+      if (!layout.invariant) accumulator.add_gemm(weights.matrix(), v);
     }
 
     Real* const lse = static_cast<Real*>(problem.lse) + layout.statistic_index(rows.batch, rows.first, rows.head);
@@ -223,6 +235,21 @@ struct ForwardWorker {
       lse[row] = running[row].peak + std::log(total);
       write_row(accumulator.row(row), total == 0 ? 0 : 1 / total, layout.value_dim, layout.dtype,
                 problem.out.at(rows.batch, rows.first + row, rows.head));
+    }
+  }
+
+  TW_VECTORISED void add_keys_alone(int row, Span keys, RunningRow<Real>& running) {
+    const int dim = problem.layout.dim, value_dim = problem.layout.value_dim;
+    Real own[kInvariantKeys], products[kMaxDim], *const __restrict sums = accumulator.row(row);
+    for (int index = 0; index < keys.size(); ++index) {
+      const Real *const left = q.row(row), *const right = k.row(keys.begin + index);
+      for (int col = 0; col < dim; ++col) products[col] = left[col] * right[col];
+      own[index] = fold(products, dim, Real{0}, std::plus<Real>());
+    }
+    if (keys.size() > 0) absorb(own, keys.size(), problem, running, sums);
+    for (int index = 0; index < keys.size(); ++index) {
+      const Real* const values = v.row(keys.begin + index);
+      for (int col = 0; col < value_dim; ++col) sums[col] += own[index] * values[col];
     }
   }
 };

@@ -53,6 +53,9 @@ void run_on_gpu(Forward problem, Gpu& gpu) {
 #if TILEWRIGHT_HOPPER
   if (plan.kernel == Kernel::kHopper) return launch_forward_sm90(problem, plan, bounds_valid, gpu);
 #endif
+#if !TILEWRIGHT_HIP
+  if (plan.kernel == Kernel::kTwoPasses) return launch_two_passes(problem, plan, bounds_valid, gpu);
+#endif
   const Partials partials = make_partials(problem.layout, plan, gpu);
   launch_forward(problem, plan, partials, bounds_valid, gpu);
   if (plan.splits > 1) merge_splits(problem, partials, bounds_valid, gpu);

@@ -2,6 +2,7 @@
 // arrives while the scores are formed, and the next K while they are used.
 //
 // In decoding, the rows are each query's heads of one group, and the grid's second dimension splits the key blocks.
+// Under batch invariance it splits nothing, and takes whatever call no kernel of prefill can.
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "tile/smem_tile.cuh"
@@ -20,17 +21,18 @@ struct Parameters {
   bool in_step;
 };
 
-template <class T, int kDim, bool kDecoding, bool kWithExtras, bool kRoomy>
+template <class T, int kDim, bool kDecoding, bool kWithExtras, bool kRoomy, int kInvariantKeys = 0>
 class ForwardBlock {
  public:
   static constexpr bool kExtras = kWithExtras, kDrops = kExtras && !kDecoding;
   static constexpr Tile kTile =
       kDecoding ? decoding_tile(kDim, kForAmd) : portable_forward_tile(kDim, kForAmd, kExtras, kRoomy);
-  static constexpr int kRows = kTile.queries, kKeys = kTile.keys;
+  static constexpr bool kInvariant = kInvariantKeys > 0;
+  static constexpr int kRows = kTile.queries, kKeys = kInvariant ? kInvariantKeys : kTile.keys;
   static constexpr int kThreads = kForAmd || (kDim == 256 && !kDecoding) ? 256 : 128;
   // With the extras' 64 keys and as many features, a third block fits an SM, and is worth the few registers that spill.
   static constexpr bool kSmall = kDim == 64 && kExtras && !kForAmd;
-  static constexpr int kResident = kDecoding ? decoding_blocks(kDim) : kSmall ? 3 : 256 / kThreads;
+  static constexpr int kResident = kInvariant ? 2 : kDecoding ? decoding_blocks(kDim) : kSmall ? 3 : 256 / kThreads;
   // At 256 features a warp has one strip and few keys, so that loading Q again would take a fifth of its time.
   static constexpr bool kHoldsQueries = kDim == 256 && !kDecoding && !kExtras && !kForAmd && !kRoomy;
   static constexpr int kPageRuns = kKeys / kPageMultiple;
@@ -54,7 +56,7 @@ class ForwardBlock {
     const MaskOf<kExtras> mask = call_.layout.template mask<kExtras>(item_.sequence);
     const Span queries{query_of(warp_row()), query_of(smaller(warp_row() + kWarpRows, row_count) - 1) + 1};
     const Span seen = warp_row() < row_count ? mask.keys_of(queries) : Span{0, 0};
-    const Span keys = own_keys();
+    const Span keys = own_keys(mask, row_count);
     const char *const k = first_key(call_.k), *const v = first_key(call_.v);
 
     shared_.q.template start_copies<kThreads>(row_count, call_.layout.dim, [&](int row) {
@@ -122,7 +124,9 @@ class ForwardBlock {
   TW_DEVICE int query_of(int row) const { return first_query() + row / heads(); }
   TW_DEVICE int head_of(int row) const { return item_.head + row % heads(); }
 
-  TW_DEVICE Span own_keys() const {
+  TW_DEVICE Span own_keys(const MaskOf<kExtras>& mask, int row_count) const {
+    if constexpr (kInvariant)
+      return call_.layout.from_block_start(item_.sequence_index, mask.keys_of({first_query(), query_of(row_count - 1) + 1}), kKeys);
     const int share = kDecoding ? ceil_div(item_.partners, call_.partials.splits) : item_.partners;
     const int first = kDecoding ? blockIdx.y * share : 0;
     return {(item_.first_partner + first) * kKeys,
@@ -172,7 +176,9 @@ class ForwardBlock {
       });
     } else {
       first += key * stride;
-      tile.template start_copies<kThreads>(keys - key, cols, [&](int row) { return first + row * stride; });
+      tile.template start_copies<kThreads>(keys - key, cols, [&](int row) {
+        return first + (kInvariant ? larger(row, -key) : row) * stride;  // the first key stands in for those before it
+      });
     }
   }
 
@@ -260,8 +266,28 @@ __global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) forward(cons
       shared.item = Item::end();
   }
   __syncthreads();
-  if (!shared.item.is_end()) Block(read_on_use(call), shared).run();
+  if constexpr (Block::kInvariant) {
+    if (!shared.item.is_end()) {
+      call.schedule.for_each_run(call.layout, shared.item, [&](const Item& run) {
+        __syncthreads();
+        if (threadIdx.x == 0) shared.item = run;
+        __syncthreads();
+        Block(call, shared).run();
+      });
+    }
+  } else if (!shared.item.is_end()) {
+    Block(read_on_use(call), shared).run();
+  }
   if (ahead) pdl_wait();  // in a block without an item too: the next kernel waits for this one alone
+}
+
+template <class Block, bool kRoomy = false>
+void launch_blocks(const Parameters& call, const Plan& plan, Gpu& gpu) {
+  static_assert(sizeof(typename Block::Shared) <= (kRoomy ? kRoomySharedBytes : kPortableSharedBytes));
+  LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads, kBlockSharedBytes<typename Block::Shared>};
+  shape.pdl = true;
+  shape.beside_large_blocks = plan.kernel == Kernel::kDecoding;
+  launch<forward<Block>>(gpu, shape, call);
 }
 
 }  // namespace
@@ -282,15 +308,16 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
                         problem.in_step};
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
+      if constexpr (!kForAmd) {
+        constexpr int kUsual = decoding_tile(kDim, false).keys, kOnHopper = kDim == 128 ? hopper_forward_keys(kDim) : kUsual;
+        if (problem.layout.invariant && plan.kernel == Kernel::kDecoding) {
+          return plan.schedule.tile.keys == kUsual ? launch_blocks<ForwardBlock<T, kDim, true, true, false, kUsual>>(call, plan, gpu)
+                                                   : launch_blocks<ForwardBlock<T, kDim, true, true, false, kOnHopper>>(call, plan, gpu);
+        }
+      }
       with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {
         with_room<!kDecoding && has_roomy_forward(kDim, kExtras)>(plan, [&]<bool kRoomy>() {
-          using Block = ForwardBlock<T, kDim, kDecoding, kExtras, kRoomy>;
-          static_assert(sizeof(typename Block::Shared) <= (kRoomy ? kRoomySharedBytes : kPortableSharedBytes));
-          LaunchShape shape{dim3(plan.schedule.items, plan.splits), Block::kThreads,
-                            kBlockSharedBytes<typename Block::Shared>};
-          shape.pdl = true;
-          shape.beside_large_blocks = kDecoding;
-          launch<forward<Block>>(gpu, shape, call);
+          launch_blocks<ForwardBlock<T, kDim, kDecoding, kExtras, kRoomy>, kRoomy>(call, plan, gpu);
         });
       });
     });

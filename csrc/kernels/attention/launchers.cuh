@@ -41,6 +41,7 @@ void convert_accumulators(const Backward& problem, const BackwardPlan& plan, con
 
 void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
                     Gpu& gpu);
+void launch_two_passes(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu);
 void merge_splits(const Forward& problem, const Partials& partials, const uint32_t* bounds_valid, Gpu& gpu);
 void launch_backward(const Backward& problem, const BackwardPlan& plan, const Workspace& workspace, Gpu& gpu);
 

@@ -16,14 +16,16 @@ TW_DEVICE void send_query_items(const Layout& layout, const Schedule& schedule, 
   for (uint32_t number; (number = scheduler.claim(lookahead)) < items;) {
     Item item;
     if (!schedule.template find<kExtras>(layout, number, item)) continue;
-    if (item.partners == 0) {  // one block of hidden zeros gives the right result
-      item.partners = 1;
-      item.sequence.keys = 0;
-    }
-    scheduler.send(item);
-    // Claiming an item and fetching its queries takes as long as a few steps. But near the end, a block that claimed
-    // far ahead would finish last.
-    lookahead = items - number > 4 * gridDim.x ? 2 / item.partners : 0;
+    schedule.template for_each_run<kExtras>(layout, item, [&](Item run) {
+      if (run.partners == 0) {  // one block of hidden zeros gives the right result
+        run.partners = 1;
+        run.sequence.keys = 0;
+      }
+      scheduler.send(run);
+      // Claiming an item and fetching its queries takes as long as a few steps. But near the end, a block that claimed
+      // far ahead would finish last.
+      lookahead = items - number > 4 * gridDim.x ? 2 / run.partners : 0;
+    });
   }
   scheduler.send(Item::end());
 }

@@ -64,8 +64,9 @@ class RangeTables {
     TW_HOST_DEVICE Span keys_of(int query) const {
       const Span own = given(query);
       const Span window = Mask{layout.query_rows, layout.key_rows, layout.reach}.keys_of({query, query + 1});
+      const int origin = layout.invariant ? own.begin : outer.begin;
       const auto counted = [&](int key) {
-        return static_cast<int>(int64_t{smaller(larger(key, outer.begin), outer.end)} - outer.begin);
+        return static_cast<int>(int64_t{smaller(larger(key, origin), outer.end)} - origin);
       };
       return {counted(larger(own.begin, window.begin)), counted(smaller(own.end, window.end))};
     }

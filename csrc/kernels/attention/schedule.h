@@ -172,6 +172,35 @@ struct Schedule {
     item.partners = partners.size();
     return rows.size() > 0;
   }
+
+  // For a layout with runs. Takes the first off `queries`, some of one batch entry's, and makes it the item.
+  TW_HOST_DEVICE void cut_run(const Layout& layout, Span& queries, Item& item) const {
+    const int64_t row = int64_t{item.sequence.batch} * layout.query_rows;
+    const int32_t* const starts = layout.ranges.starts + row;
+    const int first = queries.begin, first_key = starts[first];
+    int last = starts[queries.end - 1] == first_key ? queries.end - 1 : first;
+    for (int above = queries.end; above - last > 1;) {
+      const int middle = (last + above) / 2;
+      (starts[middle] == first_key ? last : above) = middle;
+    }
+    queries.begin = last + 1;
+    const Span keys{layout.ranges.of_queries[row + first].begin, layout.ranges.of_queries[row + last].end};
+    item.sequence = {item.sequence.batch, first, last + 1 - first, first_key, keys.end};
+    item.block = 0;
+    item.first_partner = keys.blocks(tile.keys).begin;
+    item.partners = keys.blocks(tile.keys).size();
+  }
+
+  // Calls visit(item) on a forward item, or on each of its runs.
+  template <bool kExtras = true, class Visit>
+  TW_HOST_DEVICE void for_each_run(const Layout& layout, Item item, Visit&& visit) const {
+    const bool cuts = kExtras && layout.has_runs();
+    Span queries = Span::of_block(item.block, tile.queries, item.sequence.queries);
+    do {
+      if (cuts) cut_run(layout, queries, item);
+      visit(item);
+    } while (cuts && queries.size() > 0);
+  }
 };
 
 }  // namespace tilewright::attention

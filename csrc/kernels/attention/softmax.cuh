@@ -50,8 +50,21 @@ TW_DEVICE void apply_inner(float (&products)[kCount], const Scoring& scoring) {
   }
 }
 
+// Over the whole warp's strip.
+template <int kCount>
+TW_DEVICE float largest_in_row(const float (&scores)[kCount], int own_row) {
+  float even = scores[Lanes::index(own_row, 0)], odd = scores[Lanes::index(own_row, 1)];
+#pragma unroll
+  for (int col = 2; col < kCount / Lanes::kRows; col += 2) {
+    even = fmaxf(even, scores[Lanes::index(own_row, col)]);
+    odd = fmaxf(odd, scores[Lanes::index(own_row, col + 1)]);
+  }
+  return Lanes::over_row(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); });
+}
+
 // Weights are 2^(score * scale - reference). The reference follows a row's maximum only when that has outgrown it by
-// kHeadroom, so the output seldom needs rescaling. 2^kHeadroom fits a T.
+// kHeadroom, so the output seldom needs rescaling. 2^kHeadroom fits a T. No product may be fused with a sum unless it
+// says so, since every kernel must give the same bits.
 template <class T>
 struct RunningSoftmax {
   static constexpr int kHeadroom = std::is_same_v<T, Float16> ? 15 : 24;
@@ -67,21 +80,20 @@ struct RunningSoftmax {
   // Turns scores into weights, and gives what the accumulator must be multiplied by. `scale` is positive.
   template <int kCount>
   TW_DEVICE void absorb(float (&scores)[kCount], float scale, PerRow& rescale) {
+    absorb(scores, [&](int row) { return largest_in_row(scores, row); }, scale, rescale);
+  }
+
+  template <int kCount, class LargestOf>
+  TW_DEVICE void absorb(float (&scores)[kCount], LargestOf&& largest_of, float scale, PerRow& rescale) {
     PerRow offset;
 #pragma unroll
     for (int row = 0; row < Lanes::kRows; ++row) {
-      float even = scores[Lanes::index(row, 0)], odd = scores[Lanes::index(row, 1)];
-#pragma unroll
-      for (int col = 2; col < kCount / Lanes::kRows; col += 2) {
-        even = fmaxf(even, scores[Lanes::index(row, col)]);
-        odd = fmaxf(odd, scores[Lanes::index(row, col + 1)]);
-      }
-      const float peak = Lanes::over_row(fmaxf(even, odd), [](float a, float b) { return fmaxf(a, b); }) * scale;
+      const float peak = math::multiply(largest_of(row), scale);
       const bool outgrown = peak > reference[row] + kHeadroom;
       rescale[row] = outgrown ? math::exp2(reference[row] - peak) : 1;
       reference[row] = outgrown ? peak : reference[row];
       offset[row] = reference[row] == -INFINITY ? 0 : -reference[row];
-      total[row] *= rescale[row];
+      total[row] = math::multiply(total[row], rescale[row]);
     }
     exponentiate(scores, scale, offset);
   }

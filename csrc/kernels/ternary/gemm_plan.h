@@ -109,6 +109,7 @@ inline GemmPlan gemm_plan(const Linear& problem, const DeviceInfo& device) {
       for (const bool shares_tiles : {false, true}) {
         const GemmPlan plan = gemm_plan(problem, device, warpgroups, tile_tokens, shares_tiles);
         if (padded_copy_bytes(problem.packed) + plan.partials_bytes() > kMaxWorkspaceBytes) continue;
+        if (plan.splits > 1 && device.batch_invariant) continue;
         if (!best.blocks || plan.nanoseconds < best.nanoseconds) best = plan;
       }
     }

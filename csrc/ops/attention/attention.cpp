@@ -9,6 +9,7 @@ namespace {
 using enum AttentionForm;
 
 std::tuple<Tensor, Tensor> forward(AttentionCall& call) {
+  call.follow_invariance();
   Tensor out = call.new_out(), lse = call.new_lse();
   if (call.skips("forward")) return {torch::stable::zero_(out), torch::stable::fill_(lse, -INFINITY)};
   call.run(attention::Forward{call.inputs(), call.heads(out), data_of(lse)});
@@ -20,9 +21,10 @@ std::tuple<Tensor, Tensor> attention_with_lse(const Tensor& q, const Tensor& k, 
                                               std::optional<double> scale, bool causal, const Sizes& window,
                                               double softcap, bool /*deterministic*/, const OptionalTensor& key_start,
                                               const OptionalTensor& key_end, double dropout_p,
-                                              const OptionalTensor& seed) {
+                                              const OptionalTensor& seed, const OptionalTensor& key_offset) {
   AttentionCall call(kPadded, q, k, v, {scale, causal, window, softcap, dropout_p, seed});
   call.bounds().key_ranges(key_start, key_end);
+  call.bounds().key_offsets(key_offset);
   return forward(call);
 }
 
@@ -31,9 +33,10 @@ std::tuple<Tensor, Tensor> attention_varlen_with_lse(const Tensor& q, const Tens
                                                      int64_t max_seqlen_q, int64_t max_seqlen_k,
                                                      std::optional<double> scale, bool causal, const Sizes& window,
                                                      double softcap, bool /*deterministic*/, double dropout_p,
-                                                     const OptionalTensor& seed) {
+                                                     const OptionalTensor& seed, const OptionalTensor& key_offset) {
   AttentionCall call(kPacked, q, k, v, {scale, causal, window, softcap, dropout_p, seed});
   call.bounds().packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
+  call.bounds().key_offsets(key_offset);
   return forward(call);
 }
 
@@ -56,6 +59,7 @@ Tensor attention_step(const Tensor& q, const Tensor& k, const Tensor& v, const O
   const Tensor turned = dense_like(q);
   AttentionCall call(kPadded, turned, keys, values, {std::nullopt, false, {-1, -1}, 0, 0, none});
   const int64_t batch = q.size(0), dim = q.size(3), pairs = frequencies.numel();
+  call.refuse_invariance("a ternary model's decoding step rounds otherwise than its prefill");
   call.narrow_floating({"q", q});
   call.shape({"q", q}, {batch, 1, q.size(2), dim}, "[B, 1, H, D]");
   call.operand("k", k, {batch, 1, keys.size(2), dim}, "[B, 1, Hk, D]");
@@ -129,17 +133,17 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
 const std::string kOptions =
     "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, bool "
     "deterministic=True";
-const std::string kDropout = ", float dropout_p=0.0, Tensor? dropout_seed=None)";
+const std::string kDropout = ", float dropout_p=0.0, Tensor? dropout_seed=None", kKeyOffset = ", Tensor? key_offset=None)";
 const std::string kPaddedArguments =
-    "(Tensor q, Tensor k, Tensor v, " + kOptions + ", Tensor? key_start=None, Tensor? key_end=None" + kDropout;
+    "(Tensor q, Tensor k, Tensor v, " + kOptions + ", Tensor? key_start=None, Tensor? key_end=None" + kDropout + kKeyOffset;
 const std::string kPackedArguments =
     "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
     "max_seqlen_k, " +
-    kOptions + kDropout;
+    kOptions + kDropout + kKeyOffset;
 const std::string kPagedArguments =
     "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor cache_seqlens, SymInt "
     "max_seqlen_q, " +
-    kOptions + kDropout;
+    kOptions + kDropout + ")";
 
 const Operators operators{
     {"attention" + kPaddedArguments + " -> Tensor", TORCH_BOX(&WithoutLse<attention_with_lse>::call)},
@@ -154,7 +158,7 @@ const Operators operators{
     // The bounds are cu_seqlens if q is 3-D, and else key ranges.
     {"_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
      "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +
-         kOptions + kDropout + " -> (Tensor, Tensor, Tensor)",
+         kOptions + kDropout + ") -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&attention_backward)},
 };
 

@@ -12,6 +12,7 @@ class AttentionBounds : Checks {
       : Checks(call), executor_(call.executor), q_(q), layout_(layout) {}
 
   void key_ranges(const OptionalTensor& key_start, const OptionalTensor& key_end) {
+    given_sequences_ = layout_.batch;
     const OptionalTensor& model = key_start ? key_start : key_end;
     const bool per_query = model && model->dim() > 1;
     const Sizes sizes = per_query ? Sizes{layout_.batch, layout_.query_rows} : Sizes{layout_.batch};
@@ -39,6 +40,14 @@ class AttentionBounds : Checks {
         offsets({"cu_seqlens_k", cu_seqlens_k}, sequences, "max_seqlen_k", max_seqlen_k, layout_.key_rows);
     layout_.key_ends = layout_.key_starts + 1;
     layout_.max_keys = sequences ? at_most(max_seqlen_k, layout_.key_rows) : 0;
+  }
+
+  // After the other bounds. Any values will do.
+  void key_offsets(const OptionalTensor& key_offset) {
+    if (!key_offset) return;
+    if (layout_.ranged()) fail("key_offset must be None beside a range for each query, got a tensor");
+    checked({"key_offset", *key_offset}, {given_sequences_}, "[B]");
+    if (batch_invariant && given_sequences_ > 0) layout_.key_offsets = placed({"key_offset", *key_offset});
   }
 
   void paged(const Tensor& k_cache, const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& cache_seqlens,
@@ -118,7 +127,7 @@ class AttentionBounds : Checks {
     const int64_t sequences = cu_seqlens_q.size(0) - 1;
     if (sequences < 0 || sequences >= attention::kMaxTokens)
       fail("cu_seqlens_q must have from 1 to 2^29 entries, got ", sequences + 1);
-    layout_.sequences = larger<int64_t>(sequences, 1);
+    layout_.sequences = larger<int64_t>(given_sequences_ = sequences, 1);
     layout_.query_starts = offsets(argument, sequences, "max_seqlen_q", max_seqlen_q, layout_.query_rows);
     layout_.max_queries = sequences ? at_most(max_seqlen_q, layout_.query_rows) : 0;
     return sequences;
@@ -141,6 +150,7 @@ class AttentionBounds : Checks {
   Executor& executor_;
   Argument q_;
   attention::Layout& layout_;
+  int64_t given_sequences_ = 0;
   Tensors kept_;
 };
 

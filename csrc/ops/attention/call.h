@@ -45,6 +45,13 @@ class AttentionCall : public Call {
     return trivial;
   }
 
+  // For the forward pass.
+  void follow_invariance() {
+    if (inputs_.layout.dropout.on()) refuse_invariance("dropout's mask depends on a token's place in the batch");
+    if (executor.info.amd) refuse_invariance("only NVIDIA's GPUs and the CPU have kernels for that");
+    inputs_.layout.invariant = batch_invariant;
+  }
+
   Tensor new_out() const { return allocator.shaped(out_shape()); }
   Tensor new_lse() const { return allocator.of(lse_type()).shaped(lse_shape()); }
 

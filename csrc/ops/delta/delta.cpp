@@ -110,6 +110,7 @@ const float* state_of(DeltaCall& call, const delta::DeltaRule& problem, const Te
 }
 
 Tensor run(DeltaCall& call, delta::DeltaRule problem, const Tensor& v, const Tensor& last_state) {
+  call.refuse_invariance("it takes a prompt in chunks, which round otherwise than single tokens");
   Tensor out = dense_like(v);
   problem.out = DeltaCall::joined(out);
   problem.last_state = data_of<float>(last_state);

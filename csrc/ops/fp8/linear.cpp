@@ -22,6 +22,11 @@ class LinearCall : public RecipeCall {
     return tensors;
   }
 
+  void check_invariance() const {
+    if (per_tensor()) refuse_invariance("the recipes 'delayed' and 'current' have one scale for all tokens");
+    if (!multiplies_on_hopper() && has_library_gemm()) refuse_invariance("this GPU's FP8 GEMM is cuBLAS's");
+  }
+
   void check_features(const Argument& operand, int64_t count) const {
     if (count <= 0 || count % feature_multiple() || count > kMaxIndices)
       fail(operand, " must have a positive multiple of ", feature_multiple(), " features, at most ", kMaxIndices, ", got shape ", shape_text(operand.tensor.sizes()));
@@ -68,8 +73,7 @@ class LinearCall : public RecipeCall {
   Tensor multiply(const Quantized& a, const Quantized& b, const OptionalTensor& bias, ScalarType type, const Sizes& sizes) {
     const TensorView left = as_flat(a.codes);
     if (left.empty()) return zeroed(allocator.of(type).shaped(sizes));
-    const DeviceInfo& device = executor.info;
-    if (device.hopper_kernels && recipe_ != Recipe::kMxfp8 && (gemm::own_mainloops(device) || !has_library_gemm()))
+    if (multiplies_on_hopper())
       return multiply_on_hopper(a, b, converted(bias, type), allocator.of(type).shaped(sizes));
     ScalarType formed = executor.on_gpu() ? ScalarType::BFloat16 : ScalarType::Float;
     if (has_library_gemm() && per_tensor() && !(bias && type == ScalarType::Float)) formed = type;
@@ -80,6 +84,11 @@ class LinearCall : public RecipeCall {
   }
 
  private:
+  bool multiplies_on_hopper() const {
+    const DeviceInfo& device = executor.info;
+    return device.hopper_kernels && recipe_ != Recipe::kMxfp8 && (gemm::own_mainloops(device) || !has_library_gemm());
+  }
+
   void check_scales(const Tensor& scales, int64_t lines, int64_t k, Role role) const {
     dtype({"scales", scales}, scales_dtype());
     device({"scales", scales}, model_);
@@ -174,6 +183,7 @@ auto float8_linear(const Tensor& x, const OptionalTensor& x_scales, const Tensor
   const int64_t k = std::exchange(sizes.back(), n);
   call.shape(weights, {n, k}, "[N, K]");
   call.check_features(weights, n);
+  call.check_invariance();
   if (bias) {
     call.narrow_floating({"bias", *bias});
     call.device({"bias", *bias}, input);

@@ -15,8 +15,12 @@ Tensor segment_matmul(const Tensor& inputs, const Tensor& ptr, const Tensor& oth
   call.operand("other", other, {groups, inputs.size(1), other.size(2)}, "[G, K, N]");
   call.operand("bias", bias, {groups, other.size(2)}, "[G, N]");
 
+  call.check_grouped_invariance();
+  // Where the rows lie must then not choose the kernel.
+  const Tensor readable = batch_invariant ? with_plain_rows(inputs) : inputs;
+
   Tensor out = call.allocator.empty(inputs.size(0), other.size(2));
-  call.run(gemm::SegmentGemm{place_offsets(ptr, call.executor), as_view(inputs), as_view(other), as_view(bias),
+  call.run(gemm::SegmentGemm{place_offsets(ptr, call.executor), as_view(readable), as_view(other), as_view(bias),
                              as_view(out), allow_tf32.value_or(false)});
   return out;
 }
@@ -82,6 +86,7 @@ Tensors grouped_matmul(const Tensors& inputs, const Tensors& others, const std::
   check.same_length("others", std::ssize(others), "inputs", count);
   if (biases) check.same_length("biases", std::ssize(*biases), "inputs", count);
   if (count > gemm::kMaxGroups) check.fail("inputs must hold at most ", gemm::kMaxGroups, " tensors, got ", count);
+  check.refuse_invariance("it splits sums by the sizes of all its matrices; use linear or segment_matmul");
   if (count == 0) return {};
 
   const Argument model{"inputs", inputs[0], 0};

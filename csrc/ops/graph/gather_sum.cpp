@@ -16,6 +16,7 @@ void check_index_values(const Checks& check, const Tensor& index, const Offsets&
 Tensor gather_sum(const Tensor& values, const Tensor& index, const Tensor& ptr, const OptionalTensor& weights) {
   const Argument model{"values", values};
   Call call("gather_sum", model, "[R, H]");
+  if (call.executor.on_gpu()) call.refuse_invariance("a GPU cuts its sums by their places among all entries");
   const auto check_length = [&](const Argument& argument) {
     if (argument.tensor.size(0) > kMaxIndices)
       call.fail(argument, " must have a length of at most ", kMaxIndices, ", got ", argument.tensor.size(0));

@@ -12,6 +12,7 @@ class Forward : public ExpertsCall {
   Forward(const Tensor& hidden, const Operands& operands) : ExpertsCall("moe_experts", {"hidden", hidden}, operands) {}
 
   Kept compute(bool keep_first) {
+    check_grouped_invariance();
     route(false);
     OptionalTensor first;
     OptionalTensor rows = activate(first, keep_first);

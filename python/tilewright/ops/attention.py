@@ -65,6 +65,7 @@ def attention(
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
     dropout_p: float = 0.0,
+    key_offset: Tensor | None = None,
 ) -> Tensor:
     """``softmax(softmax_scale * q @ k.T) @ v`` for each head. A query that sees no key gives 0.
 
@@ -83,6 +84,8 @@ def attention(
         key_end: ``[B]``, int32: where each entry's keys end. It takes the place of ``Sk`` in the window. Or both are
             ``[B, Sq]``: a range for each query, within the window, with neither end decreasing along the queries.
         dropout_p: The share of the weights to drop, drawn from torch's generator. Pass 0 outside training.
+        key_offset: ``[B]``, int32: how many keys a sliding cache has dropped before each entry's first. Only
+            :class:`batch_invariant` needs it.
 
     Returns:
         ``[B, Sq, Hq, Dv]``.
@@ -96,8 +99,8 @@ def attention(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed)
-    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed)[0]
+        return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
+    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)[0]
 
 
 @_refusing_dropout_p
@@ -113,6 +116,7 @@ def attention_with_lse(
     key_start: Tensor | None = None,
     key_end: Tensor | None = None,
     dropout_p: float = 0.0,
+    key_offset: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """:func:`attention`, and the natural logarithm of each row's sum of exponentials. Both are differentiable.
 
@@ -128,8 +132,8 @@ def attention_with_lse(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_with_lse(q, k, v, *options, key_start, key_end, dropout_p, seed)
-    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed)
+        return torch.ops.tilewright.attention_with_lse(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
+    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
 
 
 @_refusing_dropout_p
@@ -147,6 +151,7 @@ def attention_varlen(
     softcap: float = 0.0,
     deterministic: bool = True,
     dropout_p: float = 0.0,
+    key_offset: Tensor | None = None,
 ) -> Tensor:
     """:func:`attention` within each of some sequences that are packed end to end. Tokens after the last give 0.
 
@@ -170,8 +175,8 @@ def attention_varlen(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed)
-    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed)[0]
+        return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
+    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed, key_offset)[0]
 
 
 @_refusing_dropout_p
@@ -189,6 +194,7 @@ def attention_varlen_with_lse(
     softcap: float = 0.0,
     deterministic: bool = True,
     dropout_p: float = 0.0,
+    key_offset: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """:func:`attention_varlen`, and ``lse`` as in :func:`attention_with_lse`, of shape ``[Hq, total_q]``.
 
@@ -201,8 +207,8 @@ def attention_varlen_with_lse(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_varlen_with_lse(q, k, v, *sequences, *options, dropout_p, seed)
-    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed)
+        return torch.ops.tilewright.attention_varlen_with_lse(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
+    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed, key_offset)
 
 
 def attention_paged(
@@ -308,7 +314,7 @@ class Attention(_SavesForBackward):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         out, lse = below_autograd(_padded, q, k, v, *rest)
-        *options, key_start, key_end, dropout_p, seed = rest
+        *options, key_start, key_end, dropout_p, seed, _ = rest
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, k, v, out, lse, key_start, key_end, seed)
         ctx.options = (q.shape[1], k.shape[1], *options, dropout_p)
@@ -319,7 +325,7 @@ class AttentionVarlen(_SavesForBackward):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         out, lse = below_autograd(_packed, q, k, v, *rest)
-        cu_seqlens_q, cu_seqlens_k, *ctx.options, seed = rest
+        cu_seqlens_q, cu_seqlens_k, *ctx.options, seed, _ = rest
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, seed)
         return out, lse

@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
+from .invariance import compile_for_the_switch
+
 LIBRARY_PATH = Path(__file__).parents[1] / "libtilewright.so"
 torch.ops.load_library(str(LIBRARY_PATH))
 
@@ -93,7 +95,10 @@ def call(op: OpOverload, *args: Any) -> Any:
     """
     if forward_ad._current_level >= 0:
         refuse_tangents(op.name(), args)
-    if torch.compiler.is_compiling() or _is_transforming() or _is_tracing():
+    if torch.compiler.is_compiling():
+        compile_for_the_switch()
+        return op(*args)
+    if _is_transforming() or _is_tracing():
         return op(*args)
     if not (_is_grad_enabled() and _any_requires_grad(*args)):
         with _BelowAutograd():  # below_autograd, without the cost of another call

@@ -1,8 +1,13 @@
 """Back ends for Hugging Face transformers. Needs ``pip install tilewright[transformers]``."""
 
 from functools import cache, partial
+from typing import TypeVar
 
-__all__ = ["register"]
+import torch
+
+__all__ = ["make_batch_invariant", "register"]
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 # transformers takes any name that contains "flash" or "sdpa" for one of its own.
 _NAME = "tilewright"
@@ -33,6 +38,21 @@ def register() -> None:
     _wrap_transformers()
     ALL_EXPERTS_FUNCTIONS.register(_NAME, experts_forward)
     ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, fp8_experts_forward)
+
+
+def make_batch_invariant(model: Model) -> Model:
+    """Puts all of a model's layers on operators that keep a token's bits under :class:`tilewright.batch_invariant`.
+
+    It works in place and returns ``model``. Parameters and checkpoints stay as they are.
+
+    Raises:
+        NotImplementedError: Names a module that it cannot serve. Nothing has changed then.
+    """
+    register()
+    from ._invariance import convert
+
+    convert(model, _NAME)
+    return model
 
 
 @cache

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ...ops.attention import attention_varlen_with_lse, attention_with_lse
+from ...ops.invariance import is_batch_invariant
 from .._heads import widened
 from ._batching import read_paged_cache
+from ._exact import exactly
 from ._fallback import fall_back, missing_feature, needs_eager
 from ._mask import Mask, Ranges
 from ._pattern import Pattern
@@ -126,8 +128,9 @@ def _padded(heads: tuple[Tensor, ...], mask: Mask, ranges: Ranges, options: dict
     start, end = (
         None if bound is None else bound.to(q.device).expand(len(q), *bound.shape[1:]) for bound in ranges[1:]
     )
+    offset = None if mask.dropped_keys is None else mask.dropped_keys.to(q.device)
     out, lse = attention_with_lse(
-        q, k, v, window_size=ranges.window_size, key_start=start, key_end=end, **_scoring(options)
+        q, k, v, window_size=ranges.window_size, key_start=start, key_end=end, key_offset=offset, **_scoring(options)
     )
     return _finished(out, lse, heads[2].shape[-1], options)
 
@@ -142,12 +145,17 @@ def _packed(
         len(tokens) if length is None or isinstance(length, Tensor) else length
         for length, tokens in ((options.get("max_length_q"), q), (options.get("max_length_k"), k))
     )
-    out, lse = attention_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, **_scoring(options))
+    offset = None
+    if is_batch_invariant() and window[0] != UNBOUNDED and "read_index" in options:
+        last_positions = options["position_ids"].flatten()[cu_q[1:] - 1]
+        offset = (last_positions + 1 - cu_k.diff()).int()
+    out, lse = attention_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, key_offset=offset, **_scoring(options))
     return _finished(out, lse, heads[2].shape[-1], options).unflatten(0, (len(heads[0]), -1))
 
 
 def _finished(out: Tensor, lse: Tensor, value_dim: int, options: dict[str, Any]) -> Tensor:
     """A sink is one more score with a value of 0, so the keys keep the share `exp(lse) / (exp(lse) + exp(sink))`."""
     if (sinks := options.get("s_aux")) is not None:
-        out = (out * torch.sigmoid(lse.transpose(-1, -2) - sinks.flatten())[..., None]).to(out.dtype)
+        lead = lse.transpose(-1, -2) - sinks.flatten()
+        out = (out * (exactly("sigmoid", lead) if is_batch_invariant() else lead.sigmoid())[..., None]).to(out.dtype)
     return out[..., :value_dim].contiguous()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from ...ops.invariance import is_batch_invariant
 from ._mask import Mask, additive
 from ._refusals import refusal
 
@@ -63,6 +64,8 @@ def fall_back(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None]:
     """`mask` may be boolean or additive. Without one, `options` say whether attention is causal."""
+    if is_batch_invariant():
+        raise NotImplementedError(f"attention: cannot run under batch_invariant, since it has no kernel for {feature}")
     query, key, _ = heads
     if (selected := _selected_keys(module, key.shape[2], options)) is not None:
         hidden = False if mask is None or mask.dtype == torch.bool else torch.finfo(mask.dtype).min

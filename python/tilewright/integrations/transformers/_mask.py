@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
+from ...ops.invariance import is_batch_invariant
 from ._lazy_tensor import LazyTensor
 from ._padding import Padding, find_padding
 from ._pattern import MaskFunction, Pattern, find_pattern
 from ._positions import current_call, find_restarts
-from ._refusals import can_read, refuse_any
+from ._refusals import can_read, refusal, refuse_any
 from ._spans import NO_WINDOW, UNBOUNDED, Spans, Window, runs, window_spans
 
 
@@ -31,6 +32,8 @@ class Mask(LazyTensor):
         self.pattern = pattern
         self.ends_at_last_key = True  # which a static cache does not
         self.padding: Padding | None = None
+        self.sliding_window: Window | None = None  # as its maker gave it, if it is causal and bounded
+        self.dropped_keys: Tensor | None = None  # `[B]`: the operator's key_offset
         self.attends_to_itself = False  # so that it may be packed
         self.position_ids: Tensor | None = None  # the model's, for layers that are not handed them
         # The first layer's search for packed sequences, with its position_ids, so that the others need not wait.
@@ -54,6 +57,8 @@ class Mask(LazyTensor):
     def ranges(self, sequences: Spans | None) -> Ranges:
         """One bound for each row where that will do, which spares the kernels their tables."""
         (window, spans, _), padding, batch = self.pattern, self.padding, self.shape[0]
+        if is_batch_invariant() and self.sliding_window is not None:
+            return self._ranges_from_first_keys(self.sliding_window, sequences)
         start, end, order = (None, None, None) if padding is None else padding[1:]
         if spans is None and sequences is None:
             if padding is None and window[1] == 0 and not self.ends_at_last_key:
@@ -61,13 +66,29 @@ class Mask(LazyTensor):
             sees_to_the_end = window == NO_WINDOW or (window == (UNBOUNDED, 0) and self.shape[2] == 1)
             if sees_to_the_end or (end is None and self.ends_at_last_key):
                 return Ranges(window, start, end)
-        spans = self._spans(sequences)
-        spans = spans if padding is None else padding.place(spans)
-        start, end = (
-            bound.int().expand(batch, -1).contiguous() for bound in (spans.start, spans.end.maximum(spans.start))
-        )
         # The window hides nothing more, but tells the planner how long the work is.
-        return Ranges(window if order is None and self.ends_at_last_key else NO_WINDOW, start, end)
+        return self._per_query(self._spans(sequences), window if order is None and self.ends_at_last_key else NO_WINDOW)
+
+    def _ranges_from_first_keys(self, window: Window, sequences: Spans | None) -> Ranges:
+        """Under batch invariance a range must begin with its sequence, so the window cannot be a part of it."""
+        batch, _, query_count, key_count = self.shape
+        is_packed = sequences is not None and self.ends_at_last_key and query_count == key_count
+        if self.pattern.spans is not None or sequences is not None:
+            given, plain = self._spans(sequences), window_spans(window, self.own_keys, key_count).within(sequences if is_packed else None)
+            differs = (given.start != plain.start) | (given.end != plain.end)
+            refuse_any(differs, "a mask within a sliding window under batch_invariant", "pass position_ids to pack")
+        if not is_packed:
+            end = None if self.ends_at_last_key else (self.own_keys[-1] + 1).int().expand(batch)
+            return Ranges(window, None if self.padding is None else self.padding.start, end)
+        spans = window_spans((UNBOUNDED, 0), self.own_keys, key_count).within(sequences)
+        return self._per_query(spans, window)
+
+    def _per_query(self, spans: Spans, window: Window) -> Ranges:
+        spans = spans if self.padding is None else self.padding.place(spans)
+        start, end = (
+            bound.int().expand(self.shape[0], -1).contiguous() for bound in (spans.start, spans.end.maximum(spans.start))
+        )
+        return Ranges(window, start, end)
 
     def visible(self, sequences: Spans | None) -> Tensor:
         """`[B, 1, Sq, Sk]`, as SDPA takes it."""
@@ -167,7 +188,27 @@ def build_mask(
             real_keys = real_keys & (torch.arange(kv_length, device=device) <= own_keys[-1])
         padding = find_padding(real_keys, keeps_bounds=causal and not allow_is_causal_skip)
         mask.padding = None if padding.start is None and padding.end is None else padding
+    if causal and local_size and is_batch_invariant():
+        _anchor_window(mask, window, attention_mask, kv_offset)
     return _for_model(mask, causal)
+
+
+def _anchor_window(mask: Mask, window: Window, attention_mask: Tensor | None, kv_offset: int) -> None:
+    """Counts the keys that have left the cache or, for a single query, the window."""
+    padding, batch = mask.padding, mask.shape[0]
+    if padding is not None and padding.key_order is not None:
+        raise refusal("padding holes in a sliding window under batch_invariant", "pad at the ends only")
+    if mask.shape[2] > 1:
+        mask.sliding_window = window
+        if kv_offset == 0:
+            return
+    first = torch.full([batch], kv_offset, device=mask.device)
+    if padding is not None and padding.start is not None:
+        first = first + padding.start
+    if attention_mask is not None:
+        earlier = torch.arange(attention_mask.shape[1], device=mask.device) < first[:, None]
+        first = (earlier & attention_mask.bool()).sum(-1)
+    mask.dropped_keys = first.int()
 
 
 def _for_model(mask: Mask, causal: bool = True) -> Mask | Tensor:

@@ -1,0 +1,75 @@
+"""The switch under which a token's bits do not depend on its batch."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+class _Switch:
+    is_on = False
+    casts_were_emulated: bool | None = None  # Inductor's own setting, while ours is in its place
+
+
+def is_batch_invariant() -> bool:
+    """Whether :class:`batch_invariant` is on.
+
+    Example:
+        >>> is_batch_invariant()
+        False
+    """
+    return _Switch.is_on
+
+
+def _turn(on: bool) -> None:
+    torch.ops.tilewright._set_batch_invariant(on)
+    _Switch.is_on = on
+    if not on and _Switch.casts_were_emulated is not None:
+        sys.modules["torch._inductor.config"].emulate_precision_casts = _Switch.casts_were_emulated  # type: ignore[attr-defined]
+        _Switch.casts_were_emulated = None
+
+
+class batch_invariant:
+    """Makes a token's forward result depend only on that token and on those that it attends to.
+
+    It takes effect at once and in every thread. A ``with`` statement turns it back at its end. An operator that cannot
+    keep the promise raises meanwhile.
+
+    Example:
+        >>> from tilewright import attention
+        >>> q, k, v = torch.randn(3, 1, 300, 2, 64)
+        >>> with batch_invariant():
+        ...     prefilled, decoded = attention(q, k, v, causal=True), attention(q[:, -1:], k, v)
+        >>> torch.equal(prefilled[:, -1:], decoded)
+        True
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"batch_invariant: enabled must be a bool, got {enabled!r}")
+        self._enabled, self._was_on = enabled, _Switch.is_on
+        _turn(enabled)
+
+    def __enter__(self) -> None:
+        _turn(self._enabled)
+
+    def __exit__(self, *_: Any) -> None:
+        _turn(self._was_on)
+
+
+def _round_as_eager_code_does() -> None:
+    """Inductor would skip the roundings between the operations that it fuses, and fuses otherwise for other shapes."""
+    from torch._inductor import config
+
+    if _Switch.casts_were_emulated is None:
+        _Switch.casts_were_emulated = config.emulate_precision_casts
+    config.emulate_precision_casts = True
+
+
+_round_as_eager_code_does._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def compile_for_the_switch() -> None:
+    """Reading it makes the compiler trace again when it changes, so that no CUDA graph replays the other kernels."""
+    if _Switch.is_on:
+        _round_as_eager_code_does()
