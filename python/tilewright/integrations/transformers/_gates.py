@@ -27,6 +27,11 @@ def _class_gate(module: Any) -> Callable[..., Tensor] | None:
     return None if "_apply_gate" in module.__dict__ else type(module)._apply_gate
 
 
+@torch.compiler.assume_constant_result  # Dynamo finds a function's __qualname__ unequal to every string
+def _name_of(gate: Callable[..., Tensor]) -> str:
+    return gate.__qualname__
+
+
 def activation_of(act_fn: Any) -> str | None:
     return "silu" if act_fn is torch.nn.functional.silu else _ACTIVATIONS.get(type(act_fn))
 
@@ -36,13 +41,14 @@ def fusable_gate(module: Any) -> tuple[str, float | None] | None:
     gate = _class_gate(module)
     if gate is None or not (module.has_gate and gate.__module__.startswith("transformers.")):
         return None
-    if gate.__qualname__ == "GptOssExperts._apply_gate" and module.alpha == 1.702 and not module.is_concatenated:
+    name = _name_of(gate)
+    if name == "GptOssExperts._apply_gate" and module.alpha == 1.702 and not module.is_concatenated:
         return "gpt_oss", module.limit
     if gate is not _default_apply_gate and not module.is_concatenated:
         return None
-    if gate.__qualname__ in _CLAMP_THEN_SILU:
+    if name in _CLAMP_THEN_SILU:
         return "silu", module.swiglu_limit
-    if gate is not _default_apply_gate and gate.__qualname__ not in _CLAMP_THEN_ACT_FN:
+    if gate is not _default_apply_gate and name not in _CLAMP_THEN_ACT_FN:
         return None
     if (activation := activation_of(module.act_fn)) is None:
         return None
