@@ -58,7 +58,9 @@ def block_case(tokens: int, width: int, inner: int, device: torch.device) -> Cas
     return Case(steps["delayed"], {"bf16": step(block)}, "fp8", 0, 0, f"T={tokens} H={width} I={inner}", steps)
 
 
-def model_case(architecture: str, length: int, sizes: tuple[int, ...], device: torch.device, head: bool = False) -> Case:
+def model_case(
+    architecture: str, length: int, sizes: tuple[int, ...], device: torch.device, head: bool = False
+) -> Case:
     """A step on two sequences, of which only the loss is checked. It converts the blocks, and maybe the `head`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -15,10 +15,9 @@ from tilewright.integrations.transformers import register
 from tilewright.nn import convert_to_float8
 from tilewright.nn.float8.linear import RECIPES
 
-from .report.float8 import loss_table
+from .report.float8 import STEPS_A_POINT, loss_table
 
 STEPS, BATCH, LENGTH, RATE = 500, 32, 256, 1e-3
-STEPS_A_POINT = 10
 SEEDS = 3  # one run's final loss is noisy
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "output_router_logits": True}
@@ -37,7 +36,9 @@ def train(name: str, recipe: str, seed: int) -> list[float]:
     torch.set_num_threads(1)
     architecture, settings, _ = MODELS[name]
     config = AutoConfig.for_model(architecture, vocab_size=256, num_key_value_heads=4, **SIZES, **settings)
-    model: Any = AutoModelForCausalLM.from_config(config, attn_implementation="tilewright", experts_implementation="tilewright")
+    model: Any = AutoModelForCausalLM.from_config(
+        config, attn_implementation="tilewright", experts_implementation="tilewright"
+    )
     if recipe != "bf16":
         warnings.filterwarnings("ignore", ".*too narrow to gain")
         convert_to_float8(model.model, recipe)

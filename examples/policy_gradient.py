@@ -1,6 +1,6 @@
 """Trains a language model with a policy gradient, and plots how far its sampler is from its trainer.
 
-The model is rewarded for each token that it takes from its prompt. It is trained once as it comes and once batch-invariant.
+The model is rewarded for each token that it takes from its prompt. It trains as it comes, then batch-invariant.
 """
 
 import argparse
@@ -27,7 +27,17 @@ PROMPTS = [
     "A prime number is",
     "She missed the last train, so she walked home along the harbour, past",
 ]
-RANDOM_MODEL = {"vocab_size": 256, "hidden_size": 256, "num_hidden_layers": 2, "moe_intermediate_size": 128, "num_experts": 8, "num_experts_per_tok": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.05}
+RANDOM_MODEL = {
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "num_hidden_layers": 2,
+    "moe_intermediate_size": 128,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.05,
+}
 
 
 @dataclass(frozen=True)
@@ -96,13 +106,17 @@ def load(args: argparse.Namespace) -> tuple[Any, list[Tensor]]:
     model: Any
     if args.random_weights:
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", **RANDOM_MODEL), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model("qwen3_moe", **RANDOM_MODEL), dtype=torch.bfloat16
+        )
         prompts = [list(prompt.encode()) for prompt in PROMPTS]
     else:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
         prompts = AutoTokenizer.from_pretrained(args.model)(PROMPTS)["input_ids"]
     # The policy itself, whatever the checkpoint suggests, and with no end before --length.
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0, output_logits=True, return_dict_in_generate=True)
+    model.generation_config = GenerationConfig(
+        do_sample=True, top_k=0, pad_token_id=0, output_logits=True, return_dict_in_generate=True
+    )
     return model.to(args.device), [torch.tensor(prompt) for prompt in prompts]
 
 

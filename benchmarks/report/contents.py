@@ -8,6 +8,7 @@ from . import (
     gemm,
     generation,
     hadamard,
+    invariance,
     moe,
     mxfp8,
     overview,
@@ -33,7 +34,8 @@ PAGES = [
     generation,
     pyg,
     float8,
+    invariance,
     scaling,
     examples,
 ]
-CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, attention.chart, generation.chart, tile_order.chart]
+CHARTS = [speed_ups.chart, gemm.chart, fp8.chart, attention.chart, generation.chart, float8.chart, tile_order.chart]

@@ -25,6 +25,7 @@ TITLES = {
     "generation": "Generation",
     "pyg": "PyG's layers",
     "float8": "FP8 training",
+    "invariance": "Batch invariance",
 }
 AHEAD, BEHIND, GREY = "#1f6fb2", "#d1342b", "#555555"
 

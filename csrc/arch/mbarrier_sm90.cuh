@@ -32,14 +32,6 @@ TW_DEVICE void send_to_block(int rank, void* destination, const int4& value, Bar
                : "memory");
 }
 
-// Copies a multiple of 16 bytes to the same shared address in block `rank`, and counts them on its `barrier`.
-TW_DEVICE void copy_to_block(int rank, uint32_t address, uint32_t bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   cute::set_block_rank(address, rank)),
-               "r"(address), "r"(bytes), "r"(cute::set_block_rank(shared_address(&barrier), rank))
-               : "memory");
-}
-
 // Dynamic shared memory from its first multiple of 1024 bytes, where the swizzle starts over.
 template <class Storage>
 TW_DEVICE Storage& aligned_shared() {

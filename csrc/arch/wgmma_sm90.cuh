@@ -66,7 +66,7 @@ TW_DEVICE void issue(std::integer_sequence<int, kIndex...>, float* accumulator, 
 }  // namespace detail
 
 // Uses the first kCols / 2 elements of `accumulator`.
-template <class T, int kCols, class TypeOfB = T,  bool kTransposedA, bool kTransposedB>
+template <class T, int kCols, class TypeOfB = T, bool kTransposedA, bool kTransposedB>
 TW_DEVICE void wgmma(float* accumulator, SharedOperand<kTransposedA> a, SharedOperand<kTransposedB> b, int step,
                      bool accumulate) {
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<detail::CuteType<T>, detail::CuteType<TypeOfB>, float,

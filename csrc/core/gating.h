@@ -38,7 +38,9 @@ class GatedUnit {
   // Both keep NaN.
   TW_HOST_DEVICE Real capped(Real value) const { return value > limit_ ? limit_ : value; }
   TW_HOST_DEVICE Real clamped(Real value) const { return value < -limit_ ? -limit_ : capped(value); }
-  TW_HOST_DEVICE Real factor(Real up) const { return kActivation == Activation::kGptOss ? clamped(up) + 1 : clamped(up); }
+  TW_HOST_DEVICE Real factor(Real up) const {
+    return kActivation == Activation::kGptOss ? clamped(up) + 1 : clamped(up);
+  }
 
   TW_HOST_DEVICE static math::Activated activation(float x) { return activate<kActivation>(x); }
 

@@ -52,7 +52,9 @@ void multiply_rows_on_cpu(const Gemm& gemm) {
 void run_on_cpu(const SegmentGemm& problem) {
   const Offsets& ptr = problem.ptr;
   zero_unowned_rows(problem);
-  multiply_all(ptr.groups(), [&](int group) { return rows_of(problem, group, ptr[group], group_rows(ptr, group)); }, multiply_rows_on_cpu);
+  multiply_all(
+      ptr.groups(), [&](int group) { return rows_of(problem, group, ptr[group], group_rows(ptr, group)); },
+      multiply_rows_on_cpu);
 }
 
 void run_on_cpu(const SegmentWgrad& problem) {

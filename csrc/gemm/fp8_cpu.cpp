@@ -45,9 +45,9 @@ void run_on_cpu(const Fp8SegmentGemm& problem) {
       for (int64_t row = ptr[group]; row < ptr[group + 1]; row += kBlockRows) {
         const int rows = at_most(ptr[group + 1] - row, kBlockRows);
         const TensorView accumulator = float_matrix(sum_buffer, rows, cols);
-        multiply_rows_on_cpu({dequantized(problem.inputs.slice_rows(row, rows), problem.input_scales.slice_rows(row, rows), 1,
-                              input_buffer),
-                  weights.transposed(), bias, accumulator});
+        multiply_rows_on_cpu({dequantized(problem.inputs.slice_rows(row, rows),
+                                          problem.input_scales.slice_rows(row, rows), 1, input_buffer),
+                              weights.transposed(), bias, accumulator});
         cpu::convert(accumulator, problem.out.slice_rows(row, rows).slice_cols(col, cols));
       }
     }

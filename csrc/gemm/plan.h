@@ -6,9 +6,7 @@
 #include "gemm/problem.h"
 #include "gemm/scheduler.h"
 
-#include <cstdlib>
 namespace tilewright::gemm {
-inline int knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
 
 enum class Kernel {
   kResidentSm90,         // narrow GEMMs: the weight stays in shared memory while rows pass through

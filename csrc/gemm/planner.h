@@ -128,7 +128,8 @@ inline Plan plan_for(const Fp8SegmentGemm& problem, const DeviceInfo& device) {
 
 inline Plan plan_for(const Fp8Gemm& problem, const DeviceInfo& device) {
   const int64_t rows = problem.out.rows, cols = problem.out.cols;
-  return with_even_tiles(with_full_waves(ws_plan(Math::kFp8, cols, device), rows, cols, fp8_row_step(problem.precise)), rows, cols, 1);
+  return with_even_tiles(with_full_waves(ws_plan(Math::kFp8, cols, device), rows, cols, fp8_row_step(problem.precise)),
+                         rows, cols, 1);
 }
 
 inline Plan plan_for(const Fp8SegmentWgrad& problem, const DeviceInfo& device) {

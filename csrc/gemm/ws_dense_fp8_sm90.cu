@@ -42,7 +42,8 @@ struct FastPolicy : DenseGemm {
       typed.store(accumulator, work.rows, out_map, convert, [&](int row) { return row_corner(work, row, col); });
       output.next = typed.next;
     };
-    if (out.dtype == DType::kFloat32) return output.store_floats(accumulator, work.rows, out, work.first_row, col, convert);
+    if (out.dtype == DType::kFloat32)
+      return output.store_floats(accumulator, work.rows, out, work.first_row, col, convert);
     out.dtype == DType::kFloat16 ? store_as(Float16{}) : store_as(BFloat16{});
   }
 
@@ -73,7 +74,9 @@ struct PrecisePolicy : DenseGemm, Fp8Mainloop<Scaled::kNothing, Input> {
       float factors[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        factors[half] = element<float>(problem.input_scales, smaller<int>(row + threadIdx.x % 32 / 4 + 8 * half, static_cast<int>(out.rows) - 1), 0);
+        factors[half] =
+            element<float>(problem.input_scales,
+                           smaller<int>(row + threadIdx.x % 32 / 4 + 8 * half, static_cast<int>(out.rows) - 1), 0);
         if (of_cols.row_stride == 0) factors[half] *= element<float>(of_cols, 0, 0);
       }
 #pragma unroll
@@ -96,7 +99,7 @@ void run_on_gpu(const Fp8Gemm& problem, Gpu& gpu) {
   // Both warpgroups of the precise form have work in a tile, however narrow.
   WsShape shape = WsShape::of_gemm(plan, out.rows, problem.precise ? round_up(out.cols, kWsCols) : out.cols, 1, gpu);
   shape.waits_late = !shape.counter;
-  if (plan.tile_rows <= kWsRows / 2 && knob("K_DEEP", 1))  // small tiles need more stages to hide as much latency
+  if (plan.tile_rows <= kWsRows / 2)  // small tiles need more stages to hide as much latency
     shape.stage_tma_tiles = shape.col_tma_tiles + 2, shape.stages = WsStorage::kMaxStages;
   const DenseGemm gemm{{Offsets::one_group(out.rows), problem.inputs, problem.weights, out.cols, plan}, problem};
   if (!problem.precise) return launch_ws(FastPolicy{gemm, TensorMap::ragged(out, kTmaTile)}, shape, plan, gpu);

@@ -26,7 +26,12 @@ def test_the_gradients_of_combine(emulated):
 
 @pytest.mark.parametrize(
     ("dtype", "width", "inner", "activation"),
-    [(torch.bfloat16, 40, 72, "silu"), (torch.float16, 21, 19, "gelu"), (torch.float32, 16, 12, "gelu_tanh"), (torch.bfloat16, 24, 40, "gpt_oss")],
+    [
+        (torch.bfloat16, 40, 72, "silu"),
+        (torch.float16, 21, 19, "gelu"),
+        (torch.float32, 16, 12, "gelu_tanh"),
+        (torch.bfloat16, 24, 40, "gpt_oss"),
+    ],
     ids=str,
 )
 def test_experts(emulated, dtype, width, inner, activation):
@@ -34,7 +39,18 @@ def test_experts(emulated, dtype, width, inner, activation):
     layer = Layer.random("cpu", dtype, 20, 2, 5, width, inner, bias=True, ids=(-1, 2), **gate)
     hidden, weights, gate_up, down, *biases = layer.operands
     out, first, _ = emulated._moe_experts_with_first(hidden, layer.index, weights, gate_up, down, *biases, **gate)
-    saved = (layer.index, weights, gate_up, down, biases[1], activation, None, False, gate["interleaved"], ALL_GRADIENTS)
+    saved = (
+        layer.index,
+        weights,
+        gate_up,
+        down,
+        biases[1],
+        activation,
+        None,
+        False,
+        gate["interleaved"],
+        ALL_GRADIENTS,
+    )
     grad_first, *of_down = emulated._moe_down_backward(layer.grad, first, *saved)
     of_gate_up = emulated._moe_gate_up_backward(hidden, grad_first, *saved)
     layer.check([out, *(gradient for pair in zip(of_gate_up, of_down, strict=True) for gradient in pair)])

@@ -21,7 +21,9 @@ def test_it_tells_what_it_reached(caplog):
 
 def test_it_warns_of_narrow_layers_and_the_filter_leaves_them_out():
     def model():
-        return torch.nn.Sequential(torch.nn.Linear(2048, 1024, device="meta"), torch.nn.Linear(1024, 576, device="meta"))
+        return torch.nn.Sequential(
+            torch.nn.Linear(2048, 1024, device="meta"), torch.nn.Linear(1024, 576, device="meta")
+        )
 
     with pytest.warns(UserWarning, match=r"1 of 2 layers are too narrow.*'1' with 1024 x 576.*gains_from_float8"):
         convert_to_float8(model(), "current")

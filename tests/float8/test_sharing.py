@@ -109,7 +109,8 @@ def with_new_data(first, second, x):
 
 
 @pytest.mark.parametrize(
-    "change", [after_backward, after_a_dropped_result, in_place, by_the_same_layer, without_gradients, frozen, with_new_data]
+    "change",
+    [after_backward, after_a_dropped_result, in_place, by_the_same_layer, without_gradients, frozen, with_new_data],
 )
 def test_a_changed_input_is_cast_again(device, change):
     first, second = (Float8Linear(32, 32, device=device, recipe="current") for _ in range(2))
@@ -120,7 +121,9 @@ def test_a_changed_input_is_cast_again(device, change):
 
 def test_other_recipes_and_frozen_layers_beside_each_other(device):
     x = batch_of(0, device).requires_grad_().sin()
-    layers = [Float8Linear(32, 32, device=device, recipe=recipe) for recipe in ("current", "rowwise", "rowwise", "mxfp8")]
+    layers = [
+        Float8Linear(32, 32, device=device, recipe=recipe) for recipe in ("current", "rowwise", "rowwise", "mxfp8")
+    ]
     layers[2].requires_grad_(False)
     assert_same_bits([layer(x) for layer in layers], [layer(x.clone()) for layer in layers])
     assert_fp8_accuracy(layers[1], x)

@@ -71,7 +71,11 @@ def test_the_gemms_of_chips_without_ours(hopper, recipe, dtype):
     layer = Float8Linear(256, 144, True, hopper, dtype, recipe=recipe)
     x, grad = (torch.randn(3, 67, size, device=hopper, dtype=dtype) for size in (256, 144))
     expected = products(recipe, x.flatten(0, 1), layer.weight.detach(), layer.bias, grad.flatten(0, 1))
-    with overridden(shared_mainloop=1), torch.autograd.set_multithreading_enabled(False), torch.profiler.profile() as profile:
+    with (
+        overridden(shared_mainloop=1),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.profiler.profile() as profile,
+    ):
         out = layer(x.requires_grad_())
         assert_close([out, *torch.autograd.grad(out, [x, *layer.parameters()], grad)], expected)
     assert sum(event.name == "aten::_scaled_mm" for event in profile.events()) == 3
@@ -168,7 +172,9 @@ def test_other_derivatives_raise(device, recipe, derivative):
 
 
 @every_recipe
-@pytest.mark.parametrize("ops", [[torch.ops.aten.mm.default], [torch.ops.tilewright._float8_linear.default]], ids=["recomputed", "kept"])
+@pytest.mark.parametrize(
+    "ops", [[torch.ops.aten.mm.default], [torch.ops.tilewright._float8_linear.default]], ids=["recomputed", "kept"]
+)
 def test_selective_checkpointing(device, recipe, ops):
     layer, x = Float8Linear(32, 32, device=device, recipe=recipe), batch_of(0, device)
     twin, contexts = copy.deepcopy(layer), partial(create_selective_checkpoint_contexts, ops)

@@ -171,7 +171,11 @@ FUSED = {
     **{name: {"act_fn": name} for name in ["swish", "gelu", "gelu_pytorch_tanh", "gelu_new"]},
 }
 COMPOSED = {
-    "another activation, transposed and interleaved": {"act_fn": "relu", "is_transposed": True, "is_concatenated": False},
+    "another activation, transposed and interleaved": {
+        "act_fn": "relu",
+        "is_transposed": True,
+        "is_concatenated": False,
+    },
     "no gate": {"has_gate": False, "has_bias": True, "act_fn": "relu2"},
     "no gate but silu": {"has_gate": False},
     "norm": {"has_post_expert_norm": True},

@@ -87,7 +87,11 @@ class Batch:
         for row, (own_q, own_k, own_v) in enumerate(operands):
             keys = slice(starts[row], ends[row])
             q[row, -len(own_q) :], k[row, keys], v[row, keys] = own_q, own_k, own_v
-        bounds = {"key_start": self.integers(starts), "key_end": self.integers(ends), "key_offset": self.offsets(pieces)}
+        bounds = {
+            "key_start": self.integers(starts),
+            "key_end": self.integers(ends),
+            "key_offset": self.offsets(pieces),
+        }
         out, lse = tw.attention_with_lse(q, k, v, **bounds, **self.options)
         counts = [len(own_q) for own_q, _, _ in operands]
         self.check(pieces, [(out[row, -count:], lse[row, :, -count:]) for row, count in enumerate(counts)])
@@ -96,7 +100,9 @@ class Batch:
         parts = list(zip(*map(self.operands, pieces), strict=True))
         cu_q, cu_k = (self.integers(accumulate(map(len, each), initial=0)) for each in parts[:2])
         bounds = (cu_q, cu_k, max(map(len, parts[0])), self.rng.choice([max, sum])(map(len, parts[1])))
-        results = tw.attention_varlen_with_lse(*map(torch.cat, parts), *bounds, key_offset=self.offsets(pieces), **self.options)
+        results = tw.attention_varlen_with_lse(
+            *map(torch.cat, parts), *bounds, key_offset=self.offsets(pieces), **self.options
+        )
         self.check_packed(pieces, *results)
 
     def paged(self, pieces):
@@ -108,7 +114,12 @@ class Batch:
         for pages, *own in zip(table, ks, vs, strict=True):
             slots = (pages[:, None] * size + torch.arange(size, device=self.device)).flatten()[: len(own[0])]
             caches[0][slots], caches[1][slots] = own
-        bounds = table.int(), self.integers(accumulate(map(len, qs), initial=0)), self.integers(map(len, ks)), max(map(len, qs))
+        bounds = (
+            table.int(),
+            self.integers(accumulate(map(len, qs), initial=0)),
+            self.integers(map(len, ks)),
+            max(map(len, qs)),
+        )
         caches = [cache.unflatten(0, (-1, size)) for cache in caches]
         self.check_packed(pieces, *tw.attention_paged_with_lse(torch.cat(qs), *caches, *bounds, **self.options))
 
@@ -118,7 +129,9 @@ class Batch:
         q, k, v = (torch.cat(parts)[None] for parts in zip(*map(self.operands, pieces), strict=True))
         firsts = accumulate((piece.end for piece in pieces), initial=0)
         start = self.integers(first for first, piece in zip(firsts, pieces, strict=False) for _ in range(piece.end))
-        out, lse = tw.attention_with_lse(q[:, -last_queries:], k, v, key_start=start[None, -last_queries:], **self.options)
+        out, lse = tw.attention_with_lse(
+            q[:, -last_queries:], k, v, key_start=start[None, -last_queries:], **self.options
+        )
         expected = [[each[0] for each in self.alone[piece.sequence]] for piece in pieces]
         whole_out = torch.cat([own[: piece.end] for piece, (own, _) in zip(pieces, expected, strict=True)])
         whole_lse = torch.cat([own[:, : piece.end] for piece, (_, own) in zip(pieces, expected, strict=True)], 1)
@@ -142,7 +155,9 @@ def test_every_form_of_a_call(device, rng, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_batch_that_fills_the_gpu(gpu, rng, seed):
     batch = Batch(rng, gpu, [900, 333])
-    pieces = [Piece(index % 2, end - 1, end) for index in range(600) for end in [rng.randint(1, batch.lengths[index % 2])]]
+    pieces = [
+        Piece(index % 2, end - 1, end) for index in range(600) for end in [rng.randint(1, batch.lengths[index % 2])]
+    ]
     batch.packed(pieces)
 
 
@@ -157,9 +172,15 @@ def test_the_bits_are_right_and_the_same_with_a_gradient(device, rng, seed):
     distance = torch.arange(390, device=device)[:, None] - torch.arange(390, device=device)
     seen = (distance >= 0) & (distance <= (batch.left if batch.left >= 0 else 390))
     wide = [each.detach().double().requires_grad_() for each in (q, k, v)]
-    exact = scaled_dot_product_attention(*(each.transpose(1, 2) for each in wide), seen, enable_gqa=True).transpose(1, 2)
+    exact = scaled_dot_product_attention(*(each.transpose(1, 2) for each in wide), seen, enable_gqa=True).transpose(
+        1, 2
+    )
     grad = torch.randn_like(out)
-    pairs = zip([out, *torch.autograd.grad(out, [q, k, v], grad)], [exact, *torch.autograd.grad(exact, wide, grad.double())], strict=True)
+    pairs = zip(
+        [out, *torch.autograd.grad(out, [q, k, v], grad)],
+        [exact, *torch.autograd.grad(exact, wide, grad.double())],
+        strict=True,
+    )
     for actual, expected in pairs:
         assert (actual - expected).norm() < 0.02 * expected.norm()
 
@@ -188,7 +209,9 @@ def test_bad_bounds_give_nan_on_a_gpu(gpu):
     ],
 )
 def test_which_kernel_runs(batch, queries, keys, dim, name):
-    q, k = (torch.empty(batch, *sizes, dim, dtype=torch.bfloat16, device="meta") for sizes in [(queries, 32), (keys, 8)])
+    q, k = (
+        torch.empty(batch, *sizes, dim, dtype=torch.bfloat16, device="meta") for sizes in [(queries, 32), (keys, 8)]
+    )
     choice = tw.explain(tw.attention, q, k, k, causal=True, gpu=tw.H100)["forward"]
     assert choice.name == name and choice.blocks >= min(132, 8 * keys // 128)
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from policy_gradient import main
-from tilewright import is_batch_invariant, batch_invariant
+from tilewright import batch_invariant, is_batch_invariant
 
 
 def test_it_learns_and_the_two_programs_agree(device, tmp_path, capsys):

@@ -5,7 +5,14 @@ import pickle
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+    StaticCache,
+)
 
 from tests.helpers.promises import assert_same_bits
 from tests.integrations.models import COMMON, cache_argument, gradients, packed_positions, padding_mask, random_tokens
@@ -27,7 +34,9 @@ every_model = pytest.mark.parametrize("name", SETTINGS)
 
 def plain_model(name, device, dtype=torch.bfloat16, **settings):
     config = AutoConfig.for_model(name, **COMMON | (SETTINGS | OTHERS).get(name, {}) | settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager", dtype=dtype)
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager", dtype=dtype
+    )
     for key, parameter in model.named_parameters():
         if parameter.dim() == 1 or key.endswith("bias"):
             torch.nn.init.normal_(parameter, mean=float(key.endswith(("weight", "sinks"))), std=0.2)
@@ -48,10 +57,16 @@ def trained_logits(model, prompts, completions):
     """Of a pass with gradients on all sequences, padded at their ends."""
     rows = [torch.cat(pair) for pair in zip(prompts, completions, strict=True)]
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    logits = model.train()(tokens, attention_mask=torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True), use_cache=False).logits
+    logits = model.train()(
+        tokens,
+        attention_mask=torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+        use_cache=False,
+    ).logits
     assert logits.requires_grad and logits.isfinite().all()
     model.eval()
-    return torch.stack([row[len(prompt) - 1 :][:STEPS] for row, prompt in zip(logits.detach(), prompts, strict=True)]).float()
+    return torch.stack(
+        [row[len(prompt) - 1 :][:STEPS] for row, prompt in zip(logits.detach(), prompts, strict=True)]
+    ).float()
 
 
 def generated(model, prompts, **options):
@@ -94,7 +109,9 @@ def test_generate_batch(device, name, dtype, batch):
     model, prompts = model_of(name, device, dtype), prompts_of(batch, device)
     sampling = GenerationConfig(max_new_tokens=STEPS, do_sample=False, eos_token_id=-1, pad_token_id=0)
     batching = ContinuousBatchingConfig(num_blocks=400, max_batch_tokens=len(prompts[0]) // 3, return_logprobs=True)
-    results = model.generate_batch([prompt.tolist() for prompt in prompts], sampling, batching, progress_bar=False).values()
+    results = model.generate_batch(
+        [prompt.tolist() for prompt in prompts], sampling, batching, progress_bar=False
+    ).values()
     completions = torch.tensor([result.generated_tokens for result in results], device=device)
     expected = trained_logits(model, prompts, completions).softmax(-1).gather(2, completions[..., None])[..., 0].log()
     assert_same_bits([torch.tensor([result.logprobs for result in results], device=device)], [expected])
@@ -113,9 +130,17 @@ def test_a_prompt_in_pieces(device, name, cache):
     model, tokens = model_of(name, device), random_tokens(2, 700, device)
     mask, logits = padding_mask(700, [[], [(0, 77)]], device), []
     positions = (mask.cumsum(1) - 1).clamp(min=0)
-    caches = {"sliding": DynamicCache(config=model.config), "whole": DynamicCache(), "static": StaticCache(model.config, max_cache_len=900)}
+    caches = {
+        "sliding": DynamicCache(config=model.config),
+        "whole": DynamicCache(),
+        "static": StaticCache(model.config, max_cache_len=900),
+    }
     for start, end in [(0, 90), (90, 91), (91, 430), (430, 431), (431, 436), (436, 700)]:
-        inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end], **cache_argument(model, caches[cache])}
+        inputs = {
+            "attention_mask": mask[:, :end],
+            "position_ids": positions[:, start:end],
+            **cache_argument(model, caches[cache]),
+        }
         logits.append(model(tokens[:, start:end], **inputs).logits)
     first, second = torch.cat(logits, 1)
     assert_same_bits([first, second[77:]], [model(row[None]).logits[0] for row in (tokens[0], tokens[1, 77:])])
@@ -136,7 +161,12 @@ def test_packed_sequences(device, name, how):
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe"])
 def test_a_compiled_training_pass(device, name):
     torch.compiler.reset()
-    model, tokens = model_of(name, device, num_hidden_layers=1, **({"layer_types": ["sliding_attention"]} if name == "gpt_oss" else {})).train(), random_tokens(2, 300, device)
+    model, tokens = (
+        model_of(
+            name, device, num_hidden_layers=1, **({"layer_types": ["sliding_attention"]} if name == "gpt_oss" else {})
+        ).train(),
+        random_tokens(2, 300, device),
+    )
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     actual, expected = (each(tokens, labels=tokens, use_cache=False) for each in (compiled, model))
     assert_same_bits([actual.logits], [expected.logits])
@@ -146,7 +176,9 @@ def test_a_compiled_training_pass(device, name):
 
 def test_generate_that_compiles_and_replays_graphs(hopper):
     torch.compiler.reset()
-    assert_generate_matches(model_of("gpt_oss", hopper), prompts_of(3, hopper), cache_implementation="static", disable_compile=False)
+    assert_generate_matches(
+        model_of("gpt_oss", hopper), prompts_of(3, hopper), cache_implementation="static", disable_compile=False
+    )
 
 
 @pytest.mark.parametrize("name", [*SETTINGS, *OTHERS])
@@ -154,7 +186,9 @@ def test_the_model_is_the_same_function_with_the_same_parameters(name):
     plain, tokens = plain_model(name, "cpu", torch.float32), random_tokens(2, 130)
     model = copy.deepcopy(plain)
     parameters = list(map(id, model.parameters()))
-    assert make_batch_invariant(make_batch_invariant(model)) is model and list(map(id, model.parameters())) == parameters
+    assert (
+        make_batch_invariant(make_batch_invariant(model)) is model and list(map(id, model.parameters())) == parameters
+    )
     assert model.state_dict().keys() == plain.state_dict().keys()
     actual, expected = (each(tokens, labels=tokens) for each in (model, plain))
     torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=0)
@@ -176,7 +210,12 @@ def with_another_forward(model):
     [
         ("gemma2", {}, None, "'model.rotary_emb', a Gemma2RotaryEmbedding: it serves the language models of GptOss"),
         ("llama", {"hidden_act": "gelu"}, None, "'model.layers.1.mlp', a LlamaMLP: its activation must be SiLU"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, None, "'model.rotary_emb'.*longest"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            None,
+            "'model.rotary_emb'.*longest",
+        ),
         ("llama", {}, with_a_layer_norm, "'model.layers.1.input_layernorm', a LayerNorm: its computation is not known"),
         ("llama", {}, with_another_forward, "'lm_head', a Linear: its forward has been replaced"),
     ],

@@ -19,7 +19,10 @@ class Draw:
         return step * self.rng.randint(1, max(most // step, 1)) + (self.rng.choice([0, 0, 0, 3]) if step == 8 else 0)
 
     def randn(self, *shape):
-        return (torch.randn(shape, device=self.device) * (shape[-1] ** -0.5 if len(shape) > 1 and shape[0] != self.tokens else 1)).to(self.dtype)
+        return (
+            torch.randn(shape, device=self.device)
+            * (shape[-1] ** -0.5 if len(shape) > 1 and shape[0] != self.tokens else 1)
+        ).to(self.dtype)
 
     def maybe(self, tensor):
         return self.rng.choice([tensor, None])
@@ -45,7 +48,10 @@ def by_groups(groups, multiply):
 
 def segment_matmul(draw):
     groups, k, n = draw.rng.choice([1, 3, 40]), draw.size(), draw.size()
-    other, bias = draw.rng.choice([draw.randn(groups, k, n), draw.randn(groups, n, k).mT]), draw.maybe(draw.randn(groups, n))
+    other, bias = (
+        draw.rng.choice([draw.randn(groups, k, n), draw.randn(groups, n, k).mT]),
+        draw.maybe(draw.randn(groups, n)),
+    )
     function = by_groups(groups, lambda x, ptr: tw.segment_matmul(x, ptr, other, bias))
     return function, [draw.randn(draw.tokens, k), torch.randint(groups, [draw.tokens], device=draw.device)]
 
@@ -53,12 +59,16 @@ def segment_matmul(draw):
 def segment_matmul_fp8(draw):
     k, n = draw.size(16), draw.size()
     codes, scales = tw.fp8_quantize_blockwise(draw.randn(5, n, k), block=(128, 128))
-    function = by_groups(5, lambda x, ptr: tw.segment_matmul_fp8(*tw.fp8_quantize_blockwise(x), ptr, codes.mT, scales.mT))
+    function = by_groups(
+        5, lambda x, ptr: tw.segment_matmul_fp8(*tw.fp8_quantize_blockwise(x), ptr, codes.mT, scales.mT)
+    )
     return function, [draw.randn(draw.tokens, k), torch.randint(5, [draw.tokens], device=draw.device)]
 
 
 def moe_experts(draw):
-    options = draw.rng.choice([{}, {}, {"recipe": "blockwise"}, {"activation": "gpt_oss", "interleaved": True, "limit": 2.0}])
+    options = draw.rng.choice(
+        [{}, {}, {"recipe": "blockwise"}, {"activation": "gpt_oss", "interleaved": True, "limit": 2.0}]
+    )
     sizes = [draw.size(16 if "recipe" in options else 8) for _ in range(2)]
     experts, bias = draw.rng.choice([4, 24]), draw.rng.random() < 0.5
     layer = Layer.random(draw.device, draw.dtype, draw.tokens, experts, 3, *sizes, bias, (-1, experts))
@@ -84,7 +94,9 @@ def pq2_linear(draw):
 def norms_and_gates(draw):
     width = draw.size()
     weight = draw.randn(width)
-    return lambda x, up: torch.cat([tw.rms_norm(x, weight), tw.swiglu(x, up)], 1), list(draw.randn(draw.tokens, 2, width).unbind(1))
+    return lambda x, up: torch.cat([tw.rms_norm(x, weight), tw.swiglu(x, up)], 1), list(
+        draw.randn(draw.tokens, 2, width).unbind(1)
+    )
 
 
 def rotations(draw):
@@ -100,10 +112,22 @@ def rotations(draw):
 
 def float8_linear(draw):
     recipe, k = draw.rng.choice(["rowwise", "blockwise", "mxfp8"]), draw.size()
-    return tw.nn.Float8Linear(k, draw.size(), True, draw.device, draw.dtype, recipe=recipe), [draw.randn(draw.tokens, k)]
+    return tw.nn.Float8Linear(k, draw.size(), True, draw.device, draw.dtype, recipe=recipe), [
+        draw.randn(draw.tokens, k)
+    ]
 
 
-OPERATORS = [linear, segment_matmul, segment_matmul_fp8, moe_experts, moe_dispatch_and_combine, pq2_linear, norms_and_gates, rotations, float8_linear]
+OPERATORS = [
+    linear,
+    segment_matmul,
+    segment_matmul_fp8,
+    moe_experts,
+    moe_dispatch_and_combine,
+    pq2_linear,
+    norms_and_gates,
+    rotations,
+    float8_linear,
+]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -89,7 +89,9 @@ def test_the_refusals_name_the_operator_and_the_reason(device):
         f"attention: {PREFIX} dropout's mask": lambda: tw.attention(x, x, x, dropout_p=0.5),
         f"grouped_matmul: {PREFIX} it splits sums": lambda: tw.grouped_matmul([x[0, 0]], [x[0, 0].T]),
         f"gated_delta_rule: {PREFIX} it takes a prompt in chunks": lambda: tw.gated_delta_rule(x, x, x, gates, gates),
-        f"Float8Linear: {PREFIX} .* one scale for all tokens": lambda: tw.nn.Float8Linear(16, 16, device=device)(x.float()),
+        f"Float8Linear: {PREFIX} .* one scale for all tokens": lambda: tw.nn.Float8Linear(16, 16, device=device)(
+            x.float()
+        ),
     }
     for message, call in calls.items():
         with pytest.raises(RuntimeError, match=message):

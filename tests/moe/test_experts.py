@@ -35,7 +35,9 @@ def test_a_gradient_has_the_layout_of_its_weights(device, options):
 def test_a_retained_graph_runs_again(device):
     layer = Layer.random(device, torch.bfloat16, 70, 3, 2, 64, 32)
     (out,) = layer.operator(*(operand.requires_grad_() for operand in layer.operands))
-    assert_same_bits(*(torch.autograd.grad(out, layer.operands, layer.grad, retain_graph=again) for again in (True, False)))
+    assert_same_bits(
+        *(torch.autograd.grad(out, layer.operands, layer.grad, retain_graph=again) for again in (True, False))
+    )
 
 
 def test_the_first_result_is_freed_before_the_larger_gradient_is_made(gpu):

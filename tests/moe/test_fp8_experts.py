@@ -61,7 +61,9 @@ def test_seeded_sweep(device, seed):
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(0, 3, 2), (5, 3, 0), (1, 64, 8)])
 def test_hardly_any_work(device, tokens, experts, k):
-    check(fp8_layer(device, torch.bfloat16, tokens, experts, k, 256, 128), tolerance=0.025 if tokens == 1 else 0.01)  # one step weighs more
+    check(
+        fp8_layer(device, torch.bfloat16, tokens, experts, k, 256, 128), tolerance=0.025 if tokens == 1 else 0.01
+    )  # one step weighs more
 
 
 def test_the_reference_is_near_the_plain_formula_and_the_check_tells_them_apart():

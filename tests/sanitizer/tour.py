@@ -67,7 +67,9 @@ def gemm():
 def moe():
     def layer(dtype, tokens, experts, width, inner, paths=("cuda",), limit=None):
         sizes = {"tokens": tokens, "experts": experts, "k": 2, "width": width, "inner": inner}
-        return stops("moe_experts", paths, dtype=dtype, bias=True, limit=limit, interleaved=False, ids=(-1, experts), **sizes)
+        return stops(
+            "moe_experts", paths, dtype=dtype, bias=True, limit=limit, interleaved=False, ids=(-1, experts), **sizes
+        )
 
     yield from layer(BF16, 200, 3, 520, 136, BOTH_PATHS)
     yield from layer(FP16, 200, 3, 136, 72, limit=0.75)

@@ -24,18 +24,21 @@ struct WsGatheredGemm : WsSegmentGemm {
 
   TW_DEVICE bool copies() const { return inputs.indices; }
 
-  // A thread copies the same 16 bytes of every fourth row. Those past the tile, which are not stored, repeat row 0.
+  // A warp takes half of the tile's rows, and a thread the same 16 bytes of every fourth. Those past the tile, which
+  // are not stored, repeat row 0.
   template <class Fill>
-  TW_DEVICE void copy(const Work& work, const RowShare& share, Fill&& fill) const {
-    constexpr int kOwnRows = kWsRows / 2 / 4;
-    const int first_row = share.first + threadIdx.x % 32 / 8, unit = threadIdx.x % 8;
+  TW_DEVICE void copy(const Work& work, int, Fill&& fill) const {
+    constexpr int kOwnRows = kWsRows / 2 / 4, kHalfStep = 32;
+    const int rows = round_up(work.rows, EvenTiles::kRowStep), middle = min(round_up(rows / 2, kHalfStep), rows);
+    const bool second = warp_index() % 2;
+    const int count = second ? rows - middle : middle;
+    const int first_row = (second ? middle : 0) + threadIdx.x % 32 / 8, unit = threadIdx.x % 8;
     const uint32_t row_bytes = inputs.values.row_stride;
     const int* const own_sources = inputs.indices + work.first_row + first_row;
     const int rows_left = work.rows - first_row;
     int sources[kOwnRows];
 #pragma unroll
-    for (int index = 0; index < kOwnRows; ++index)
-      sources[index] = 4 * index < rows_left ? own_sources[4 * index] : 0;
+    for (int index = 0; index < kOwnRows; ++index) sources[index] = 4 * index < rows_left ? own_sources[4 * index] : 0;
 #pragma unroll 1
     for (int col = 8 * unit; col - 8 * unit < work.k; col += kTmaTile) {
       fill([&](const WsCursor& cursor) {
@@ -44,7 +47,7 @@ struct WsGatheredGemm : WsSegmentGemm {
                                cursor.row_tma_tile(0) + swizzled(first_row + 4, unit)};
 #pragma unroll
         for (int index = 0; index < kOwnRows; ++index) {
-          if ((4 * index == EvenTiles::kRowStep || 4 * index % RowShare::kStep == 0) && 4 * index >= share.count) break;
+          if ((4 * index == EvenTiles::kRowStep || 4 * index % kHalfStep == 0) && 4 * index >= count) break;
           copy_async_if<16>(to[index % 2] + index / 2 * 1024, row_address(first, sources[index], row_bytes),
                             col < work.k);
         }

@@ -4,8 +4,7 @@
 // its N, which can be any multiple of 8: a tile of 200 rows costs 200 rows of work. The two blocks of a cluster take
 // neighbouring columns, and each multicasts half of the row operand.
 // Warps: one thread per cluster claims work from a counter, and one per block issues TMA loads. Two copier warps add
-// with cp.async what TMA cannot fetch, such as gathered rows. In a cluster, one of them gathers the block's half of the
-// rows, and the other relays that to the second block. Two consumer warpgroups run wgmma and the epilogue.
+// with cp.async what TMA cannot fetch, such as gathered rows. Two consumer warpgroups run wgmma and the epilogue.
 // Pipeline: 4 to 6 stages of one k-tile, each made of TMA tiles of 64 x 128 bytes.
 // Order: one warpgroup walks a tile's K from first to last, and split-K partials are reduced in an order that the sizes
 // decide. Which block claims a tile changes no bit.
@@ -19,8 +18,7 @@
 //   void finish(work, accumulator, col, output)      the epilogue
 // and may add:
 //   kCopied, bool copies()                           what the copiers supply, and whether in this call
-//   void copy(work, part, fill)                      calls fill(body) for each k-tile; body(cursor) starts its copies.
-//                                                    `part` is the warp's RowShare, or else the block's first column
+//   void copy(work, col, fill)                       calls fill(body) for each k-tile; body(cursor) starts its copies
 //   void prefetch(work, col)                         what the epilogue will read
 //   void multiply(accumulator, work, cursor, warp)   another mainloop, with kConsumerRegisters
 #pragma once
@@ -41,20 +39,6 @@ enum class Copied { kNothing, kRows, kCols, kExtras };
 
 using WsAccumulator = float[kWsRows / 2];
 
-// The half of a tile's rows that one warp copies.
-struct RowShare {
-  static constexpr int kStep = 32;
-
-  int first;
-  int count;  // in whole wgmma steps
-
-  TW_DEVICE RowShare(const Work& work, int half) {
-    const int rows = round_up(work.rows, EvenTiles::kRowStep), middle = min(round_up(rows / 2, kStep), rows);
-    first = half ? middle : 0;
-    count = half ? rows - middle : middle;
-  }
-};
-
 struct WsStorage {
   static constexpr int kPipelineTmaTiles = 24;
   static constexpr int kMaxStages = 6;
@@ -62,7 +46,6 @@ struct WsStorage {
   char tma_tiles[kPipelineTmaTiles][kTmaTileBytes];
   char output[2][2][kTmaTileBytes];  // two per warpgroup
   Pipeline<kMaxStages> pipeline;
-  ArrivalBarrier gathered[kMaxStages];  // the rows to relay have arrived
   WorkQueue<Work> queue;
 };
 
@@ -235,11 +218,10 @@ class WsBlock {
     for (Work work; receive<false>(storage_.queue, queued_, work);) {
       const int row_tma_tiles = copies(Copied::kRows) ? 0 : ceil_div(work.rows, kTmaTile),
                 k_tiles = k_tiles_of<kTileK>(work);
-      const int bytes = (col_tma_tiles + row_tma_tiles) * kTmaTileBytes +
-                        (relays() ? RowShare(work, rank_ ^ 1).count * kTileKBytes : 0);
       if (shape_.waits_late) pdl_wait();
       for (int k_tile = 0; k_tile < k_tiles; ++k_tile, cursor_.advance()) {
-        Barrier& full = storage_.pipeline.begin_loads(cursor_.position, bytes);
+        Barrier& full =
+            storage_.pipeline.begin_loads(cursor_.position, (col_tma_tiles + row_tma_tiles) * kTmaTileBytes);
         auto* tma_tiles = cursor_.tma_tiles();
         for (int tma_tile = 0; tma_tile < col_tma_tiles; ++tma_tile) {
           policy_.col_map.load(tma_tiles[tma_tile],
@@ -262,38 +244,14 @@ class WsBlock {
     }
   }
 
-  TW_DEVICE bool relays() const { return copies(Copied::kRows) && shape_.cluster > 1; }
-
-  TW_DEVICE void copy(int copier) {
-    ArrivalBarrier* const arrived =
-        relays() ? storage_.gathered : reinterpret_cast<ArrivalBarrier*>(storage_.pipeline.full);
-    const auto fill = [&](auto&& start_copies) {
-      storage_.pipeline.wait_empty(cursor_.position);
-      start_copies(cursor_);
-      arrived[cursor_.position.stage].arrive_after_copies();
-      cursor_.advance();
-    };
+  TW_DEVICE void copy() {
     for (Work work; receive<true>(storage_.queue, queued_, work);) {
-      if constexpr (Policy::kCopied == Copied::kRows) {
-        policy_.copy(work, RowShare(work, copier + rank_), fill);
-      } else {
-        policy_.copy(work, first_col(work), fill);
-      }
-    }
-  }
-
-  // For one thread. Each block's own gathering would take half as much again of L2's bandwidth as there is.
-  TW_DEVICE void relay() {
-    for (Work work; receive<false>(storage_.queue, queued_, work);) {
-      const RowShare own(work, rank_);
-      for (int k_tiles = k_tiles_of<kTileK>(work); k_tiles > 0; --k_tiles, cursor_.advance()) {
-        Barrier& full = storage_.pipeline.full[cursor_.position.stage];
-        storage_.gathered[cursor_.position.stage].wait(cursor_.position.phase);
-        fence_for_async_readers();
-        if (own.count > 0)
-          copy_to_block(rank_ ^ 1, cursor_.row_tma_tile(0) + own.first * kTileKBytes, own.count * kTileKBytes, full);
-        full.arrive();
-      }
+      policy_.copy(work, first_col(work), [&](auto&& start_copies) {
+        storage_.pipeline.wait_empty(cursor_.position);
+        start_copies(cursor_);
+        reinterpret_cast<ArrivalBarrier&>(storage_.pipeline.full[cursor_.position.stage]).arrive_after_copies();
+        cursor_.advance();
+      });
     }
   }
 
@@ -407,9 +365,7 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
     policy.row_map.prefetch();
     if constexpr (requires { policy.out_map; }) policy.out_map.prefetch();
     const int copiers = policy.copies() ? kCopierThreads : 0;
-    const bool relays = Policy::kCopied == Copied::kRows && copiers && shape.cluster > 1;
-    for (int stage = 0; relays && stage < WsStorage::kMaxStages; ++stage) storage.gathered[stage].initialise(32);
-    storage.pipeline.initialise(kConsumerWarps * shape.cluster, 1 + (relays ? 1 : copiers));
+    storage.pipeline.initialise(kConsumerWarps * shape.cluster, 1 + copiers);
     storage.queue.initialise((kConsumerWarps + 1 + copiers / 32) * shape.cluster);
   }
   // With a counter, the kernel before is the one that clears it or an unrelated GEMM, and only the scheduler need wait.
@@ -429,12 +385,7 @@ __global__ void __launch_bounds__(WsBlock<Policy>::kThreads, 1)
     } else if (warp == kConsumerWarps + 1) {
       if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) block.schedule();
     } else if constexpr (Policy::kCopied != Copied::kNothing) {
-      const int copier = warp - kConsumerWarps - 2;
-      if (block.relays() && copier == 1) {
-        if (cute::elect_one_sync()) block.relay();
-      } else if (policy.copies()) {
-        block.copy(copier);
-      }
+      if (policy.copies()) block.copy();
     }
     __syncwarp();
     sync_cluster();

@@ -13,7 +13,6 @@
 
 namespace tilewright::attention {
 
-inline int gemm_knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }  // KNOB
 enum class Kernel { kHopper, kPortable, kDecoding, kTwoPasses };
 
 // The features that a kernel is compiled for. Shorter heads are padded with zeros.
@@ -244,12 +243,14 @@ inline Plan invariant_plan(const Layout& layout, const DeviceInfo& device) {
     const Plan plan = training_plan(layout, lesser);
     if (plan.schedule.tile.keys == keys && (plan.kernel == Kernel::kHopper || !layout.has_runs())) return plan;
   }
-  const Plan whole = plan_for(Kernel::kDecoding, dims, layout, by_groups(layout, {decoding_tile(dims.keys, false).queries, keys}), device);
+  const Plan whole = plan_for(Kernel::kDecoding, dims, layout,
+                              by_groups(layout, {decoding_tile(dims.keys, false).queries, keys}), device);
   // Two passes pay for few rows, where one block for each item would leave memory idle for long.
   constexpr int64_t kMostScoreBytes = 256 << 20;
-  const bool few_rows = layout.max_queries == 1 || int64_t{layout.max_queries} * layout.group() <= 2 * kTwoPassTile.queries;
+  const bool few_rows =
+      layout.max_queries == 1 || int64_t{layout.max_queries} * layout.group() <= 2 * kTwoPassTile.queries;
   const int64_t items = int64_t{layout.sequences} * layout.key_heads;
-  if (!few_rows || items > gemm_knob("K_ITEMS", 4) * device.sm_count || keys_in_reach(layout, 1) <= gemm_knob("K_SHORT", 2) * kTwoPassTile.keys) return whole;
+  if (!few_rows || 3 * items > 2 * device.sm_count || keys_in_reach(layout, 1) <= 2 * kTwoPassTile.keys) return whole;
   const Plan two_passes = two_pass_plan(layout, dims, device);
   return forward_workspace_bytes(layout, two_passes) <= kMostScoreBytes ? two_passes : whole;
 }

@@ -126,7 +126,8 @@ class ForwardBlock {
 
   TW_DEVICE Span own_keys(const MaskOf<kExtras>& mask, int row_count) const {
     if constexpr (kInvariant)
-      return call_.layout.from_block_start(item_.sequence_index, mask.keys_of({first_query(), query_of(row_count - 1) + 1}), kKeys);
+      return call_.layout.from_block_start(item_.sequence_index,
+                                           mask.keys_of({first_query(), query_of(row_count - 1) + 1}), kKeys);
     const int share = kDecoding ? ceil_div(item_.partners, call_.partials.splits) : item_.partners;
     const int first = kDecoding ? blockIdx.y * share : 0;
     return {(item_.first_partner + first) * kKeys,
@@ -309,10 +310,12 @@ void launch_forward(const Forward& problem, const Plan& plan, const Partials& pa
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
       if constexpr (!kForAmd) {
-        constexpr int kUsual = decoding_tile(kDim, false).keys, kOnHopper = kDim == 128 ? hopper_forward_keys(kDim) : kUsual;
+        constexpr int kUsual = decoding_tile(kDim, false).keys,
+                      kOnHopper = kDim == 128 ? hopper_forward_keys(kDim) : kUsual;
         if (problem.layout.invariant && plan.kernel == Kernel::kDecoding) {
-          return plan.schedule.tile.keys == kUsual ? launch_blocks<ForwardBlock<T, kDim, true, true, false, kUsual>>(call, plan, gpu)
-                                                   : launch_blocks<ForwardBlock<T, kDim, true, true, false, kOnHopper>>(call, plan, gpu);
+          return plan.schedule.tile.keys == kUsual
+                     ? launch_blocks<ForwardBlock<T, kDim, true, true, false, kUsual>>(call, plan, gpu)
+                     : launch_blocks<ForwardBlock<T, kDim, true, true, false, kOnHopper>>(call, plan, gpu);
         }
       }
       with_constant<false, true>(plan.kernel == Kernel::kDecoding, [&]<bool kDecoding>() {

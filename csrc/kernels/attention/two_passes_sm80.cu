@@ -49,13 +49,16 @@ struct Rows {
       schedule.cut_run(call.layout, queries, item);
       queries = {0, 1};
     }
-    keys = call.layout.from_block_start(item.sequence_index, call.layout.mask(item.sequence).keys_of(queries), kTwoPassTile.keys);
+    keys = call.layout.from_block_start(item.sequence_index, call.layout.mask(item.sequence).keys_of(queries),
+                                        kTwoPassTile.keys);
     count = queries.size() * schedule.heads_per_item;
   }
 
   TW_DEVICE int blocks() const { return ceil_div(keys.size(), kTwoPassTile.keys); }
   TW_DEVICE int first_key(int block) const { return keys.begin + block * kTwoPassTile.keys; }
-  TW_DEVICE int query(const Parameters& call, int row) const { return queries.begin + row / call.schedule.heads_per_item; }
+  TW_DEVICE int query(const Parameters& call, int row) const {
+    return queries.begin + row / call.schedule.heads_per_item;
+  }
   TW_DEVICE int head(const Parameters& call, int row) const { return item.head + row % call.schedule.heads_per_item; }
 
   TW_DEVICE Scores* scores(const Parameters& call, int block) const {
@@ -185,7 +188,8 @@ struct ValuesPass {
         }
         PerRow largest = {scores.maxima[key / kWarpKeys], 0}, rescale;
 #pragma unroll
-        for (int part = 1; part < kKeys / kWarpKeys; ++part) largest[0] = fmaxf(largest[0], scores.maxima[key / kWarpKeys + part]);
+        for (int part = 1; part < kKeys / kWarpKeys; ++part)
+          largest[0] = fmaxf(largest[0], scores.maxima[key / kWarpKeys + part]);
         softmax.absorb(strip, [&](int own_row) { return largest[own_row]; }, call.scoring.outer, rescale);
         RoundedStrips<1, kKeys / kFragment> weights;
         round_to_fragments<T>(strip, weights.fragments[0]);
@@ -215,7 +219,8 @@ __global__ void __launch_bounds__(2 * kGroupThreads) add_values(const __grid_con
   if (threadIdx.x == 0) shared.rows.find(call);
   __syncthreads();
   const Pass pass{call, shared, shared.rows};
-  if (const int warp = warp_index(); pass.rows.count > 0) warp < kWarps ? pass.load() : pass.add_up((warp - kWarps) * kFragment);
+  if (const int warp = warp_index(); pass.rows.count > 0)
+    warp < kWarps ? pass.load() : pass.add_up((warp - kWarps) * kFragment);
   pdl_wait();  // in a block without keys too: the next kernel waits for this one alone
 }
 
@@ -223,23 +228,40 @@ __global__ void __launch_bounds__(2 * kGroupThreads) add_values(const __grid_con
 
 void launch_two_passes(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   const Layout& layout = problem.layout;
-  const Parameters call{layout, plan.schedule, problem.q, problem.k, problem.v, problem.out, static_cast<float*>(problem.lse),
-                        Scoring::of(problem.scale, problem.softcap).for_maximum(), bounds_valid,
-                        static_cast<Scores*>(gpu.scratch(forward_workspace_bytes(layout, plan))), two_pass_blocks(layout, plan.schedule)};
+  const Parameters call{layout,
+                        plan.schedule,
+                        problem.q,
+                        problem.k,
+                        problem.v,
+                        problem.out,
+                        static_cast<float*>(problem.lse),
+                        Scoring::of(problem.scale, problem.softcap).for_maximum(),
+                        bounds_valid,
+                        static_cast<Scores*>(gpu.scratch(forward_workspace_bytes(layout, plan))),
+                        two_pass_blocks(layout, plan.schedule)};
   const dim3 slices(plan.schedule.items, ceil_div(layout.value_dim, kTwoPassFeatures));
   // A block that has an SM to itself needs more stages to keep its share of memory busy.
   const bool deep = gpu.info.hopper_kernels && int64_t{slices.x} * slices.y <= gpu.info.sm_count;
   with_half_dtype(layout.dtype, [&]<DType kDType>() {
     using T = TypeOf<kDType>;
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
-      launch<form_scores<T, kDim>>(gpu, {.blocks = dim3(plan.schedule.items, plan.splits), .threads = kGroupThreads,
-                                         .shared_bytes = sizeof(ScoresShared<kDim>), .pdl = true}, call);
+      launch<form_scores<T, kDim>>(gpu,
+                                   {.blocks = dim3(plan.schedule.items, plan.splits),
+                                    .threads = kGroupThreads,
+                                    .shared_bytes = sizeof(ScoresShared<kDim>),
+                                    .pdl = true},
+                                   call);
     });
     with_constant<32, 64, 128>(invariant_keys(layout, gpu.info), [&]<int kKeys>() {
       with_constant<4, 8>(deep ? 8 : 4, [&]<int kStages>() {
         using Pass = ValuesPass<T, kKeys, kStages>;
         static_assert(kStages > 4 || sizeof(typename Pass::Shared) <= kPortableSharedBytes);
-        launch<add_values<Pass>>(gpu, {.blocks = slices, .threads = 2 * kGroupThreads, .shared_bytes = sizeof(typename Pass::Shared), .pdl = true}, call);
+        launch<add_values<Pass>>(gpu,
+                                 {.blocks = slices,
+                                  .threads = 2 * kGroupThreads,
+                                  .shared_bytes = sizeof(typename Pass::Shared),
+                                  .pdl = true},
+                                 call);
       });
     });
   });

@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) cast_gate(CastGate call) {
   typename Tile::Patch gates, ups, activated;
 #pragma unroll
   for (int index = 0; index < Tile::kPatch; ++index) {
-    pairs[index] = {tile.load(call.first, tile.row(index), index), tile.load(call.first, tile.row(index), index, inner)};
+    pairs[index] = {tile.load(call.first, tile.row(index), index),
+                    tile.load(call.first, tile.row(index), index, inner)};
     tile.put(gates, index, pairs[index].gate);
     tile.put(ups, index, pairs[index].up);
   }
@@ -79,7 +80,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 2) cast_gate_backward(CastGate
           unit, grads[index], weights[index]);
       const float dot = sum_over_lanes<8>(gradients.dot);
       if (!tile.has_row(index)) gradients = {};
-      if (tile.has_row(index) && threadIdx.x % 8 == 0) element<float>(call.dots, tile.row(index), tile.col() / kDotCols) = dot;
+      if (tile.has_row(index) && threadIdx.x % 8 == 0)
+        element<float>(call.dots, tile.row(index), tile.col() / kDotCols) = dot;
       tile.put(of_gates, index, gradients.gate);
       tile.put(of_ups, index, gradients.up);
       tile.put(weighted, index, gradients.weighted);

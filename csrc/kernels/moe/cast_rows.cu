@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(Tile::kThreads, sizeof(typename Tile::Patch) >
   for (int index = 0; index < Tile::kPatch; ++index) sources[index] = call.source_of(tile.row(index));
   typename Tile::Patch values;
 #pragma unroll
-  for (int index = 0; index < Tile::kPatch; ++index) tile.put(values, index, tile.load(call.rows.values, sources[index], index));
+  for (int index = 0; index < Tile::kPatch; ++index)
+    tile.put(values, index, tile.load(call.rows.values, sources[index], index));
   tile.store(values, call.out);
 }
 

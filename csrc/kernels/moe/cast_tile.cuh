@@ -65,7 +65,8 @@ class CastTile {
     if (by_cols) share_magnitudes<8, 16>(values.column_magnitudes(), col_largest[row / 32] + col);
     __syncthreads();
     if (const int line = threadIdx.x % kScaleBlock; threadIdx.x < kScaleBlock && by_rows) {
-      const float scale = row_scales[line] = ScaleRule(kCastRule).of_block(max(row_largest[0][line], row_largest[1][line]));
+      const float scale = row_scales[line] =
+          ScaleRule(kCastRule).of_block(max(row_largest[0][line], row_largest[1][line]));
       if (line < rows_.count) element<float>(out.scales, rows_.first + line, first_col / kScaleBlock) = 1 / scale;
     } else if (threadIdx.x >= kScaleBlock && by_cols) {
       const float scale = col_scales[line] = ScaleRule(kCastRule).of_block(

@@ -47,29 +47,29 @@ struct LayerPlan {
   Feed down_gradient = Feed::kPlain;
 };
 
-// Few rows are not worth relaying to a second block.
+// Only TMA can send a row to both blocks of a cluster. Relaying gathered rows costs as much as gathering them twice.
 template <class Problem>
 gemm::Plan gated_plan(const Problem& problem, const DeviceInfo& device) {
   const gemm::Math math = gemm::choose_math(problem.weights.dtype, false);
-  const int groups = problem.ptr.groups();
-  const bool alone = problem.inputs.indices && (gemm::has_few_rows(problem.rows(), groups) || !gemm::knob("K_RELAY", 1));
-  return gemm::with_even_tiles(gemm::ws_plan(math, alone ? 0 : problem.cols(), device), problem.rows(), problem.cols(), groups);
+  return gemm::with_even_tiles(gemm::ws_plan(math, problem.inputs.indices ? 0 : problem.cols(), device), problem.rows(),
+                               problem.cols(), problem.ptr.groups());
 }
 
 inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
   const int64_t hidden = layer.hidden.cols, inner = layer.down.cols;
   constexpr int kWidestFused = 1 << 21;  // an epilogue addresses its tile in 32 bits
   const auto suits_tma = [&](const TensorView& weights) {
-    return gemm::tma_reads_weights(weights) && weights.is_transposed() == layer.interleaved && gemm::has_own_layers(weights);
+    return gemm::tma_reads_weights(weights) && weights.is_transposed() == layer.interleaved &&
+           gemm::has_own_layers(weights);
   };
   if (!device.hopper_kernels || layer.hidden.bytes() != 2 || layer.rows == 0 || layer.experts == 0 ||
-      inner > kWidestFused || !suits_tma(layer.gate_up) || !suits_tma(layer.down) || !gemm::tma_reads(layer.hidden) || inner % 8 ||
-      !gemm::tiles_countable(layer.rows, larger(GatedGemm::paired_cols(inner), hidden), layer.experts)) {
+      inner > kWidestFused || !suits_tma(layer.gate_up) || !suits_tma(layer.down) || !gemm::tma_reads(layer.hidden) ||
+      inner % 8 || !gemm::tiles_countable(layer.rows, larger(GatedGemm::paired_cols(inner), hidden), layer.experts)) {
     return {};
   }
-  // Gathering slows a GEMM by a quarter and a weight gradient by a tenth, and a copy takes as long however wide they
+  // Gathering slows a GEMM by a sixth and a weight gradient by a tenth, and a copy takes as long however wide they
   // are. With few rows an expert, the weights' traffic hides the gathering.
-  const int kWidestGatheringGemm = gemm::knob("K_WIDE", 1536), kWidestGatheringWgrad = 4096;
+  constexpr int kWidestGatheringGemm = 1536, kWidestGatheringWgrad = 4096;
   const bool few_rows = gemm::has_few_rows(layer.rows, layer.experts);
   const auto gemm_feed = [&](int64_t cols) {
     return cols <= kWidestGatheringGemm || few_rows ? Feed::kGather : Feed::kCopy;
@@ -84,8 +84,8 @@ inline LayerPlan plan_for(const Layer& layer, const DeviceInfo& device) {
 
 // Whether the gate and the casts around it are one pass. A block's columns are then all gates or all up projections.
 inline bool casts_in_gate(const Layer& layer, const DeviceInfo& device) {
-  return device.hopper_kernels && layer.hidden.bytes() == 2 && layer.experts > 0 && layer.rows > 0 && !layer.interleaved &&
-         layer.down.cols % gemm::kScaleBlock == 0 && gemm::knob("K_FUSED", 1);
+  return device.hopper_kernels && layer.hidden.bytes() == 2 && layer.experts > 0 && layer.rows > 0 &&
+         !layer.interleaved && layer.down.cols % gemm::kScaleBlock == 0;
 }
 
 inline void describe(const Sort& problem, const DeviceInfo&, Report& report) {

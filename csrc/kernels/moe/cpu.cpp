@@ -33,7 +33,8 @@ template <class Body>
 void with_gating(DType dtype, const Gating& gating, Body&& body) {
   with_real_dtype(dtype, [&]<DType kDType>() {
     gating.with_unit<RealOf<kDType>>(gating.limit, [&](auto unit) {
-      with_constant<1, 2>(gating.interleaved ? 2 : 1, [&]<int kStep>() { body.template operator()<kDType, kStep>(unit); });
+      with_constant<1, 2>(gating.interleaved ? 2 : 1,
+                          [&]<int kStep>() { body.template operator()<kDType, kStep>(unit); });
     });
   });
 }

@@ -12,8 +12,8 @@ __global__ void __launch_bounds__(kPassThreads) gate(Gate call, Spans spans) {
   const int64_t col = (place.span * spans.lanes + place.lane) * R::kCols;
   if (place.row >= spans.rows || col >= call.activated.cols) return;
   const auto inputs = GateInputs<R>::load(call.first, call.gating.interleaved, place.row, col);
-  call.gating.with_unit<typename R::Real>(call.gating.limit,
-                                    [&](auto unit) { R::at(call.activated, place.row, col) = inputs.activated(unit); });
+  call.gating.with_unit<typename R::Real>(
+      call.gating.limit, [&](auto unit) { R::at(call.activated, place.row, col) = inputs.activated(unit); });
 }
 
 template <class R>

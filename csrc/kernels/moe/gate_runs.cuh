@@ -63,7 +63,8 @@ struct GateInputs {
     typename R::Real dot;
 
     template <class Rows>
-    TW_DEVICE void store(const Rows& grad_first, const Rows& all_weighted, bool interleaved, int64_t row, int64_t col = 0) const {
+    TW_DEVICE void store(const Rows& grad_first, const Rows& all_weighted, bool interleaved, int64_t row,
+                         int64_t col = 0) const {
       GateInputs{gate, up}.store(grad_first, interleaved, row, col);
       R::at(all_weighted, row, col) = weighted;
     }

@@ -50,7 +50,8 @@ inline bool has_gemm(const Linear& problem, const DeviceInfo& device) {
 // Whether to unpack a slab at a time, for the gemm family's kernels.
 inline bool takes_slabs_on_gpu(const Linear& problem, const DeviceInfo& device) {
   // Writing and reading a slab moves 15 times the packed bytes, and takes as long as a mat-vec with so many tokens.
-  // The mat-vecs scale each group's sum and the GEMMs each weight, so under batch invariance one token takes a GEMM too.
+  // The mat-vecs scale each group's sum and the GEMMs each weight, so under batch invariance one token takes a GEMM
+  // too.
   const int most_tokens = device.batch_invariant ? 0 : has_mma(problem, device) ? 192 : 32;
   return problem.packed.cols == 0 || (!has_gemm(problem, device) && problem.tokens() > most_tokens);
 }

@@ -133,9 +133,10 @@ std::tuple<Tensor, Tensor, Tensor> attention_backward(
 const std::string kOptions =
     "float? softmax_scale=None, bool causal=False, int[] window_size=[-1, -1], float softcap=0.0, bool "
     "deterministic=True";
-const std::string kDropout = ", float dropout_p=0.0, Tensor? dropout_seed=None", kKeyOffset = ", Tensor? key_offset=None)";
-const std::string kPaddedArguments =
-    "(Tensor q, Tensor k, Tensor v, " + kOptions + ", Tensor? key_start=None, Tensor? key_end=None" + kDropout + kKeyOffset;
+const std::string kDropout = ", float dropout_p=0.0, Tensor? dropout_seed=None",
+                  kKeyOffset = ", Tensor? key_offset=None)";
+const std::string kPaddedArguments = "(Tensor q, Tensor k, Tensor v, " + kOptions +
+                                     ", Tensor? key_start=None, Tensor? key_end=None" + kDropout + kKeyOffset;
 const std::string kPackedArguments =
     "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt "
     "max_seqlen_k, " +

@@ -89,7 +89,7 @@ Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, OptionalType 
   const TensorView scales = call.input({"scale_inv", scale_inv}, form);
   Tensor out = call.allocator.of(dtype).shaped(data.sizes());
   call.run(blocks ? fp8::Dequantize::of_blocks(codes, scales, block, as_flat(out))
-                 : fp8::Dequantize{codes, scales, kWhole, kWhole, as_flat(out)});
+                  : fp8::Dequantize{codes, scales, kWhole, kWhole, as_flat(out)});
   return out;
 }
 

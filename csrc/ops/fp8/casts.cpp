@@ -148,14 +148,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fp8_quantize(const Tensor& x,
   call.narrow_floating({"x", x});
   const Allocator bytes = call.allocator.of(dtype), floats = call.allocator.of(ScalarType::Float);
   const TensorView& values = call.problem.operands.x;
-  const Tensor out = bytes.shaped(x.sizes()), out_t = transposed ? bytes.empty(values.cols, values.rows) : bytes.empty(0);
+  const Tensor out = bytes.shaped(x.sizes()),
+               out_t = transposed ? bytes.empty(values.cols, values.rows) : bytes.empty(0);
   const Tensor sums = call.allocator.empty(with_sums ? values.cols : 0);
   const Tensor amax = zeroed(floats.empty()), scale_inv = floats.empty(), choice = floats.empty(2);
   fp8::Cast cast = fp8::Cast::of_tensor(values, call.format("dtype", dtype), with_sums ? as_flat(sums) : TensorView{});
   cast.operands.out = as_flat(out);
   if (transposed) cast.operands.out_t = as_flat(out_t);
-  call.cast_per_tensor(cast, call.scalar("guess", guess), call.rule(dtype, margin, false),
-                       {data_of<float>(amax), data_of<float>(scale_inv), data_of<float>(choice), data_of<float>(choice) + 1});
+  call.cast_per_tensor(
+      cast, call.scalar("guess", guess), call.rule(dtype, margin, false),
+      {data_of<float>(amax), data_of<float>(scale_inv), data_of<float>(choice), data_of<float>(choice) + 1});
   return {out, out_t, sums, scale_inv, amax};
 }
 

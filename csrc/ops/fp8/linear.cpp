@@ -29,7 +29,8 @@ class LinearCall : public RecipeCall {
 
   void check_features(const Argument& operand, int64_t count) const {
     if (count <= 0 || count % feature_multiple() || count > kMaxIndices)
-      fail(operand, " must have a positive multiple of ", feature_multiple(), " features, at most ", kMaxIndices, ", got shape ", shape_text(operand.tensor.sizes()));
+      fail(operand, " must have a positive multiple of ", feature_multiple(), " features, at most ", kMaxIndices,
+           ", got shape ", shape_text(operand.tensor.sizes()));
   }
 
   // Returns their count.
@@ -37,8 +38,10 @@ class LinearCall : public RecipeCall {
     has_rows(operand);
     const TensorView flat = as_flat(operand.tensor);
     check_features(operand, flat.cols);
-    if (flat.rows > kMaxIndices || !gemm::tiles_countable(larger(flat.rows, flat.cols), larger(flat.cols, other_features), 1))
-      fail(operand, " must have at most ", kMaxIndices, " tokens, and the GEMMs as many tiles, got shape ", shape_text(operand.tensor.sizes()));
+    if (flat.rows > kMaxIndices ||
+        !gemm::tiles_countable(larger(flat.rows, flat.cols), larger(flat.cols, other_features), 1))
+      fail(operand, " must have at most ", kMaxIndices, " tokens, and the GEMMs as many tiles, got shape ",
+           shape_text(operand.tensor.sizes()));
     return flat.rows;
   }
 
@@ -52,7 +55,8 @@ class LinearCall : public RecipeCall {
     if (!scales) fail(codes, " must come with its scales, got None");
     check_scales(*scales, lines, k, role);
     const bool dense = codes.tensor.is_contiguous() && flat.alignment() >= 16;
-    return {dense ? codes.tensor : dense_copy(codes.tensor), recipe_ == Recipe::kBlockwise ? *scales : as_contiguous(*scales), role};
+    return {dense ? codes.tensor : dense_copy(codes.tensor),
+            recipe_ == Recipe::kBlockwise ? *scales : as_contiguous(*scales), role};
   }
 
   // Of a [lines, k] operand: as an earlier call has cast it, or cast here from its values.
@@ -70,7 +74,8 @@ class LinearCall : public RecipeCall {
   }
 
   // a @ b^T + bias, in a tensor of these sizes.
-  Tensor multiply(const Quantized& a, const Quantized& b, const OptionalTensor& bias, ScalarType type, const Sizes& sizes) {
+  Tensor multiply(const Quantized& a, const Quantized& b, const OptionalTensor& bias, ScalarType type,
+                  const Sizes& sizes) {
     const TensorView left = as_flat(a.codes);
     if (left.empty()) return zeroed(allocator.of(type).shaped(sizes));
     if (multiplies_on_hopper())
@@ -120,9 +125,11 @@ class LinearCall : public RecipeCall {
       run(gemm::Fp8Gemm{{}, left, right, line_scales(a), line_scales(b), as_view(bias), out, sums_precisely(a)});
     } else if (b.role == kWeight) {
       run(gemm::Fp8SegmentGemm{{Offsets::one_group(left.rows), left, right.transposed(), as_view(bias), out},
-                               as_view(a.scales), as_view(b.scales).transposed()});
+                               as_view(a.scales),
+                               as_view(b.scales).transposed()});
     } else {
-      run(gemm::Fp8SegmentWgrad{Offsets::one_group(left.cols), left.cols, {left, as_view(a.scales)}, {right, as_view(b.scales)}, out});
+      run(gemm::Fp8SegmentWgrad{
+          Offsets::one_group(left.cols), left.cols, {left, as_view(a.scales)}, {right, as_view(b.scales)}, out});
     }
     return result;
   }
@@ -135,8 +142,14 @@ class LinearCall : public RecipeCall {
     const auto flat = [](const Tensor& dense) { return torch::stable::view(dense, Sizes{-1, dense.sizes().back()}); };
     const bool fast = !sums_precisely(a) && recipe_ != Recipe::kMxfp8;
     StableIValue stack[] = {from(flat(a.codes)),
-                            from(torch::stable::transpose(b.codes, 0, 1)), from(scales(a.scales)), from(of_b),
-                            from(bias), from(OptionalTensor()), from(OptionalType(out.scalar_type())), from(fast), from(flat(out))};
+                            from(torch::stable::transpose(b.codes, 0, 1)),
+                            from(scales(a.scales)),
+                            from(of_b),
+                            from(bias),
+                            from(OptionalTensor()),
+                            from(OptionalType(out.scalar_type())),
+                            from(fast),
+                            from(flat(out))};
     TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::_scaled_mm", "out", stack, TORCH_ABI_VERSION));
     torch::stable::detail::to<Tensor>(stack[0]);  // releases it
   }
@@ -171,9 +184,10 @@ CastTensors float8_cast(const Tensor& x, bool is_weight, const std::string& reci
 
 // Either operand may come cast. For `training`, it also returns the casts that it has made of x, and the scales of a
 // per-tensor cast of the weight.
-auto float8_linear(const Tensor& x, const OptionalTensor& x_scales, const Tensor& weight, const OptionalTensor& weight_scales,
-                   const OptionalTensor& bias, ScalarType dtype, const std::string& recipe, const OptionalTensor& guesses,
-                   int64_t margin, bool training, bool transposed) {
+auto float8_linear(const Tensor& x, const OptionalTensor& x_scales, const Tensor& weight,
+                   const OptionalTensor& weight_scales, const OptionalTensor& bias, ScalarType dtype,
+                   const std::string& recipe, const OptionalTensor& guesses, int64_t margin, bool training,
+                   bool transposed) {
   const Argument input{"input", x}, weights{"weight", weight};
   LinearCall call("Float8Linear", input, recipe, guesses, margin);
   call.rank(weights, 2, "[N, K]");
@@ -190,20 +204,23 @@ auto float8_linear(const Tensor& x, const OptionalTensor& x_scales, const Tensor
     call.shape({"bias", *bias}, {n}, "[N]");
   }
 
-  const Quantized of_weight = is_cast(weight) ? call.given(weights, weight_scales, kWeight, n, k) : *call.cast(weights, kWeight, {true}).plain;
+  const Quantized of_weight =
+      is_cast(weight) ? call.given(weights, weight_scales, kWeight, n, k) : *call.cast(weights, kWeight, {true}).plain;
   const Casts made = is_cast(x) ? Casts{} : call.cast(input, kInput, {true, transposed});
   const Quantized of_x = made.plain ? *made.plain : call.given(input, x_scales, kInput, tokens, k);
   const bool tells_scales = training && !is_cast(weight) && call.per_tensor();
-  return std::tuple_cat(std::tuple(call.multiply(of_x, of_weight, bias, dtype, sizes)), call.tensors_of(training ? made : Casts{}),
+  return std::tuple_cat(std::tuple(call.multiply(of_x, of_weight, bias, dtype, sizes)),
+                        call.tensors_of(training ? made : Casts{}),
                         std::tuple(tells_scales ? OptionalTensor(of_weight.scales) : std::nullopt));
 }
 
 // Each operand is its transposed cast, or else its values, with the scales of a per-tensor cast of them. With it comes
 // the dtype of the gradient that it is needed for. Returns the gradients of x, the weight and the bias, and the scales
 // of a per-tensor cast of `grad`.
-CastTensors float8_linear_backward(const Tensor& grad, const OptionalTensor& x, const OptionalTensor& x_scales, ScalarType weight_dtype,
-                                   const OptionalTensor& weight, const OptionalTensor& weight_scales, ScalarType x_dtype,
-                                   const std::string& recipe, const OptionalTensor& guesses, int64_t margin, int64_t k, bool wants_bias) {
+CastTensors float8_linear_backward(const Tensor& grad, const OptionalTensor& x, const OptionalTensor& x_scales,
+                                   ScalarType weight_dtype, const OptionalTensor& weight,
+                                   const OptionalTensor& weight_scales, ScalarType x_dtype, const std::string& recipe,
+                                   const OptionalTensor& guesses, int64_t margin, int64_t k, bool wants_bias) {
   const Argument output{"grad", grad};
   LinearCall call("Float8Linear's backward", output, recipe, guesses, margin);
   const int64_t tokens = call.check_tokens(output, k);
@@ -215,35 +232,47 @@ CastTensors float8_linear_backward(const Tensor& grad, const OptionalTensor& x, 
 
   CastTensors results;
   auto& [of_x, of_weight, of_bias, scales] = results;
-  Casts casts = call.cast(output, kGradient, {weight || wants_bias || !x, x.has_value(), std::nullopt, wants_bias ? &of_bias : nullptr});
+  Casts casts = call.cast(output, kGradient,
+                          {weight || wants_bias || !x, x.has_value(), std::nullopt, wants_bias ? &of_bias : nullptr});
   if (call.per_tensor()) scales = (casts.plain ? casts.plain : casts.transposed)->scales;
   if (weight) {
-    of_x = call.multiply(*std::exchange(casts.plain, {}), call.transposed({"weight", *weight}, weight_scales, kWeight, n, k), std::nullopt, x_dtype, sizes);
+    of_x =
+        call.multiply(*std::exchange(casts.plain, {}),
+                      call.transposed({"weight", *weight}, weight_scales, kWeight, n, k), std::nullopt, x_dtype, sizes);
   }
-  if (x) of_weight = call.multiply(*casts.transposed, call.transposed({"input", *x}, x_scales, kInput, tokens, k), std::nullopt, weight_dtype, {n, k});
+  if (x)
+    of_weight = call.multiply(*casts.transposed, call.transposed({"input", *x}, x_scales, kInput, tokens, k),
+                              std::nullopt, weight_dtype, {n, k});
   return results;
 }
 
 // fp8_update_scales for layers. `amaxes` is [layers, roles].
-void float8_update(const Tensor& amaxes, const Tensors& histories, const Tensors& scales, const Tensors& scale_invs, int64_t margin) {
+void float8_update(const Tensor& amaxes, const Tensors& histories, const Tensors& scales, const Tensors& scale_invs,
+                   int64_t margin) {
   Fp8Call call("Float8Linear's update", {"amaxes", amaxes});
   const int64_t layers = std::ssize(histories);
   call.same_length("scales", std::ssize(scales), "histories", layers);
   call.same_length("scale_invs", std::ssize(scale_invs), "histories", layers);
   call.shape({"amaxes", amaxes}, {layers, kRoles}, "[layers, roles]");
   const TensorView largest = call.output({"amaxes", amaxes}, ScalarType::Float);
-  fp8::ScaleUpdate forward{{}, call.rule(ScalarType::Float8_e4m3fn, margin, false)}, backward{{}, call.rule(ScalarType::Float8_e5m2, margin, false)};
+  fp8::ScaleUpdate forward{{}, call.rule(ScalarType::Float8_e4m3fn, margin, false)},
+      backward{{}, call.rule(ScalarType::Float8_e5m2, margin, false)};
   for (int64_t layer = 0; layer < layers; ++layer) {
     const auto state = [&](const char* name, const Tensors& tensors, bool is_table) {
       const Argument argument{name, tensors[layer], layer};
       const TensorView view = call.output(argument, ScalarType::Float);
-      is_table ? call.shape(argument, {kRoles, std::clamp<int64_t>(view.cols, 1, INT32_MAX)}, "[roles, H]") : call.shape(argument, {kRoles}, "[roles]");
+      is_table ? call.shape(argument, {kRoles, std::clamp<int64_t>(view.cols, 1, INT32_MAX)}, "[roles, H]")
+               : call.shape(argument, {kRoles}, "[roles]");
       return is_table ? view : view.transposed();
     };
-    const TensorView history = state("amax_history", histories, true), scale = state("scale", scales, false), scale_inv = state("scale_inv", scale_invs, false);
+    const TensorView history = state("amax_history", histories, true), scale = state("scale", scales, false),
+                     scale_inv = state("scale_inv", scale_invs, false);
     const auto add = [&](fp8::ScaleUpdate& update, Role first, int count) {
-      const auto roles = [&](const TensorView& view) { return fp8::StridedFloats{&element<float>(view, first, 0), view.row_stride / 4}; };
-      update.states.push_back({count, static_cast<int>(history.cols), roles(largest.slice_rows(layer, 1).transposed()), roles(scale), roles(scale_inv), roles(history), history.col_stride / 4});
+      const auto roles = [&](const TensorView& view) {
+        return fp8::StridedFloats{&element<float>(view, first, 0), view.row_stride / 4};
+      };
+      update.states.push_back({count, static_cast<int>(history.cols), roles(largest.slice_rows(layer, 1).transposed()),
+                               roles(scale), roles(scale_inv), roles(history), history.col_stride / 4});
     };
     add(forward, kInput, 2);
     add(backward, kGradient, 1);
@@ -255,13 +284,19 @@ void float8_update(const Tensor& amaxes, const Tensors& histories, const Tensors
 const std::string kRecipe = "str recipe, Tensor? guesses, int margin", kFour = "Tensor?, Tensor?, Tensor?, Tensor?";
 
 const Operators operators{
-    {"_float8_cast(Tensor x, bool is_weight, " + kRecipe + ", bool transposed) -> (" + kFour + ")", TORCH_BOX(&float8_cast)},
-    {"_float8_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, ScalarType dtype, " + kRecipe +
-         ", bool training, bool transposed) -> (Tensor, " + kFour + ", Tensor?)", TORCH_BOX(&float8_linear)},
+    {"_float8_cast(Tensor x, bool is_weight, " + kRecipe + ", bool transposed) -> (" + kFour + ")",
+     TORCH_BOX(&float8_cast)},
+    {"_float8_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, ScalarType "
+     "dtype, " +
+         kRecipe + ", bool training, bool transposed) -> (Tensor, " + kFour + ", Tensor?)",
+     TORCH_BOX(&float8_linear)},
     {"_float8_linear_backward(Tensor grad, Tensor? x, Tensor? x_scales, ScalarType weight_dtype, Tensor? weight, "
-     "Tensor? weight_scales, ScalarType x_dtype, " + kRecipe + ", int in_features, bool wants_bias) -> (" + kFour + ")",
+     "Tensor? weight_scales, ScalarType x_dtype, " +
+         kRecipe + ", int in_features, bool wants_bias) -> (" + kFour + ")",
      TORCH_BOX(&float8_linear_backward)},
-    {"_float8_update(Tensor(a!) amaxes, Tensor(b!)[] histories, Tensor(c!)[] scales, Tensor(d!)[] scale_invs, int margin) -> ()", TORCH_BOX(&float8_update)},
+    {"_float8_update(Tensor(a!) amaxes, Tensor(b!)[] histories, Tensor(c!)[] scales, Tensor(d!)[] scale_invs, int "
+     "margin) -> ()",
+     TORCH_BOX(&float8_update)},
 };
 
 }  // namespace

@@ -35,7 +35,8 @@ class RecipeCall : public Fp8Call {
   // A weight gradient sums over so many tokens at a time. Their casts are filled up with zeros.
   static constexpr int kTokenMultiple = 128;
 
-  RecipeCall(const char* op, const Argument& model, const std::string& recipe, const OptionalTensor& guesses, int64_t margin)
+  RecipeCall(const char* op, const Argument& model, const std::string& recipe, const OptionalTensor& guesses,
+             int64_t margin)
       : Fp8Call(op, model), recipe_(parse(recipe)), margin_(margin) {
     if (!guesses) return;
     dtype({"guesses", *guesses}, ScalarType::Float);
@@ -59,7 +60,9 @@ class RecipeCall : public Fp8Call {
     if (request.plain) casts.plain = allocate(sizes_of(x.tensor), values.rows, values.cols);
     if (request.transposed) casts.transposed = allocate({values.cols, length}, values.cols, length);
     if (request.transposed && length > values.rows) clear_padding(*casts.transposed, values.rows);
-    const TensorView sums = request.column_sums ? as_view(request.column_sums->emplace(Allocator::like(x.tensor).empty(values.cols))) : TensorView{};
+    const TensorView sums = request.column_sums
+                                ? as_view(request.column_sums->emplace(Allocator::like(x.tensor).empty(values.cols)))
+                                : TensorView{};
 
     if (recipe_ == Recipe::kMxfp8) {
       cast_mxfp8(values, casts, sums);
@@ -68,10 +71,13 @@ class RecipeCall : public Fp8Call {
       fp8::Cast problem = with_outputs(fp8::Cast::of_tensor(values, format("dtype", codes_of(role)), sums), casts);
       problem.operands.scale = four + 2;
       const auto* const guess = reinterpret_cast<const float*>(guesses_.slice_cols(role, 1).data);
-      request.scales ? run(problem) : cast_per_tensor(problem, guess, rule(codes_of(role), margin_, false), {four + 1, four, four + 2, four + 3});
+      request.scales
+          ? run(problem)
+          : cast_per_tensor(problem, guess, rule(codes_of(role), margin_, false), {four + 1, four, four + 2, four + 3});
     } else {
       // With powers of two, a value rounds alike in the two casts.
-      fp8::Cast problem = with_outputs(fp8::Cast::of_blocks(values, DType::kE4M3, block_of(role), rule(codes_of(role), 0, true)), casts);
+      fp8::Cast problem = with_outputs(
+          fp8::Cast::of_blocks(values, DType::kE4M3, block_of(role), rule(codes_of(role), 0, true)), casts);
       if (casts.plain) problem.options.scales.inverse = as_view(casts.plain->scales);
       if (casts.transposed) problem.options.scales_t.inverse = as_view(casts.transposed->scales);
       run(problem);
@@ -94,8 +100,9 @@ class RecipeCall : public Fp8Call {
 
   // Whether NVIDIA's library has FP8 GEMMs for this GPU, and they may be used.
   bool has_library_gemm() const {
-    return executor.on_gpu() && !executor.info.amd && executor.info.capability >= (recipe_ == Recipe::kMxfp8 ? 100 : 89) &&
-           recipe_ != Recipe::kBlockwise && !portable_only();
+    return executor.on_gpu() && !executor.info.amd &&
+           executor.info.capability >= (recipe_ == Recipe::kMxfp8 ? 100 : 89) && recipe_ != Recipe::kBlockwise &&
+           !portable_only();
   }
 
   Blocking blocking(int64_t lines, int64_t k) const { return {{lines, k}, -1, has_library_gemm()}; }
@@ -148,7 +155,8 @@ class RecipeCall : public Fp8Call {
     problem.x = values;
     if (casts.plain) problem.along_rows = {as_flat(casts.plain->codes), false, mxfp8_scales(*casts.plain)};
     if (casts.transposed)
-      problem.along_cols = {as_view(casts.transposed->codes).slice_cols(0, values.rows), true, mxfp8_scales(*casts.transposed)};
+      problem.along_cols = {as_view(casts.transposed->codes).slice_cols(0, values.rows), true,
+                            mxfp8_scales(*casts.transposed)};
     problem.mode = sums.data ? mxfp8::Mode::kSums : mxfp8::Mode::kPlain;
     problem.column_sums = sums;
     run(problem);

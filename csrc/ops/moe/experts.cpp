@@ -45,7 +45,8 @@ class Backward : public ExpertsCall {
       : ExpertsCall("moe_experts' backward", {"grad", tokens}, operands) {}
 
   // Returns the gradient of the first GEMM's result, and those of top_k_weights, down and down_bias.
-  std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> through_down(const Tensor& kept, const Wanted& wanted) {
+  std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> through_down(const Tensor& kept,
+                                                                                  const Wanted& wanted) {
     operand("first", kept, {rows_, 2 * inner_}, "[T * k, 2I]");
     const OptionalTensor of_down_bias = std::get<5>(begin_backward(wanted));
     const moe::LayerPlan plan = moe::plan_for(layer(), executor.info);
@@ -68,18 +69,20 @@ class Backward : public ExpertsCall {
   }
 
   // Returns the gradients of hidden, gate_up and gate_up_bias. For the second, the tokens are `hidden`.
-  std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> through_gate_up(const Tensor& given, const Wanted& wanted) {
+  std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> through_gate_up(const Tensor& given,
+                                                                             const Wanted& wanted) {
     operand("grad_first", given, {rows_, 2 * inner_}, "[T * k, 2I]");
     route(false);
     const Tensor grad_first = with_plain_rows(given);
     OptionalTensor of_hidden, of_gate_up, of_bias;
     if (wanted.gate_up_bias) of_bias = sums_by_expert(grad_first);
-    if (wanted.hidden) of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
+    if (wanted.hidden)
+      of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
     if (wanted.gate_up) {
       const bool gathers = moe::plan_for(layer(), executor.info).gate_up_gradient == Feed::kGather;
       of_gate_up = empty_gradient(gate_up);
-      wgrad("gate_up gradient", grad_first, gathers ? std::nullopt : OptionalTensor(sorted(tokens_)), as_view(of_gate_up),
-            as_view(gate_up).is_transposed());
+      wgrad("gate_up gradient", grad_first, gathers ? std::nullopt : OptionalTensor(sorted(tokens_)),
+            as_view(of_gate_up), as_view(gate_up).is_transposed());
     }
     return {of_hidden, of_gate_up, of_bias};
   }
@@ -105,9 +108,9 @@ auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& 
                  const Tensor& down, const OptionalTensor& gate_up_bias, const OptionalTensor& down_bias,
                  const std::string& activation, std::optional<double> limit, std::optional<bool> allow_tf32,
                  const std::optional<std::string>& recipe, bool interleaved) {
-  const Operands operands{top_k_index, top_k_weights, gate_up,
-                          down,        gate_up_bias,  down_bias,
-                          activation,  limit,         allow_tf32.value_or(false), interleaved};
+  const Operands operands{
+      top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias, activation, limit, allow_tf32.value_or(false),
+      interleaved};
   const auto [out, first, first_scales] =
       is_fp8(recipe) ? Fp8ExpertsCall("moe_experts", {"hidden", hidden}, operands).forward(kKeepFirst)
                      : Forward(hidden, operands).compute(kKeepFirst);
@@ -122,26 +125,32 @@ auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& 
 const OptionalTensor kNoBias;
 
 auto down_backward(const Tensor& grad, const Tensor& first, const Tensor& top_k_index, const Tensor& top_k_weights,
-                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
-                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
-  return Backward(grad, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
+                   const std::string& activation, std::optional<double> limit, bool allow_tf32, bool interleaved,
+                   int64_t wanted) {
+  return Backward(grad, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
+                         interleaved})
       .through_down(first, Wanted::of(wanted));
 }
 
-auto gate_up_backward(const Tensor& tokens, const Tensor& grad_first, const Tensor& top_k_index, const Tensor& top_k_weights,
-                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
-                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
-  return Backward(tokens, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+auto gate_up_backward(const Tensor& tokens, const Tensor& grad_first, const Tensor& top_k_index,
+                      const Tensor& top_k_weights, const Tensor& gate_up, const Tensor& down,
+                      const OptionalTensor& down_bias, const std::string& activation, std::optional<double> limit,
+                      bool allow_tf32, bool interleaved, int64_t wanted) {
+  return Backward(tokens, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
+                           interleaved})
       .through_gate_up(grad_first, Wanted::of(wanted));
 }
 
 // gate_up's gradient is wanted if `hidden` is given.
-Gradients fp8_backward(const Tensor& grad, const Tensor& first, const Tensor& first_scales, const OptionalTensor& hidden,
-                   const Tensor& top_k_index, const Tensor& top_k_weights,
-                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias, const std::string& activation,
-                   std::optional<double> limit, bool allow_tf32, bool interleaved, int64_t wanted) {
+Gradients fp8_backward(const Tensor& grad, const Tensor& first, const Tensor& first_scales,
+                       const OptionalTensor& hidden, const Tensor& top_k_index, const Tensor& top_k_weights,
+                       const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
+                       const std::string& activation, std::optional<double> limit, bool allow_tf32, bool interleaved,
+                       int64_t wanted) {
   return Fp8ExpertsCall("moe_experts' backward", {"grad", grad},
-                        {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32, interleaved})
+                        {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
+                         interleaved})
       .backward(first, first_scales, hidden, Wanted::of(wanted));
 }
 
@@ -156,10 +165,13 @@ const std::string kLayer =
 const Operators operators{
     {"moe_experts" + kArguments + " -> Tensor", TORCH_BOX(&moe_experts<false>)},
     {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor, Tensor?)", TORCH_BOX(&moe_experts<true>)},
-    {"_moe_down_backward(Tensor grad, Tensor first, " + kLayer + "(Tensor, Tensor?, Tensor?, Tensor?)", TORCH_BOX(&down_backward)},
-    {"_moe_gate_up_backward(Tensor tokens, Tensor grad_first, " + kLayer + "(Tensor?, Tensor?, Tensor?)", TORCH_BOX(&gate_up_backward)},
+    {"_moe_down_backward(Tensor grad, Tensor first, " + kLayer + "(Tensor, Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&down_backward)},
+    {"_moe_gate_up_backward(Tensor tokens, Tensor grad_first, " + kLayer + "(Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&gate_up_backward)},
     {"_moe_fp8_backward(Tensor grad, Tensor first, Tensor first_scales, Tensor? hidden, " + kLayer +
-     "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)", TORCH_BOX(&fp8_backward)},
+         "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&fp8_backward)},
 };
 
 }  // namespace

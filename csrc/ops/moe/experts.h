@@ -25,7 +25,9 @@ struct Operands {
 struct Wanted {
   bool hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias;
 
-  static Wanted of(int64_t bits) { return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8), bool(bits & 16), bool(bits & 32)}; }
+  static Wanted of(int64_t bits) {
+    return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8), bool(bits & 16), bool(bits & 32)};
+  }
 };
 
 // Of hidden, top_k_weights, gate_up, down, gate_up_bias and down_bias.

@@ -21,7 +21,8 @@ class Fp8ExpertsCall : public ExpertsCall {
 
   Kept forward(bool keep_first) {
     route(false);
-    OptionalTensor rows = multiply("first product", cast_tokens(tokens_, kByRows).rows, gate_up, kForward, gate_up_bias);
+    OptionalTensor rows =
+        multiply("first product", cast_tokens(tokens_, kByRows).rows, gate_up, kForward, gate_up_bias);
     const Casts kept = empty_casts(2 * inner_, keep_first ? kByRows : 0);
     Casts activated = empty_casts(inner_, kByRows);
     if (moe::casts_in_gate(layer(), executor.info)) {
@@ -53,8 +54,17 @@ class Fp8ExpertsCall : public ExpertsCall {
     const moe::RowCasts kept{aligned_input({"first", first}, 16), input({"first_scales", first_scales}), {}};
     const Tensor dots = empty_dots();
     if (moe::casts_in_gate(layer(), executor.info) && !wanted.gate_up_bias) {
-      run(moe::CastGateBackward{{}, ptr_, blocks_, gating_, kept, as_view(grad_activated), as_view(routing_.sources.weights),
-                                as_view(dots), grad_first.views(), weighted.views()}, nullptr);
+      run(moe::CastGateBackward{{},
+                                ptr_,
+                                blocks_,
+                                gating_,
+                                kept,
+                                as_view(grad_activated),
+                                as_view(routing_.sources.weights),
+                                as_view(dots),
+                                grad_first.views(),
+                                weighted.views()},
+          nullptr);
     } else {
       const Tensor rows = dequantized(kept);
       run(gate_backward(rows, rows, *grad_activated, dots), nullptr);  // in place
@@ -65,7 +75,8 @@ class Fp8ExpertsCall : public ExpertsCall {
     grad_activated.reset();
     if (wanted.top_k_weights) of_weights = slot_dots(dots);
     if (wanted.hidden)
-      of_hidden = combine(multiply("hidden gradient", std::exchange(grad_first.rows, {}), gate_up, kBackward), routing_.positions);
+      of_hidden = combine(multiply("hidden gradient", std::exchange(grad_first.rows, {}), gate_up, kBackward),
+                          routing_.positions);
     if (hidden) {
       of_gate_up = wgrad("gate_up gradient", gate_up, std::exchange(grad_first.columns, {}),
                          cast_tokens(with_plain_rows(*hidden), kByColumns).columns);

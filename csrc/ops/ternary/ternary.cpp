@@ -140,7 +140,8 @@ void multiply_in_slabs(Call& call, TensorView x, const Packed& packed, const Ten
     call.run(
         ternary::Dequantize{backward ? packed : packed.slice_rows(first, count), {}, backward ? first : 0, weights});
     call.run(gemm::Gemm{x, backward ? weights : weights.transposed(), bias.slice_cols(first, count),
-                        out.slice_cols(first, count)}.as_one_segment());
+                        out.slice_cols(first, count)}
+                 .as_one_segment());
   }
 }
 
@@ -164,8 +165,8 @@ Tensor linear(const Tensor& x, const Tensor& packed, const OptionalTensor& bias,
   }
   if (following) problem.following = call.contiguous_bytes({"following", *following});
   const Executor& executor = call.executor;
-  if (!problem.empty() &&
-      (executor.on_gpu() ? takes_slabs_on_gpu(problem, executor.info) : takes_slabs_on_cpu(problem) || batch_invariant)) {
+  if (!problem.empty() && (executor.on_gpu() ? takes_slabs_on_gpu(problem, executor.info)
+                                             : takes_slabs_on_cpu(problem) || batch_invariant)) {
     multiply_in_slabs(call, tokens, weights, problem.bias, dense_view(out, tokens.rows, weights.rows),
                       /*backward=*/false);
   } else {

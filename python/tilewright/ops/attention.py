@@ -132,7 +132,9 @@ def attention_with_lse(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_with_lse(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
+        return torch.ops.tilewright.attention_with_lse(
+            q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset
+        )
     return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
 
 
@@ -207,7 +209,9 @@ def attention_varlen_with_lse(
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
-        return torch.ops.tilewright.attention_varlen_with_lse(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
+        return torch.ops.tilewright.attention_varlen_with_lse(
+            q, k, v, *sequences, *options, dropout_p, seed, key_offset
+        )
     return call(_packed, q, k, v, *sequences, *options, dropout_p, seed, key_offset)
 
 

@@ -25,12 +25,20 @@ def _scales_fake(codes: Tensor, is_weight: bool, recipe: str) -> Tensor:
         return codes.new_empty(SCALES, dtype=torch.float32)
     values = codes.new_empty(math.prod(codes.shape[:-1]), codes.shape[-1], dtype=torch.float32)
     if recipe == "mxfp8":
-        on_blackwell = codes.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(codes.device)[0] >= 10
-        return _ops.mxfp8_quantize(values, swizzle=on_blackwell and os.environ.get("TILEWRIGHT_KERNELS") != "portable")[1]
-    return _ops.fp8_quantize_blockwise(values, None, [1, -1] if recipe == "rowwise" else [128 if is_weight else 1, 128])[1]
+        on_blackwell = (
+            codes.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(codes.device)[0] >= 10
+        )
+        return _ops.mxfp8_quantize(values, swizzle=on_blackwell and os.environ.get("TILEWRIGHT_KERNELS") != "portable")[
+            1
+        ]
+    return _ops.fp8_quantize_blockwise(
+        values, None, [1, -1] if recipe == "rowwise" else [128 if is_weight else 1, 128]
+    )[1]
 
 
-def _cast_fake(x: Tensor, is_weight: bool, recipe: str, guesses: Tensor | None, margin: int, transposed: bool) -> Optionals:
+def _cast_fake(
+    x: Tensor, is_weight: bool, recipe: str, guesses: Tensor | None, margin: int, transposed: bool
+) -> Optionals:
     codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
     if not transposed:
         return codes, _scales_fake(codes, is_weight, recipe), None, None
@@ -41,8 +49,17 @@ def _cast_fake(x: Tensor, is_weight: bool, recipe: str, guesses: Tensor | None, 
 
 
 def _linear_fake(
-    x: Tensor, x_scales: Tensor | None, weight: Tensor, weight_scales: Tensor | None, bias: Tensor | None, dtype: torch.dtype,
-    recipe: str, guesses: Tensor | None, margin: int, training: bool, transposed: bool,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Tensor,
+    weight_scales: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    recipe: str,
+    guesses: Tensor | None,
+    margin: int,
+    training: bool,
+    transposed: bool,
 ) -> Optionals:
     casts = _cast_fake(x, False, recipe, guesses, margin, transposed) if training and x.itemsize > 1 else (None,) * 4
     tells_scales = training and weight.itemsize > 1 and recipe in PER_TENSOR
@@ -51,8 +68,17 @@ def _linear_fake(
 
 
 def _backward_fake(
-    grad: Tensor, x: Tensor | None, x_scales: Tensor | None, weight_dtype: torch.dtype, weight: Tensor | None,
-    weight_scales: Tensor | None, x_dtype: torch.dtype, recipe: str, guesses: Tensor | None, margin: int, in_features: int,
+    grad: Tensor,
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    weight_dtype: torch.dtype,
+    weight: Tensor | None,
+    weight_scales: Tensor | None,
+    x_dtype: torch.dtype,
+    recipe: str,
+    guesses: Tensor | None,
+    margin: int,
+    in_features: int,
     wants_bias: bool,
 ) -> Optionals:
     return (

@@ -1,14 +1,19 @@
 """The switch under which a token's bits do not depend on its batch."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 
+@dataclass
 class _Switch:
-    is_on = False
+    is_on: bool = False
     casts_were_emulated: bool | None = None  # Inductor's own setting, while ours is in its place
+
+
+_switch = _Switch()  # an instance, since torch 2.11 would compile a class's attribute in for good
 
 
 def is_batch_invariant() -> bool:
@@ -18,15 +23,15 @@ def is_batch_invariant() -> bool:
         >>> is_batch_invariant()
         False
     """
-    return _Switch.is_on
+    return _switch.is_on
 
 
 def _turn(on: bool) -> None:
     torch.ops.tilewright._set_batch_invariant(on)
-    _Switch.is_on = on
-    if not on and _Switch.casts_were_emulated is not None:
-        sys.modules["torch._inductor.config"].emulate_precision_casts = _Switch.casts_were_emulated  # type: ignore[attr-defined]
-        _Switch.casts_were_emulated = None
+    _switch.is_on = on
+    if not on and _switch.casts_were_emulated is not None:
+        sys.modules["torch._inductor.config"].emulate_precision_casts = _switch.casts_were_emulated  # type: ignore[attr-defined]
+        _switch.casts_were_emulated = None
 
 
 class batch_invariant:
@@ -47,7 +52,7 @@ class batch_invariant:
     def __init__(self, enabled: bool = True) -> None:
         if not isinstance(enabled, bool):
             raise TypeError(f"batch_invariant: enabled must be a bool, got {enabled!r}")
-        self._enabled, self._was_on = enabled, _Switch.is_on
+        self._enabled, self._was_on = enabled, _switch.is_on
         _turn(enabled)
 
     def __enter__(self) -> None:
@@ -61,8 +66,8 @@ def _round_as_eager_code_does() -> None:
     """Inductor would skip the roundings between the operations that it fuses, and fuses otherwise for other shapes."""
     from torch._inductor import config
 
-    if _Switch.casts_were_emulated is None:
-        _Switch.casts_were_emulated = config.emulate_precision_casts
+    if _switch.casts_were_emulated is None:
+        _switch.casts_were_emulated = config.emulate_precision_casts
     config.emulate_precision_casts = True
 
 
@@ -71,5 +76,5 @@ _round_as_eager_code_does._dynamo_marked_constant = True  # type: ignore[attr-de
 
 def compile_for_the_switch() -> None:
     """Reading it makes the compiler trace again when it changes, so that no CUDA graph replays the other kernels."""
-    if _Switch.is_on:
+    if _switch.is_on:
         _round_as_eager_code_does()

@@ -72,7 +72,15 @@ def moe_experts(
     operands = (hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32, recipe, interleaved)
-    return call(_experts, *operands, activation, limit, tf32_allowed() if allow_tf32 is None else allow_tf32, recipe, interleaved)
+    return call(
+        _experts,
+        *operands,
+        activation,
+        limit,
+        tf32_allowed() if allow_tf32 is None else allow_tf32,
+        recipe,
+        interleaved,
+    )
 
 
 @torch.library.register_fake(_experts)
@@ -94,12 +102,17 @@ def _with_first_fake(*args: Any) -> tuple[Tensor | None, ...]:
     return out, hidden.new_empty(rows, cols, dtype=torch.float8_e4m3fn), scales
 
 
-def _gradients_fake(tokens: Tensor, _: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any) -> list[Tensor | None]:
+def _gradients_fake(
+    tokens: Tensor, _: Tensor, top_k_weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
+) -> list[Tensor | None]:
     """Of hidden, top_k_weights, gate_up, down and the two biases. The last option has a bit for each that is wanted."""
     gradients = [
         tokens.new_empty(tokens.shape),
         top_k_weights.new_empty(top_k_weights.shape),
-        *(each.new_empty(each.mT.shape).mT if is_transposed(each) else each.new_empty(each.shape) for each in (gate_up, down)),
+        *(
+            each.new_empty(each.mT.shape).mT if is_transposed(each) else each.new_empty(each.shape)
+            for each in (gate_up, down)
+        ),
         *(each.new_empty(each.shape[:2]) for each in (gate_up, down)),
     ]
     return [gradient if options[-1] >> place & 1 else None for place, gradient in enumerate(gradients)]
@@ -113,20 +126,25 @@ class MoeExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, activation, limit, allow_tf32, _, interleaved = args
+        hidden, top_k_index, top_k_weights, gate_up, down, _, down_bias, *options = args
+        activation, limit, allow_tf32, _, interleaved = options
         wanted = [ctx.needs_input_grad[0], *ctx.needs_input_grad[2:7]]
         out, first, first_scales = below_autograd(_with_first, *args)
         kept_hidden, marker = hidden if wanted[2] else None, out.new_empty(0)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(marker, first, first_scales, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias)
-        ctx.options = (activation, limit, bool(allow_tf32), interleaved, sum(each << place for place, each in enumerate(wanted)))
+        ctx.save_for_backward(
+            marker, first, first_scales, kept_hidden, top_k_index, top_k_weights, gate_up, down, down_bias
+        )
+        wanted_bits = sum(each << place for place, each in enumerate(wanted))
+        ctx.options = activation, limit, bool(allow_tf32), interleaved, wanted_bits
         return out, marker
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        marker, first, first_scales, hidden, *layer = *ctx.saved_tensors, *ctx.options
+        marker, first, first_scales, hidden, *layer = ctx.saved_tensors
+        layer += ctx.options
         if first_scales is not None:
             gradients = call(_fp8_backward, grad, first, first_scales, hidden, *layer)
         else:

@@ -214,7 +214,7 @@ def fp8_dequantize(draw):
 
 
 def quantize_per_tensor(draw):
-    """The per-tensor recipes' cast. A guess is kept unless the amax would saturate by over 1/32, or leave 3 or 6 bits unused."""
+    """A guessed scale is kept unless the amax would saturate by over 1/32, or leave 3 or 6 bits unused."""
     dtype, both, sums = draw.pick("dtype", FORMATS), draw.flag("transposed"), draw.flag("sums")
     values = draw.values(draw.shape(BUDGET, [2]), draw.pick("source", INPUTS), specials=SPECIAL_VALUES)
     x = draw.stored(values, distinct=True)

@@ -49,7 +49,9 @@ def moe_experts(draw):
         operands,
         [draw.tensor([tokens, width], dtype, 0.125)],
         [draw.indices(index)],
-        magnitude=lambda *args: experts_formula(args[-1], *args[:-1], activation=torch.positive, interleaved=options["interleaved"]),
+        magnitude=lambda *args: experts_formula(
+            args[-1], *args[:-1], activation=torch.positive, interleaved=options["interleaved"]
+        ),
     )
 
 

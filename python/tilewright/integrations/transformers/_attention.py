@@ -149,7 +149,9 @@ def _packed(
     if is_batch_invariant() and window[0] != UNBOUNDED and "read_index" in options:
         last_positions = options["position_ids"].flatten()[cu_q[1:] - 1]
         offset = (last_positions + 1 - cu_k.diff()).int()
-    out, lse = attention_varlen_with_lse(q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, key_offset=offset, **_scoring(options))
+    out, lse = attention_varlen_with_lse(
+        q, k, v, cu_q, cu_k, max_q, max_k, window_size=window, key_offset=offset, **_scoring(options)
+    )
     return _finished(out, lse, heads[2].shape[-1], options).unflatten(0, (len(heads[0]), -1))
 
 

@@ -24,7 +24,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     gate_up, down = (each.mT if module.is_transposed else each for each in (module.gate_up_proj, module.down_proj))
     biases = _bias(module, "gate_up_proj"), _bias(module, "down_proj")
     recipe, interleaved = getattr(module, "recipe", None), not module.is_concatenated
-    out = moe_experts(hidden_states, top_k_index, top_k_weights, gate_up, down, *biases, *gate, None, recipe, interleaved)
+    out = moe_experts(
+        hidden_states, top_k_index, top_k_weights, gate_up, down, *biases, *gate, None, recipe, interleaved
+    )
     return out.to(hidden_states.dtype)  # as eager experts do under autocast
 
 

@@ -65,7 +65,7 @@ def convert(model: torch.nn.Module, implementation: str) -> None:
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if not models:
         raise TypeError(f"make_batch_invariant: model must be or hold a transformers model, got {type(model).__name__}")
-    changes = []
+    changes: list[tuple[Any, type, list[str]]] = []
     # From the leaves up, so that the error names the module itself and not the model around it.
     for name, module in reversed(list(model.named_modules())):
         try:
@@ -79,5 +79,5 @@ def convert(model: torch.nn.Module, implementation: str) -> None:
         each.set_attn_implementation(implementation)
         each.set_experts_implementation(implementation)
     for module, form, holders in changes:
-        module.__class__ = invariant_class(form, type(module))
+        module.__class__ = invariant_class(form, module.__class__)
         vars(module).update(dict.fromkeys(holders, MethodType(type(module).forward, module)))

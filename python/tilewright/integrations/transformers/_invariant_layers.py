@@ -19,12 +19,12 @@ class Invariant:
 
 
 @cache
-def invariant_class(form: type[Invariant], own: type) -> type:
+def invariant_class(form: type, own: type) -> type:
     """Under its own name, by which transformers and its users find layers."""
     return type(own.__name__, (form, own), {"__module__": own.__module__})
 
 
-def _empty_layer(form: type[Invariant], own: type) -> Any:
+def _empty_layer(form: type, own: type) -> Any:
     return object.__new__(invariant_class(form, own))
 
 

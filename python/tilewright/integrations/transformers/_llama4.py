@@ -57,8 +57,13 @@ def _wrap_layers(implementation: str) -> None:
         # A score scales an expert's input, so each slot is a token of its own.
         slots = (hidden[:, None] * scores.gather(1, index)[..., None]).flatten(0, 1)
         routed = moe_experts(
-            slots, index.view(-1, 1), torch.ones_like(slots[:, :1]), experts.gate_up_proj.mT, experts.down_proj.mT,
-            activation=activation_of(experts.act_fn) or "", recipe=getattr(experts, "recipe", None),
+            slots,
+            index.view(-1, 1),
+            torch.ones_like(slots[:, :1]),
+            experts.gate_up_proj.mT,
+            experts.down_proj.mT,
+            activation=activation_of(experts.act_fn) or "",
+            recipe=getattr(experts, "recipe", None),
         )
         return layer.shared_expert(hidden) + routed.unflatten(0, index.shape).sum(1), logits
 

@@ -74,7 +74,10 @@ class Mask(LazyTensor):
         batch, _, query_count, key_count = self.shape
         is_packed = sequences is not None and self.ends_at_last_key and query_count == key_count
         if self.pattern.spans is not None or sequences is not None:
-            given, plain = self._spans(sequences), window_spans(window, self.own_keys, key_count).within(sequences if is_packed else None)
+            given, plain = (
+                self._spans(sequences),
+                window_spans(window, self.own_keys, key_count).within(sequences if is_packed else None),
+            )
             differs = (given.start != plain.start) | (given.end != plain.end)
             refuse_any(differs, "a mask within a sliding window under batch_invariant", "pass position_ids to pack")
         if not is_packed:
@@ -86,7 +89,8 @@ class Mask(LazyTensor):
     def _per_query(self, spans: Spans, window: Window) -> Ranges:
         spans = spans if self.padding is None else self.padding.place(spans)
         start, end = (
-            bound.int().expand(self.shape[0], -1).contiguous() for bound in (spans.start, spans.end.maximum(spans.start))
+            bound.int().expand(self.shape[0], -1).contiguous()
+            for bound in (spans.start, spans.end.maximum(spans.start))
         )
         return Ranges(window, start, end)
 

@@ -85,8 +85,14 @@ class _Step:
                 if process_group is not None or place in calls:
                     batches[process_group, layer.scale.device, group.margin].append((layer, calls[place]))
         for (process_group, device, margin), batch in batches.items():
-            unused = [[torch.zeros(SCALES, dtype=torch.float32, device=device)] * 3] if process_group is not None else []
-            largest = [reduce(torch.maximum, of_role) for _, of_layer in batch for of_role in zip(*of_layer or unused, strict=True)]
+            unused = (
+                [[torch.zeros(SCALES, dtype=torch.float32, device=device)] * 3] if process_group is not None else []
+            )
+            largest = [
+                reduce(torch.maximum, of_role)
+                for _, of_layer in batch
+                for of_role in zip(*of_layer or unused, strict=True)
+            ]
             amaxes = torch.stack(largest)[:, AMAX].contiguous().view(-1, 3)
             if process_group is not None:
                 dist.all_reduce(amaxes, dist.ReduceOp.MAX, process_group)

@@ -15,8 +15,19 @@ _CODES = torch.float8_e4m3fn
 _aten = torch.ops.aten
 # With these, FSDP2, DTensor and `Module.to` make a parameter's shards. Whatever else is computed from one is plain.
 _KEEPING = {
-    _aten._pin_memory, _aten._to_copy, _aten.alias, _aten.as_strided, _aten.clone, _aten.constant_pad_nd, _aten.detach,
-    _aten.empty_like, _aten.new_zeros, _aten.slice, _aten.split, _aten.split_with_sizes, _aten.view,
+    _aten._pin_memory,
+    _aten._to_copy,
+    _aten.alias,
+    _aten.as_strided,
+    _aten.clone,
+    _aten.constant_pad_nd,
+    _aten.detach,
+    _aten.empty_like,
+    _aten.new_zeros,
+    _aten.slice,
+    _aten.split,
+    _aten.split_with_sizes,
+    _aten.view,
 }
 
 
@@ -46,10 +57,12 @@ class GatheredInFloat8(Tensor):
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], *_: Any) -> "GatheredInFloat8":
         return cls(inner["wrapped"])
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"GatheredInFloat8({self.wrapped})"
 
-    def fsdp_pre_all_gather(self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any) -> tuple[tuple[Tensor], Tensor]:
+    def fsdp_pre_all_gather(
+        self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any
+    ) -> tuple[tuple[Tensor], Tensor]:
         amax = fp8_amax(self.wrapped)
         dist.all_reduce(amax, dist.ReduceOp.MAX, mesh.get_group())
         scale = torch.finfo(_CODES).max / amax.clamp(min=2.0**-100)  # an infinity makes all the weight NaN
@@ -58,7 +71,9 @@ class GatheredInFloat8(Tensor):
         fp8_cast(self.wrapped, scale, _CODES, out=codes[: len(self.wrapped)].view(_CODES))
         return (codes,), 1 / scale
 
-    def fsdp_post_all_gather(self, gathered: tuple[Tensor], scale_inv: Tensor, dtype: torch.dtype, *, out: Any = None) -> Any:
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor], scale_inv: Tensor, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
         values = fp8_dequantize(gathered[0].view(_CODES), scale_inv, dtype)
         if out is None:
             return values, (values,)
@@ -75,7 +90,11 @@ def plain(weight: Tensor) -> Tensor:
     if not isinstance(getattr(sharded, "_local_tensor", None), GatheredInFloat8):
         return weight
     return type(sharded).from_local(
-        sharded._local_tensor.wrapped, sharded.device_mesh, sharded.placements, shape=weight.shape, stride=weight.stride()
+        sharded._local_tensor.wrapped,
+        sharded.device_mesh,
+        sharded.placements,
+        shape=weight.shape,
+        stride=weight.stride(),
     )
 
 

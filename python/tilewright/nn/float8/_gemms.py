@@ -18,7 +18,9 @@ def _operand(values: Tensor, casts: Casts | None) -> tuple[Tensor, Tensor | None
     return (values, None) if casts is None else (casts.codes, casts.scales)
 
 
-def infer(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None) -> Tensor:
+def infer(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None
+) -> Tensor:
     return float8_linear(x, None, *_operand(weight, of_weight), bias, dtype, *recipe, False, False)[0]
 
 
@@ -31,7 +33,13 @@ class Float8Gemms(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None,
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        recipe: Recipe,
+        of_weight: Casts | None,
         history: History | None,
     ) -> tuple[Tensor, Tensor]:
         wants_x, wants_weight = ctx.needs_input_grad[:2]
@@ -54,7 +62,9 @@ class Float8Gemms(torch.autograd.Function):
         elif of_x.codes_t is None:  # the other recipes cast again from the values alone
             x_scales = None
         marker = out.new_empty(0)
-        ctx.save_for_backward(kept_x if wants_weight else None, x_scales, weight if wants_x else None, weight_scales, marker)
+        ctx.save_for_backward(
+            kept_x if wants_weight else None, x_scales, weight if wants_x else None, weight_scales, marker
+        )
         # Not among those: checkpointing may repeat the call without the micro-batches' casts, and must then save alike.
         ctx.weight_casts = of_weight.kept(weight) if wants_x and of_weight and of_weight.codes_t is not None else None
         ctx.options = recipe, history, x.dtype, weight.dtype, weight.shape[1]

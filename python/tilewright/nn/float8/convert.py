@@ -58,7 +58,9 @@ def _warn_of_narrow_layers(names: dict[torch.nn.Linear, str]) -> None:
 
 def _report_reach(model: torch.nn.Module, experts: list[torch.nn.Module]) -> None:
     converted = {layer.weight for layer in model.modules() if isinstance(layer, Float8Linear)}
-    converted.update(each for module in experts if getattr(module, "recipe", None) for each in module.parameters() if each.dim() == 3)
+    converted.update(
+        each for module in experts if getattr(module, "recipe", None) for each in module.parameters() if each.dim() == 3
+    )
     if not converted:
         kinds = {type(layer).__name__ for layer in model.modules() if next(layer.parameters(False), None) is not None}
         warnings.warn(
@@ -120,12 +122,17 @@ def convert_to_float8(
     chosen_experts = [
         module
         for module, (name, (width, inner)) in experts.items()
-        if recipe == "blockwise" and width % 16 == inner % 16 == 0
+        if recipe == "blockwise"
+        and width % 16 == inner % 16 == 0
         and (filter is None or filter(torch.nn.Linear(width, 2 * inner, device="meta"), name))
     ]
     uses = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(False))
-    if gather_in_float8 and (sharded := [name for layer, name in names.items() if hasattr(layer.weight, "device_mesh")]):
-        raise ValueError(f"gather_in_float8 needs a model that is not sharded yet, got a DTensor in layer {sharded[0]!r}")
+    if gather_in_float8 and (
+        sharded := [name for layer, name in names.items() if hasattr(layer.weight, "device_mesh")]
+    ):
+        raise ValueError(
+            f"gather_in_float8 needs a model that is not sharded yet, got a DTensor in layer {sharded[0]!r}"
+        )
 
     group = ScaleGroup(margin, process_group if reduce_amax else None)
     for layer, own_holders in holders.items():

@@ -147,12 +147,16 @@ class Float8Linear(torch.nn.Linear):
             return self._run(input, weight, bias, dtype, first)
         weight, bias = pad(weight, (0, extra_in, 0, extra_out)), None if bias is None else pad(bias, (0, extra_out))
         # A copy: changing a view in place would lose the hook that FSDP has put on it.
-        return self._run(pad(input, (0, extra_in)), weight, bias, dtype, first)[..., :out_features].clone(memory_format=torch.contiguous_format)
+        return self._run(pad(input, (0, extra_in)), weight, bias, dtype, first)[..., :out_features].clone(
+            memory_format=torch.contiguous_format
+        )
 
     def _run(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, first: Flag) -> Tensor:
         recipe = Recipe(self.recipe)
         history: History | None = None
-        training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+        training = torch.is_grad_enabled() and (
+            x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        )
         training = training and not is_exporting()
         if self.recipe == "delayed":
             group, is_compiling = self._membership.group, torch.compiler.is_compiling()
@@ -162,7 +166,9 @@ class Float8Linear(torch.nn.Linear):
                 self._forget_history()
             recipe = Recipe(self.recipe, self.scale, group.margin)
             if training:
-                history = CompiledHistory(State.of(self), group.margin) if is_compiling else EagerHistory(self._membership)
+                history = (
+                    CompiledHistory(State.of(self), group.margin) if is_compiling else EagerHistory(self._membership)
+                )
 
         casts = shared = None
         # Casts that lived on would undo FSDP's sharding of the weights.
