@@ -107,7 +107,7 @@ def test_repr():
     [
         ({"num_experts": 0}, ValueError, "num_experts must be positive, got 0"),
         ({"intermediate_size": -1}, ValueError, "intermediate_size must be positive, got -1"),
-        ({"activation": "relu"}, ValueError, "activation must be one of silu, gelu, gelu_tanh, got 'relu'"),
+        ({"activation": "relu"}, ValueError, "activation must be one of silu, gelu, gelu_tanh, gpt_oss, got 'relu'"),
         ({"limit": float("nan")}, ValueError, "limit must be positive or None, got nan"),
         # What new_group returns to a rank outside the group.
         ({"process_group": -100}, TypeError, "process_group must be .* includes this rank.*, got -100"),

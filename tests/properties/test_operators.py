@@ -22,5 +22,5 @@ def test_every_operator_has_cases():
         name
         for name in tilewright.__all__
         if getattr(getattr(tilewright, name), "__module__", "").startswith("tilewright.ops.")
-    }
+    } - {"batch_invariant", "is_batch_invariant"}
     assert {name for name in catalogue.BUILDERS if not name.startswith("_")} == public

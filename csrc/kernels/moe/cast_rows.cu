@@ -5,7 +5,7 @@ namespace tilewright::moe {
 namespace {
 
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, sizeof(typename Tile::Patch) > 128 ? 1 : 4) cast_rows(CastRows call) {
+__global__ void TW_LAUNCH_BOUNDS(Tile::kThreads, sizeof(typename Tile::Patch) > 128 ? 1 : 4) cast_rows(CastRows call) {
   const Tile tile(call.ptr, call.rows.values.cols);
   if (tile.empty()) return;
   int sources[Tile::kPatch];

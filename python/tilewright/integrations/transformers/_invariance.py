@@ -78,6 +78,6 @@ def convert(model: torch.nn.Module, implementation: str) -> None:
     for each in models:
         each.set_attn_implementation(implementation)
         each.set_experts_implementation(implementation)
-    for module, form, holders in changes:
-        module.__class__ = invariant_class(form, module.__class__)
+    for module, layer, holders in changes:
+        module.__class__ = invariant_class(layer, module.__class__)
         vars(module).update(dict.fromkeys(holders, MethodType(type(module).forward, module)))
