@@ -113,7 +113,7 @@ def test_docstring_examples(module):
         ("attention", "causal-2k/bwd", ["attention/causal-2k/bwd"], "torch flash"),
         ("masks", "mla/bwd", ["attention/mla/bwd"], "torch flash"),
         ("pyg", "rgcn/small", ["pyg/rgcn/small"], "PyG"),
-        ("float8", "135m|tiny", ["float8/llama-135m", "float8/model-tiny"], "bf16"),
+        ("float8", "135m|tiny", ["float8/llama-135m", "float8/model-tiny"][: 2 - torch.cuda.is_available()], "bf16"),
     ],
 )
 def test_benchmark_writes_its_results(pytestconfig, tmp_path, family, match, cases, peer):

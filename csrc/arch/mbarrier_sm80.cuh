@@ -16,6 +16,9 @@ TW_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// For the whole block, whose warps may come from different places in the code, which __syncthreads forbids.
+TW_DEVICE void sync_block_across_roles() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
 // Counts arrivals. On Hopper it is also a Barrier, whose class cannot be compiled for older chips.
 struct ArrivalBarrier {
   uint64_t state;

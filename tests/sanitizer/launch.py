@@ -28,7 +28,7 @@ def stops(tool, random_cases, match):
 
 def as_seen_by(tool, stop):
     # initcheck does not see TMA's stores, which on Hopper these operators go on to read.
-    if tool == "initcheck" and stop.operator.startswith(("attention", "moe_experts")):
+    if tool == "initcheck" and stop.operator.startswith(("attention", "moe_experts", "float8_linear")):
         return replace(stop, path="cuda-portable")
     # memcheck stops a thread at a partial cp.async at a tensor's end, and the mat-vec would wait for it for ever.
     if tool == "memcheck" and stop.operator == "pq2_linear" and stop.path == "cuda-portable" and "rows" in stop.fixed:

@@ -152,7 +152,7 @@ struct ValuesPass {
     for (int block = 0; block < blocks + kStages - 1; ++block) {
       if (block >= kStages - 1) {
         wait_for_copies<kStages - 2>();
-        sync_threads(1, 2 * kGroupThreads);
+        sync_block_across_roles();
       }
       if (block < blocks) {
         const int stage = block % kStages;
@@ -175,7 +175,7 @@ struct ValuesPass {
     Strip<kFragment> accumulator[1] = {};
 #pragma unroll 1
     for (int block = 0; block < rows.blocks(); ++block) {
-      sync_threads(1, 2 * kGroupThreads);
+      sync_block_across_roles();
       const Scores& scores = shared.scores[block % kStages][smaller(row, rows.count - 1)];
 #pragma unroll
       for (int key = 0; key < kTwoPassTile.keys; key += kKeys) {
