@@ -1,11 +1,11 @@
 """Which of a model's modules can keep a token's bits, and with which layer."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from ...nn._forwards import change_class, has_foreign_forward
 from ._gates import activation_of, fusable_gate
 from ._invariant_layers import Invariant, Linear, Mlp, RmsNorm, Rotary, Router, invariant_class
 
@@ -52,25 +52,18 @@ def _form_of(module: Any) -> type[Invariant] | None:
     return _FORMS.get(role or "")
 
 
-def _holders(module: torch.nn.Module) -> list[str]:
-    """The attributes that hold its `forward`, as accelerate's hooks leave them."""
-    method = MethodType(type(module).forward, module)
-    holders = [key for key, value in vars(module).items() if isinstance(value, MethodType) and value == method]
-    if "forward" in vars(module) and not holders:
-        raise _Unserved("its forward has been replaced")
-    return holders
-
-
 def convert(model: torch.nn.Module, implementation: str) -> None:
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if not models:
         raise TypeError(f"make_batch_invariant: model must be or hold a transformers model, got {type(model).__name__}")
-    changes: list[tuple[Any, type, list[str]]] = []
+    changes: list[tuple[Any, type]] = []
     # From the leaves up, so that the error names the module itself and not the model around it.
     for name, module in reversed(list(model.named_modules())):
         try:
             if form := _form_of(module):
-                changes.append((module, form, _holders(module)))
+                if has_foreign_forward(module):
+                    raise _Unserved("its forward has been replaced")
+                changes.append((module, form))
         except _Unserved as reason:
             message = f"make_batch_invariant cannot serve the module {name!r}, a {type(module).__name__}: {reason}"
             raise NotImplementedError(message) from None
@@ -78,6 +71,5 @@ def convert(model: torch.nn.Module, implementation: str) -> None:
     for each in models:
         each.set_attn_implementation(implementation)
         each.set_experts_implementation(implementation)
-    for module, layer, holders in changes:
-        module.__class__ = invariant_class(layer, module.__class__)
-        vars(module).update(dict.fromkeys(holders, MethodType(type(module).forward, module)))
+    for module, layer in changes:
+        change_class(module, invariant_class(layer, module.__class__))

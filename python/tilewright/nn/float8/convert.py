@@ -5,14 +5,14 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...ops.float8_linear import PER_TENSOR
+from .._forwards import change_class, has_foreign_forward
 from ..experts import EXPERT_FINDERS
 from ._delayed import ScaleGroup
 from ._gathered import set_gathering
@@ -22,16 +22,12 @@ from .linear import Float8Linear, check_options
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def _bound_forwards(layer: torch.nn.Module, name: str) -> list[str]:
-    """The attributes that hold the layer's present `forward`. accelerate's hooks keep it in one, and call that."""
-    method = MethodType(type(layer).forward, layer)
-    holders = [key for key, value in vars(layer).items() if isinstance(value, MethodType) and value == method]
-    if "forward" in vars(layer) and not holders and not isinstance(layer, Float8Linear):
+def _check_forward(layer: torch.nn.Module, name: str) -> None:
+    if has_foreign_forward(layer) and not isinstance(layer, Float8Linear):
         raise ValueError(
             f"layer {name!r} must have its class's forward, got {layer.forward!r}, which would not compute in FP8. "
             "Convert before it is replaced, or leave the layer out with filter"
         )
-    return holders
 
 
 def gains_from_float8(layer: torch.nn.Linear, name: str = "") -> bool:
@@ -112,12 +108,13 @@ def convert_to_float8(
     check_options(recipe, history_length, margin, process_group)
     if gather_in_float8 and recipe not in PER_TENSOR:
         raise ValueError(f"gather_in_float8 needs the recipe {' or '.join(PER_TENSOR)}, got {recipe!r}")
-    names = {
+    names: dict[Any, str] = {
         layer: name
         for name, layer in model.named_modules()
         if type(layer) in (torch.nn.Linear, Float8Linear) and (filter is None or filter(layer, name))
     }
-    holders = {layer: _bound_forwards(layer, name) for layer, name in names.items()}
+    for layer, name in names.items():
+        _check_forward(layer, name)
     experts = {module: (name, sizes) for find in EXPERT_FINDERS for name, module, sizes in find(model)}
     chosen_experts = [
         module
@@ -135,12 +132,11 @@ def convert_to_float8(
         )
 
     group = ScaleGroup(margin, process_group if reduce_amax else None)
-    for layer, own_holders in holders.items():
-        layer.__class__ = Float8Linear
+    for layer in names:
+        change_class(layer, Float8Linear)
         layer._take_recipe(recipe, history_length, group)
         layer._gathers_in_float8 = gather_in_float8 and uses[id(layer.weight)] == 1
         set_gathering(layer.weight, layer._gathers_in_float8)
-        vars(layer).update(dict.fromkeys(own_holders, MethodType(Float8Linear.forward, layer)))
     for module in chosen_experts:
         vars(module)["recipe"] = recipe
     _report_reach(model, list(experts))
