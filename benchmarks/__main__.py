@@ -29,7 +29,7 @@ from . import (
     pyg,
     ternary,
 )
-from .harness import Row, fastest_peer
+from .harness import Row, fastest_peer, wait_for_compiled_kernels
 
 # Each family's cases, and how they are measured.
 FAMILIES: dict[str, tuple[Callable[..., Any], Callable[..., Row]]] = {
@@ -84,6 +84,7 @@ def main() -> None:
     except re.error as error:
         parser.error(f"--match must be a regular expression, got {args.match!r}: {error}")
 
+    wait_for_compiled_kernels()
     device = torch.device(args.device)
     families = FAMILIES | {"pyg": (partial(pyg.cases, triples=args.triples), pyg.measure)}
     selected = {

@@ -1,5 +1,6 @@
 """What every family's benchmark shares: a case, its measurement, and the device's limits."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -93,6 +94,11 @@ def check(name: str, case: Case) -> None:
         error, scale = (actual - expected).abs().max().item(), expected.abs().max().item()
         if not error <= tolerance * scale:
             raise AssertionError(f"{name}: differs from PyTorch by {error:.3g}, in values up to {scale:.3g}")
+
+
+def wait_for_compiled_kernels() -> None:
+    """A run is too short for the casts to change over to them by themselves."""
+    os.environ.setdefault("TILEWRIGHT_NVRTC", "wait")
 
 
 def peak_extra_bytes(run: Run) -> int:

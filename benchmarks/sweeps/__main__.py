@@ -52,6 +52,7 @@ def main() -> None:
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
 
+    harness.wait_for_compiled_kernels()
     device, fine, tenfold = torch.device("cuda"), {}, {}
     torch.manual_seed(0)
     for axis in filter(lambda axis: args.match.search(axis.name), fine_axes()):

@@ -49,8 +49,11 @@ void launch(const Gpu& gpu, const LaunchShape& shape, const Arguments&... argume
   launch_typed(gpu, shape, kKernel, arguments...);
 }
 
-// The kernel that NVRTC builds from `source`. If it cannot: an error where `required`, else one warning and null.
-const void* nvrtc_kernel(Gpu& gpu, const std::string& source, bool required);
+enum class NvrtcUse;
+
+// The kernel that NVRTC builds from `source`; under kAuto, null until it is ready. If it cannot be built: an error
+// under kAlways, else one warning and null.
+const void* nvrtc_kernel(Gpu& gpu, const std::string& source, NvrtcUse use);
 
 void clear(const Gpu& gpu, void* data, size_t bytes);
 

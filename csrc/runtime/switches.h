@@ -27,12 +27,12 @@ inline int read_switch(const char* name, std::initializer_list<std::string_view>
   throw std::runtime_error(message + ", got '" + value + "'");
 }
 
-enum class NvrtcUse { kAuto, kAlways, kNever };
+enum class NvrtcUse { kAuto, kWait, kAlways, kNever };
 
 inline NvrtcUse nvrtc_use(const DeviceInfo& device) {
-  const NvrtcUse use{read_switch("TILEWRIGHT_NVRTC", {"auto", "always", "never"})};
+  const NvrtcUse use{read_switch("TILEWRIGHT_NVRTC", {"auto", "wait", "always", "never"})};
   if (device.amd && use == NvrtcUse::kAlways) {
-    throw std::runtime_error("TILEWRIGHT_NVRTC must be auto or never on an AMD GPU, got 'always'");
+    throw std::runtime_error("TILEWRIGHT_NVRTC must be auto, wait or never on an AMD GPU, got 'always'");
   }
   return device.amd ? NvrtcUse::kNever : use;
 }

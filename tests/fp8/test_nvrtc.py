@@ -156,9 +156,75 @@ def test_a_first_call_inside_graph_capture(cuda, cache, monkeypatch, use, entrie
     assert len(list(cache.glob("*"))) == entries
 
 
+WHILE_COMPILING = """
+import sys, time, torch, tilewright as tw
+from tests.helpers.promises import launches
+x, scale = torch.randn(4099, 4096, device="cuda").bfloat16(), torch.ones(1, device="cuda")
+def results():
+    return [out.view(torch.uint8) for out in tw.fp8_cast_transpose(x, scale)]
+def is_compiled():
+    return any("tilewright_kernel" in name for name in launches(results))
+first = results()
+if sys.argv[1] == "exit":
+    sys.exit()
+deadline = time.time() + 60
+while not is_compiled():
+    assert time.time() < deadline
+print(all(map(torch.equal, first, results())))
+"""
+
+
+def test_the_compiled_kernel_takes_over_with_the_same_bits(cuda):
+    assert run_python("-c", WHILE_COMPILING, "stay", cwd=Path(__file__).parents[2]).strip() == "True"
+
+
+def test_a_process_can_end_during_a_compile(cuda, cache):
+    run_python("-c", WHILE_COMPILING, "exit", cwd=Path(__file__).parents[2])
+    assert [entry.suffix for entry in cache.iterdir()] == [".cubin"]
+
+
+# Makes a compile take a minute, by replacing the loader's dlsym for it.
+SLOW_NVRTC = """
+#include <dlfcn.h>
+#include <unistd.h>
+#include <cstring>
+extern "C" void* dlsym(void* library, const char* name) noexcept {
+  static const auto real = reinterpret_cast<void* (*)(void*, const char*)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34"));
+  if (!std::strcmp(name, "nvrtcCompileProgram") && write(1, "compiling\\n", 10)) sleep(60);
+  return real(library, name);
+}
+"""
+CHANGING_SHAPES = """
+import os, random, time, torch, tilewright as tw
+values, scale = torch.randn(4200 * 4200, device="cuda").bfloat16(), torch.ones(1, device="cuda")
+random.seed(0)
+start = time.time()
+while time.time() < start + 5:
+    rows, cols = random.randrange(1, 4200), random.randrange(1, 4200)
+    tw.fp8_cast_transpose(values[: rows * cols].view(rows, cols), scale)
+torch.cuda.synchronize()
+print(time.time() - start < 30, flush=True)
+os._exit(0)
+"""
+
+
+def run_with_preloaded(source, program, folder, **variables):
+    compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", folder / "shim.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    environment = os.environ | {"LD_PRELOAD": str(folder / "shim.so"), **variables}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_no_call_waits_for_the_compiler(cuda, tmp_path):
+    assert run_with_preloaded(SLOW_NVRTC, CHANGING_SHAPES, tmp_path).stdout.split() == ["compiling", "True"]
+
+
 WITHOUT_NVRTC = """
-import os, torch, tilewright as tw
-for source in [torch.bfloat16, torch.float16]:
+import os, time, torch, tilewright as tw
+for source in [torch.bfloat16, torch.float16] * 3:
+    time.sleep(0.3)
     x, scale = torch.full([4099, 4096], 3, device="cuda", dtype=source), torch.ones(1, device="cuda")
     assert tw.explain(tw.fp8_cast_transpose, x, scale)["forward"].name == "nvrtc"
     assert all((out.float() == 3).all() for out in tw.fp8_cast_transpose(x, scale))
@@ -179,18 +245,14 @@ extern "C" void* dlsym(void* library, const char* name) noexcept {
 """
 
 
-def test_a_failing_nvrtc_gives_one_warning_and_the_built_in_kernels(cuda, tmp_path):
-    shim = tmp_path / "hide_nvrtc.so"
-    compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", shim]
-    subprocess.run(compiler, input=HIDE_NVRTC, text=True, check=True)
-    environment = os.environ | {"LD_PRELOAD": str(shim)}
-    result = subprocess.run([sys.executable, "-c", WITHOUT_NVRTC], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize("use", ["auto", "wait"])
+def test_a_failing_nvrtc_gives_one_warning_and_the_built_in_kernels(cuda, tmp_path, use):
+    result = run_with_preloaded(HIDE_NVRTC, WITHOUT_NVRTC, tmp_path, TILEWRIGHT_NVRTC=use)
     assert result.stderr.count("tilewright uses its built-in kernels") == 1
     assert "TILEWRIGHT_NVRTC is always, but this NVRTC lacks" in result.stdout
 
 
 def test_a_bad_switch_is_named(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_NVRTC", "1")
-    with pytest.raises(RuntimeError, match="TILEWRIGHT_NVRTC must be auto, always or never, got '1'"):
+    with pytest.raises(RuntimeError, match="TILEWRIGHT_NVRTC must be auto, wait, always or never, got '1'"):
         sources("transpose")

@@ -26,7 +26,8 @@ void for_each_candidate(const Work& work, const DeviceInfo& device, NvrtcUse use
   if (use != NvrtcUse::kAlways) {
     for (int index = 0; index < kBuiltIns.count; ++index) offer(kBuiltIns.specs[index], index);
   }
-  if (use == NvrtcUse::kNever) return;
+  constexpr int kFewestWorthACompile = 1 << 16;  // of elements: below that, weighing its kernels takes what they save
+  if (use == NvrtcUse::kNever || (use != NvrtcUse::kAlways && work.elements < kFewestWorthACompile)) return;
   const Options& options = work.options;
   const Halo useful{work.alignment.store < kSectorBytes, work.alignment.store_t < kSectorBytes};
   for (const Geometry& geometry : kGeometries) {
@@ -56,7 +57,7 @@ inline Plan plan_for(const Work& work, const DeviceInfo& device, NvrtcUse use) {
                            std::to_string(pinned));
 }
 
-// What runs in place of a kernel that NVRTC cannot build.
+// What runs in place of a kernel that NVRTC has not built.
 inline Plan built_in_plan(const Work& work, DeviceInfo device) {
   device.overrides = {};
   return plan_for(work, device, NvrtcUse::kNever);

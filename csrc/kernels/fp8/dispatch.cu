@@ -23,7 +23,7 @@ TileKernel choose_kernel(const Work& work, Gpu& gpu) {
   Plan plan = plan_for(work, gpu.info, use);
 #if !TILEWRIGHT_HIP
   if (plan.built_in == Plan::kNvrtc) {
-    if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use == NvrtcUse::kAlways)) {
+    if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use)) {
       return {function, plan.spec};
     }
     plan = built_in_plan(work, gpu.info);
