@@ -29,6 +29,8 @@ def test_self_check(tmp_path):
     assert re.search(r"rms_norm_hadamard float32 +ok", printed)
     assert re.search(r"pq2_linear bfloat16, one token +ok", printed)
     assert re.search(r"attention, causal, training +ok", printed)
+    for name in ("linear", "attention_paged", "gated_delta_rule", "causal_conv_silu"):
+        assert re.search(rf"^{name}\b.* ok", printed, re.M)
     assert printed.isascii()
 
 

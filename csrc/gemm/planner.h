@@ -22,13 +22,14 @@ inline bool hopper_takes(const SegmentWgrad& problem, const DeviceInfo& device) 
          tma_reads(problem.right);
 }
 
+inline constexpr int kMostFewRowsGroups = 16;  // each block walks through them
+
 // Cuts N, never K, until nearly every SM has a tile. Weights that are contiguous along N come 64 columns at a time.
 inline std::optional<Plan> few_rows_plan(const Plan& wide, const SegmentGemm& problem, const DeviceInfo& device) {
-  constexpr int kMostGroups = 16;  // each block walks through them
   const int64_t rows = problem.out.rows, n = problem.out.cols, groups = problem.ptr.groups();
   const int64_t wide_blocks = most_even_tiles(wide, rows, n, groups) * wide.cluster;
   const int64_t enough = has_few_rows(rows, groups) ? 4 * device.sm_count : device.sm_count / 2;
-  if (groups > kMostGroups || wide_blocks > enough || !own_mainloops(device)) return std::nullopt;
+  if (groups > kMostFewRowsGroups || wide_blocks > enough || !own_mainloops(device)) return std::nullopt;
   const int narrowest = problem.weights.is_transposed() ? 16 : 64;
   // Many small tiles end more evenly, and pay while the rows that each must read again are half its weights at most.
   const int widest = rows <= 16 ? 32 : rows <= 32 ? 64 : 128;
@@ -73,10 +74,14 @@ inline Plan plan_for(const SegmentGemm& problem, const DeviceInfo& device) {
 
   if (hopper_takes(problem, device)) {
     const int cols = own_mainloops(device) ? resident_panel(math, problem.weights) : 0;
-    if (cols > 0 && (!problem.bias.data || problem.bias.rows_aligned(16)))
-      return resident_plan(math, cols, problem, device);
     // The others read the weights through TMA, and count their tiles in 32 bits.
-    if (has_own_layers(problem.weights) && tiles_countable(rows, n, groups)) {
+    const bool streams = has_own_layers(problem.weights) && tiles_countable(rows, n, groups);
+    // A resident block takes one group's weights after another's, with no rows to hide that behind.
+    const bool loads_in_vain = streams && dtype != DType::kFloat32 && has_few_rows(rows, groups) &&
+                               groups <= kMostFewRowsGroups && problem.weights.rows * n >= 16384;
+    if (cols > 0 && !loads_in_vain && (!problem.bias.data || problem.bias.rows_aligned(16)))
+      return resident_plan(math, cols, problem, device);
+    if (streams) {
       if (dtype == DType::kFloat32 && own_mainloops(device))
         return with_tile_ranges(convert_plan(math, device), problem);
       const Plan tallest = ws_plan(math, n, device);

@@ -111,8 +111,12 @@ class Executor final : public Gpu {
   void activate([[maybe_unused]] int gpu_index) {
 #if TILEWRIGHT_CUDA || TILEWRIGHT_HIP
     index = gpu_index;
-    guard_.emplace(index);
-    info = activate_device(index);
+    // torch may put off a change of device, so both must agree.
+    if (!is_active(index) || torch::stable::accelerator::getCurrentDeviceIndex() != index) {
+      guard_.emplace(index);
+      activate_device(index);
+    }
+    info = active_device();
     stream = current_stream(index);
 #else
     throw std::runtime_error(op_ +

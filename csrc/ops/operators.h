@@ -1,8 +1,9 @@
-// Registers operators with torch.
+// Registers operators with torch, and lists them for Python's direct calls.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
 
+#include <map>
 #include <string>
 
 #include "ops/executor.h"
@@ -18,10 +19,17 @@ class Operators {
   };
 
   Operators(std::initializer_list<Operator> operators) {
-    for (const auto& [schema, kernel] : operators) {
-      schemas_.def(schema.c_str());
-      kernels_.impl(schema.substr(0, schema.find('(')).c_str(), kernel);
+    for (const Operator& op : operators) {
+      const std::string name = op.schema.substr(0, op.schema.find('('));
+      schemas_.def(op.schema.c_str());
+      kernels_.impl(name.c_str(), op.kernel);
+      by_name().emplace(name, op);
     }
+  }
+
+  static std::map<std::string, Operator>& by_name() {
+    static std::map<std::string, Operator> operators;
+    return operators;
   }
 
  private:
@@ -30,4 +38,31 @@ class Operators {
   Library kernels_{Library::Kind::IMPL, kNamespace, "CompositeExplicitAutograd", __FILE__, __LINE__};
 };
 
+// An argument of type `str`. torch's own unboxing of a std::string leaks a copy on every call.
+struct Text : std::string {};
+
 }  // namespace tilewright::ops
+
+template <>
+struct torch::stable::detail::ToImpl<tilewright::ops::Text> {
+  static tilewright::ops::Text call(StableIValue value, uint64_t, bool) {
+    const auto handle = to<StringHandle>(value);
+    const char* data = nullptr;
+    size_t length = 0;
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &data));
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle, &length));
+    tilewright::ops::Text text{{data, length}};
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+    return text;
+  }
+};
+
+template <>
+struct torch::stable::detail::UnboxType<std::string> {
+  using type = tilewright::ops::Text;
+};
+
+template <>
+struct torch::stable::detail::UnboxType<std::optional<std::string>> {
+  using type = std::optional<tilewright::ops::Text>;
+};

@@ -23,6 +23,7 @@ class OverlapCheck {
       print.length += reach;
       if (sizes[dim] > 1 && stride > print.pitch) std::tie(print.pitch, print.reach) = std::pair(stride, reach);
     }
+    prints_.reserve(8);
     prints_.push_back(print);
   }
 

@@ -28,18 +28,18 @@ using Sizes = std::vector<int64_t>;
 
 inline Sizes sizes_of(const Tensor& tensor) { return Sizes(tensor.sizes().begin(), tensor.sizes().end()); }
 
-// Of the floating-point types that kernels know.
+// The floating-point types that kernels know.
+inline constexpr std::pair<ScalarType, DType> kKnownDtypes[] = {{ScalarType::BFloat16, DType::kBFloat16},
+                                                                {ScalarType::Half, DType::kFloat16},
+                                                                {ScalarType::Float, DType::kFloat32},
+                                                                {ScalarType::Double, DType::kFloat64},
+                                                                {ScalarType::Float8_e4m3fn, DType::kE4M3},
+                                                                {ScalarType::Float8_e5m2, DType::kE5M2},
+                                                                {ScalarType::Float8_e4m3fnuz, DType::kE4M3Fnuz},
+                                                                {ScalarType::Float8_e5m2fnuz, DType::kE5M2Fnuz}};
+
 inline std::optional<DType> known_dtype(ScalarType type) {
-  using enum ScalarType;
-  constexpr std::pair<ScalarType, DType> kKnown[] = {{BFloat16, DType::kBFloat16},
-                                                     {Half, DType::kFloat16},
-                                                     {Float, DType::kFloat32},
-                                                     {Double, DType::kFloat64},
-                                                     {Float8_e4m3fn, DType::kE4M3},
-                                                     {Float8_e5m2, DType::kE5M2},
-                                                     {Float8_e4m3fnuz, DType::kE4M3Fnuz},
-                                                     {Float8_e5m2fnuz, DType::kE5M2Fnuz}};
-  for (const auto& [scalar_type, dtype] : kKnown) {
+  for (const auto& [scalar_type, dtype] : kKnownDtypes) {
     if (scalar_type == type) return dtype;
   }
   return std::nullopt;
@@ -136,7 +136,9 @@ struct Allocator {
   // With `column_major`, the last two dimensions swap places in memory.
   Tensor shaped(std::span<const int64_t> sizes, bool column_major = false) const {
     const int rank = sizes.size();
-    std::vector<int64_t> strides(rank);
+    int64_t usual[8] = {};
+    std::vector<int64_t> many(rank > std::ssize(usual) ? rank : 0);
+    int64_t* const strides = many.empty() ? usual : many.data();
     int64_t elements = 1;
     for (int step = 0; step < rank; ++step) {
       const int dim = rank - 1 - (column_major && step < 2 ? 1 - step : step);
@@ -146,7 +148,7 @@ struct Allocator {
       }
     }
     AtenTensorHandle handle = nullptr;
-    if (aoti_torch_empty_strided(rank, sizes.data(), strides.data(), dtype, device_type, device_index, &handle)) {
+    if (aoti_torch_empty_strided(rank, sizes.data(), strides, dtype, device_type, device_index, &handle)) {
       // Some batch-size finders look for the words "CUDA out of memory."
       const std::string device = device_type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU";
       throw_out_of_memory(device + " out of memory. tilewright could not allocate " + std::to_string(elements) +
@@ -155,6 +157,14 @@ struct Allocator {
     return Tensor(handle);
   }
 };
+
+// A dense tensor within a vector's memory. It takes a quarter of the time of an allocation.
+inline Tensor carved(const Tensor& vector, int64_t offset, int64_t rows, std::optional<int64_t> cols = {}) {
+  const int64_t sizes[] = {rows, cols.value_or(1)}, strides[] = {std::max<int64_t>(sizes[1], 1), 1};
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(vector.get(), cols ? 2 : 1, sizes, strides, offset, &handle));
+  return Tensor(handle);
+}
 
 inline Tensor dense_like(const Tensor& tensor) { return Allocator::like(tensor).shaped(tensor.sizes()); }
 

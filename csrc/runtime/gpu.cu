@@ -63,14 +63,24 @@ static DeviceInfo describe_device(int index) {
           .has_pdl = loaded_code_waits()};
 }
 
-DeviceInfo activate_device(int index) {
+static thread_local struct {
+  int index = -1;
+  DeviceInfo properties;
+} activated;
+
+bool is_active(int index) {
+  int current = -1;
+  return activated.index == index && cudaGetDevice(&current) == cudaSuccess && current == index;
+}
+
+void activate_device(int index) {
   // torch binds no context to a new thread that stays on device 0, and the driver's calls need one.
   check_cuda(cudaSetDevice(index), "selecting the device");
-  thread_local int described = -1;
-  thread_local DeviceInfo properties;
-  if (index != described) properties = describe_device(index);
-  described = index;
-  DeviceInfo info = properties;
+  if (index != activated.index) activated = {index, describe_device(index)};
+}
+
+DeviceInfo active_device() {
+  DeviceInfo info = activated.properties;
   (info.capability == 90 ? info.hopper_kernels : info.blackwell_kernels) = use_own_kernels(info.capability);
   info.has_pdl &= use_pdl() && info.hopper_kernels;
   return info;

@@ -50,8 +50,13 @@ class Gpu {
   ~Gpu() = default;
 };
 
-// Makes the device current for this thread and describes it.
-DeviceInfo activate_device(int index);
+// Whether the device is current for this thread, which has activated it before.
+bool is_active(int index);
+
+void activate_device(int index);
+
+// Of the device that this thread has last activated.
+DeviceInfo active_device();
 
 // Whether the stream's work goes into a CUDA graph.
 bool is_capturing(const Gpu& gpu);

@@ -10,6 +10,8 @@
 
 namespace tilewright {
 
+inline constexpr const char* kOutOfMemoryClass = "N3c1016OutOfMemoryErrorE";
+
 // The stable ABI drops torch's exceptions and has no way to throw one. So the class is looked up by its mangled names,
 // which also fix the constructor's signature. A torch without them still loads the library, and gets a RuntimeError.
 [[noreturn]] inline void throw_out_of_memory(const std::string& message) {
@@ -25,7 +27,7 @@ namespace tilewright {
   if (!construct || !base) throw std::runtime_error(message);
 
   // The subclass adds only its name, by which a `catch` finds it.
-  static abi::__si_class_type_info type("N3c1016OutOfMemoryErrorE", base);
+  static abi::__si_class_type_info type(kOutOfMemoryClass, base);
   void* const error = abi::__cxa_allocate_exception(kRoomForError);
   construct(error, {"allocate", "tilewright", 0}, message);
   abi::__cxa_throw(error, &type, [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });

@@ -15,9 +15,13 @@ from . import (
     __version__,
     _plain,
     attention,
+    attention_paged,
+    causal_conv_silu,
     fp8_cast_transpose,
     fp8_quantize_blockwise,
+    gated_delta_rule,
     grouped_matmul,
+    linear,
     moe_experts,
     mxfp8_quantize_both,
     pq2_dequantize,
@@ -73,6 +77,9 @@ def gemm_trials(device: torch.device) -> Iterator[Trial]:
         lambda: grouped_matmul(inputs, others),
         lambda: list(map(torch.mm, inputs, others)),
     )
+    width, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (512, torch.float32)
+    x, weight = (torch.randn(rows, width, device=device, dtype=dtype) for rows in (16, width))
+    yield Trial("linear, 16 tokens", lambda: [linear(x, weight)], lambda: [x @ weight.T])
 
 
 def moe_trials(device: torch.device) -> Iterator[Trial]:
@@ -127,6 +134,29 @@ def attention_trials(device: torch.device) -> Iterator[Trial]:
     )
 
 
+def paged_trials(device: torch.device) -> Iterator[Trial]:
+    sequences, pages, dtype = (32, 64, torch.bfloat16) if device.type == "cuda" else (4, 8, torch.float32)
+    q = torch.randn(sequences, 16, 128, device=device, dtype=dtype)
+    caches = torch.randn(2, sequences * pages, 64, 4, 128, device=device, dtype=dtype).unbind()
+    table = torch.randperm(sequences * pages, device=device).view(sequences, pages).int()
+    starts, lengths = torch.arange(sequences + 1, device=device).int(), table.new_full([sequences], pages * 64)
+    yield Trial(
+        "attention_paged, decoding",
+        lambda: [attention_paged(q, caches[0], caches[1], table, starts, lengths, 1)],
+        lambda: [_plain.decode_over_pages(q, caches[0], caches[1], table)],
+    )
+
+
+def delta_trials(device: torch.device) -> Iterator[Trial]:
+    sequences, heads = (64, 32) if device.type == "cuda" else (2, 4)
+    q, k, v = (torch.randn(3, sequences, 1, heads, 128, device=device) / 128**0.5).unbind()
+    g, beta = -torch.rand_like(q[..., 0]), torch.rand_like(q[..., 0])
+    step = (q, k, v, g, beta, torch.randn(sequences, heads, 128, 128, device=device))
+    yield Trial("gated_delta_rule, one token", lambda: list(gated_delta_rule(*step)), lambda: _plain.delta_step(*step))
+    x, taps = torch.randn(1, 128 * sequences, 128 * heads, device=device), torch.randn(128 * heads, 4, device=device)
+    yield Trial("causal_conv_silu float32", lambda: [causal_conv_silu(x, taps)], lambda: [_plain.conv_silu(x, taps)])
+
+
 def close(ours: Tensor, theirs: Tensor) -> bool:
     if ours.itemsize == 1:
         return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
@@ -149,7 +179,7 @@ def check_and_time() -> bool:
     torch.manual_seed(0)
     print(f"\n{'':34}{'check':>6}{'ours us':>11}{'PyTorch us':>12}{'speed-up':>10}")
     passed = []
-    families = (gemm_trials, moe_trials, fp8_trials, decode_trials, attention_trials)
+    families = (gemm_trials, moe_trials, fp8_trials, decode_trials, attention_trials, paged_trials, delta_trials)
     for trial in chain.from_iterable(trials(device) for trials in families):
         passed.append(agrees(trial))
         ours, theirs = median_microseconds({"ours": trial.ours, "pytorch": trial.pytorch}, device).values()

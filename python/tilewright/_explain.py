@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .ops.torch_private import TorchDispatchMode, dispatch_to_kernel, tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _PastFakeKernels(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.namespace != "tilewright":
             return op(*args, **kwargs or {})
-        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs or {})
+        return dispatch_to_kernel(op, *args, **kwargs or {})
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -103,7 +103,8 @@ def _choices(fields: list[str], default_math: str) -> Explanation:
     for entry in entries:
         step = entry.pop("step")
         entry.setdefault("math", default_math if "tile" in entry else "")
-        explanation.setdefault(step, KernelChoice(**entry))
+        if step != "forward" or not explanation:  # a later one is of an operator that the backward pass calls
+            explanation.setdefault(step, KernelChoice(**entry))
     return explanation or Explanation(forward=KernelChoice("none"))
 
 

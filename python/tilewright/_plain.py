@@ -69,3 +69,22 @@ def moe_experts(hidden: Tensor, index: Tensor, weights: Tensor, gate_up: Tensor,
         rows = (torch.nn.functional.silu(gate) * up) @ second.T
         out.index_add_(0, token, rows * weights[token, choice, None].float())
     return out.to(hidden.dtype)
+
+
+def decode_over_pages(q: Tensor, k_cache: Tensor, v_cache: Tensor, table: Tensor) -> Tensor:
+    """One query for each sequence, whose pages are full."""
+    k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
+    return torch.nn.functional.scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)[:, :, 0]
+
+
+def delta_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> list[Tensor]:
+    """One token, with a key head for each value head."""
+    q, k, v, g, beta = (each[:, 0, :, None] for each in (q, k, v, g[..., None], beta[..., None]))
+    state = state * g.exp()
+    state = state + k.mT * (beta * (v - k @ state))
+    return [(q @ state * q.shape[-1] ** -0.5).transpose(1, 2), state]
+
+
+def conv_silu(x: Tensor, weight: Tensor) -> Tensor:
+    padded = pad(x.mT, (weight.shape[1] - 1, 0))
+    return torch.nn.functional.silu(torch.conv1d(padded, weight[:, None], groups=len(weight))).mT

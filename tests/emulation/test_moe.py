@@ -76,13 +76,13 @@ def test_gather_sum(emulated, dtype, width):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_experts_in_fp8(emulated, dtype):
-    layer = Layer.random("cpu", dtype, 90, 3, 3, 144, 32, bias=True, ids=(-1, 2))
+    layer = Layer.random("cpu", dtype, 90, 3, 3, 272, 32, bias=True, ids=(-1, 2))
     layer.index[layer.index == 0] = 2
     layer.index[::2] = 2
     hidden, weights, gate_up, down, *biases = layer.operands
     operands = (hidden, layer.index, weights, gate_up, down)
     out, *first = emulated._moe_experts_with_first(*operands, *biases, recipe="blockwise")
-    gradients = emulated._moe_fp8_backward(
-        layer.grad, *first, *operands, biases[1], "silu", None, False, False, ALL_GRADIENTS
-    )
-    assert_matches_fp8_formula(layer, [out, *gradients])
+    saved = (*operands[1:], biases[1], "silu", None, False, False, ALL_GRADIENTS)
+    rows, positions, codes, scales, of_weights, *others = emulated._moe_fp8_backward(layer.grad, *first, *saved)
+    of_gate_up = emulated._moe_fp8_gate_up_gradient(hidden, codes, scales, *saved)
+    assert_matches_fp8_formula(layer, [out, emulated.moe_combine(rows, positions), of_weights, of_gate_up, *others])

@@ -99,16 +99,6 @@ def test_a_misspelt_switch(gpu, monkeypatch):
         tilewright.segment_matmul(**segment_args(gpu))
 
 
-def test_forward_mode_is_refused():
-    x, ptr = torch.ones(2, 2), torch.tensor([0, 2])
-    for function in (
-        lambda a: tilewright.segment_matmul(a, ptr, x[None]),
-        lambda a: tilewright.grouped_matmul([x], [a]),
-    ):
-        with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-            torch.func.jvp(function, (x,), (x,))
-
-
 def test_an_output_too_large_to_allocate(device):
     one = torch.ones(1, 1, device=device)
     with pytest.raises(RuntimeError, match=f"{device.type.upper()} out of memory"):

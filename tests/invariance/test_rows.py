@@ -37,6 +37,13 @@ def linear(draw):
     return lambda x: tw.linear(x, weight, bias), [draw.randn(draw.tokens, k)]
 
 
+def narrow_linear(draw):
+    """Many rows keep such weights in shared memory, and few do not."""
+    k, n = draw.rng.choice([(1024, 64), (256, 128), (520, 40)])
+    weight, bias = draw.rng.choice([draw.randn(n, k), draw.randn(k, n).T]), draw.maybe(draw.randn(n))
+    return lambda x: tw.linear(x, weight, bias), [draw.randn(draw.tokens, k)]
+
+
 def by_groups(groups, multiply):
     def function(x, group):
         order = group.argsort(stable=True)
@@ -119,6 +126,7 @@ def float8_linear(draw):
 
 OPERATORS = [
     linear,
+    narrow_linear,
     segment_matmul,
     segment_matmul_fp8,
     moe_experts,

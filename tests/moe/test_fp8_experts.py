@@ -147,13 +147,19 @@ def test_a_graph_replays_other_routing(gpu):
     assert_same_bits(results, layer.run())
 
 
-def test_it_takes_less_memory_than_bfloat16(gpu):
+@pytest.mark.parametrize("depth", [1, 4])
+@pytest.mark.parametrize(
+    "sizes",
+    [(2048, 16, 8, 1024, 512), (4096, 8, 2, 3584, 1024), (2048, 32, 8, 2048, 768), (4096, 4, 1, 1024, 2048)],
+    ids=str,
+)
+def test_it_takes_less_memory_than_bfloat16(gpu, sizes, depth):
     def peak(**options):
-        layer = Layer.random(gpu, torch.bfloat16, 2048, 16, 8, 1024, 512, **options)
+        layer = Layer.random(gpu, torch.bfloat16, *sizes, **options)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        layers = [layer.operator(*(tensor.requires_grad_() for tensor in layer.operands))[0] for _ in range(4)]
-        torch.autograd.backward(layers, 4 * [layer.grad])
+        layers = [layer.operator(*(tensor.requires_grad_() for tensor in layer.operands))[0] for _ in range(depth)]
+        torch.autograd.backward(layers, depth * [layer.grad])
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(recipe="blockwise") < peak()

@@ -119,6 +119,7 @@ class Attention(torch.nn.Module):
         results.append(tw.attention(q, k, k[..., :32], key_end=ranges))
         cache, q, k, longest = k.detach(), q.flatten(0, 1), k.flatten(0, 1), 2 * q.shape[1]
         results.append(tw.attention_paged(q.detach(), cache, cache, pages, cu_seqlens, key_end, longest))
+        results.append(tw.attention_paged_with_lse(q.detach(), cache, cache, pages, cu_seqlens, key_end, longest)[1])
         return results + list(tw.attention_varlen_with_lse(q, k, k, cu_seqlens, cu_seqlens, longest, longest))
 
 

@@ -71,7 +71,7 @@ def test_products(device, needs, k, n):
     def segments(inputs):
         return tw.segment_matmul(inputs, torch.tensor([0, 100, len(inputs)]), other.expand(2, k, n))
 
-    for function in (segments, lambda inputs: tw.grouped_matmul([inputs], [other])[0]):
+    for function in (segments, lambda inputs: tw.grouped_matmul([inputs], [other])[0], lambda x: tw.linear(x, other.T)):
         assert_repeats(with_gradients(function), randn(device, ROWS, k), randn(device, ROWS, n))
 
 
@@ -177,6 +177,20 @@ def test_decoding_over_a_large_cache(device, needs):
     needs(12)
     cache = [randn(device, 3, ROWS // 3, 16, 128) for _ in "kv"]
     assert_repeats(lambda *tensors: [tw.attention(*tensors)], randn(device, 3, 1, 16, 128), *cache)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_paged_attention_over_a_large_cache(device, needs, queries):
+    needs(24)
+
+    def attend(q, *caches):
+        """Each sequence has two pages, the later one first."""
+        count = partial(torch.arange, dtype=torch.int32, device=device)
+        table, lengths = count(2 * len(q)).view(-1, 2).flip(1), torch.full_like(count(len(q)), 100)
+        pages = (cache.view(-1, 64, 16, 128) for cache in caches)
+        return [tw.attention_paged(q.flatten(0, 1), *pages, table, queries * count(len(q) + 1), lengths, queries)]
+
+    assert_repeats(attend, randn(device, 3, queries, 16, 128), *(randn(device, 3, ROWS // 3, 16, 128) for _ in "kv"))
 
 
 @pytest.mark.parametrize("tokens", [1, 96])

@@ -17,6 +17,7 @@ E4M3 = torch.float8_e4m3fn
 TOO_LARGE = {
     "gemm": lambda ones: tw.segment_matmul(ones(HUGE, 8), torch.tensor([0, HUGE]), ones(1, 8, HUGE)),
     "gemm, lists": lambda ones: tw.grouped_matmul([ones(8, 8), ones(HUGE, 8)], [ones(8, 8), ones(8, HUGE)]),
+    "gemm, dense": lambda ones: tw.linear(ones(HUGE, 8), ones(HUGE, 8)),
     "moe": lambda ones: tw.moe_dispatch(ones(1024, 2**38), ones(1024, 1, dtype=torch.int32), 2),
     "fp8": lambda ones: tw.fp8_cast_transpose(ones(HUGE, HUGE), ones(1, dtype=torch.float32)),
     "mxfp8": lambda ones: tw.mxfp8_quantize_both(ones(HUGE, HUGE)),

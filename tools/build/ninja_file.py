@@ -42,8 +42,10 @@ def gpu_sources(families: list[str]) -> list[Path]:
     return sorted(path for folder in ["runtime", "kernels/common", *own] for path in (CSRC / folder).rglob("*.cu"))
 
 
-def family_flags(source: Path, settings: Settings) -> list[str]:
+def own_flags(source: Path, settings: Settings) -> list[str]:
     """Tells the files of csrc/ops/<family>/ whether their GPU kernels are in the build."""
+    if source.is_relative_to(CSRC / "python"):
+        return ["-DTILEWRIGHT_GPU_KERNELS=0", "-isystem", sysconfig.get_path("include")]
     built = settings.backend != "cpu" and source.parent.name in settings.families
     return [f"-DTILEWRIGHT_GPU_KERNELS={built:d}"] if source.is_relative_to(CSRC / "ops") else []
 
@@ -107,7 +109,7 @@ def render(settings: Settings) -> str:
     host.append(f"-DTORCH_TARGET_VERSION={OLDEST_TORCH[0] << 56 | OLDEST_TORCH[1] << 48:#x}ULL")
     host.append(f"-I{embedding.write_headers()}")
     compiled = {
-        object_of(source): edge(object_of(source), "compile", [source], compiler=host + family_flags(source, settings))
+        object_of(source): edge(object_of(source), "compile", [source], compiler=host + own_flags(source, settings))
         for source in host_sources()
     }
 

@@ -167,7 +167,7 @@ struct Inputs {
 // lse and its gradient are float32, or float64 beside float64 inputs.
 struct Forward : Inputs {
   Heads out;
-  void* lse;
+  void* lse;  // a forward pass on a GPU can do without
   // Of a model's decoding step. One of our kernels wrote the bounds, the cache may be far from full, and the next
   // projection is waiting to load its weights.
   bool in_step = false;

@@ -10,13 +10,7 @@
 namespace tilewright::attention {
 namespace {
 
-struct Parameters {
-  Layout layout;
-  Schedule schedule;
-  Heads q, k, v, out;
-  float* lse;
-  Scoring scoring;
-  const uint32_t* bounds_valid;
+struct Parameters : ForwardParameters {
   Partials partials;
   bool in_step;
 };
@@ -240,7 +234,7 @@ class ForwardBlock {
           if (Lanes::peer() == 0) partials.lse[part] = lse[own_row];
         } else {
           store_row<T>(accumulator_[strip], own_row, call_.out.at(batch, token, head_of(row)), layout.value_dim);
-          if (Lanes::peer() == 0) call_.lse[statistic] = lse[own_row];
+          if (call_.lse && Lanes::peer() == 0) call_.lse[statistic] = lse[own_row];
         }
       }
     }
@@ -295,18 +289,7 @@ void launch_blocks(const Parameters& call, const Plan& plan, Gpu& gpu) {
 
 void launch_forward(const Forward& problem, const Plan& plan, const Partials& partials, const uint32_t* bounds_valid,
                     Gpu& gpu) {
-  const Scoring scoring = Scoring::of(problem.scale, problem.softcap).for_maximum();
-  const Parameters call{problem.layout,
-                        plan.schedule,
-                        problem.q,
-                        problem.k,
-                        problem.v,
-                        problem.out,
-                        static_cast<float*>(problem.lse),
-                        scoring,
-                        bounds_valid,
-                        partials,
-                        problem.in_step};
+  const Parameters call{ForwardParameters::of(problem, plan, bounds_valid), partials, problem.in_step};
   with_type_and_extras(problem.layout, [&]<class T, bool kExtras>() {
     with_constant<64, 128, 256>(plan.dims.keys, [&]<int kDim>() {
       if constexpr (!kForAmd) {

@@ -296,7 +296,7 @@ struct ForwardKernel {
         if (cute::elect_one_sync()) call_.out.store(shared_.q[kQueryStages], warp_row_, rows);
       }
       const int row = lane / 4 + lane % 4 * 8;
-      if (row < smaller(rows.count, kFragment)) {
+      if (call_.lse && row < smaller(rows.count, kFragment)) {
         call_.lse[call_.layout.statistic_index(rows.batch, rows.first + row, rows.head)] = lane % 4 ? lse[1] : lse[0];
       }
       __syncwarp();

@@ -23,6 +23,23 @@ struct Partials {
   float* lse;
 };
 
+// What the forward kernels without TMA are all given.
+struct ForwardParameters {
+  Layout layout;
+  Schedule schedule;
+  Heads q, k, v, out;
+  float* lse;
+  Scoring scoring;
+  const uint32_t* bounds_valid;
+
+  static ForwardParameters of(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid) {
+    const Scoring scoring = Scoring::of(problem.scale, problem.softcap).for_maximum();
+    return {
+        problem.layout, plan.schedule, problem.q, problem.k, problem.v, problem.out, static_cast<float*>(problem.lse),
+        scoring,        bounds_valid};
+  }
+};
+
 struct Workspace {
   const uint32_t* bounds_valid;
   // Laid out as lse is.

@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kThreads) merge(Merge call) {
   scale_all(merged.sums.values, factor);
   RegTile<kDType, 1, 8>::nearest(merged.sums)
       .template store_run<true>(call.out.at(entry, row, head) + run * kRun * 2, 1);
-  if (run == 0) call.lse[statistic] = math::multiply_add(__log2f(merged.total), 1 / math::kLog2E, merged.peak);
+  if (call.lse && run == 0)
+    call.lse[statistic] = math::multiply_add(__log2f(merged.total), 1 / math::kLog2E, merged.peak);
 }
 
 }  // namespace

@@ -21,13 +21,7 @@ struct Scores {
 };
 static_assert(sizeof(Scores) == kTwoPassRowBytes);
 
-struct Parameters {
-  Layout layout;
-  Schedule schedule;
-  Heads q, k, v, out;
-  float* lse;
-  Scoring scoring;
-  const uint32_t* bounds_valid;
+struct Parameters : ForwardParameters {
   Scores* scores;  // [items, most_blocks, most_rows]
   int most_blocks;
 };
@@ -208,7 +202,7 @@ struct ValuesPass {
     const int batch = rows.item.sequence.batch, token = rows.item.sequence.query_begin + rows.query(call, row);
     const int col = blockIdx.y * kTwoPassFeatures + first_col, head = rows.head(call, row);
     store_row<T>(accumulator[0], 0, call.out.at(batch, token, head) + 2 * col, layout.value_dim - col);
-    if (col == 0 && Lanes::peer() == 0) call.lse[layout.statistic_index(batch, token, head)] = lse[0];
+    if (call.lse && col == 0 && Lanes::peer() == 0) call.lse[layout.statistic_index(batch, token, head)] = lse[0];
   }
 };
 
@@ -228,15 +222,7 @@ __global__ void __launch_bounds__(2 * kGroupThreads) add_values(const __grid_con
 
 void launch_two_passes(const Forward& problem, const Plan& plan, const uint32_t* bounds_valid, Gpu& gpu) {
   const Layout& layout = problem.layout;
-  const Parameters call{layout,
-                        plan.schedule,
-                        problem.q,
-                        problem.k,
-                        problem.v,
-                        problem.out,
-                        static_cast<float*>(problem.lse),
-                        Scoring::of(problem.scale, problem.softcap).for_maximum(),
-                        bounds_valid,
+  const Parameters call{ForwardParameters::of(problem, plan, bounds_valid),
                         static_cast<Scores*>(gpu.scratch(forward_workspace_bytes(layout, plan))),
                         two_pass_blocks(layout, plan.schedule)};
   const dim3 slices(plan.schedule.items, ceil_div(layout.value_dim, kTwoPassFeatures));

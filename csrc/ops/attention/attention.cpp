@@ -8,47 +8,56 @@ namespace {
 
 using enum AttentionForm;
 
-std::tuple<Tensor, Tensor> forward(AttentionCall& call) {
+template <bool kWithLse>
+auto forward(AttentionCall& call) {
   call.follow_invariance();
-  Tensor out = call.new_out(), lse = call.new_lse();
-  if (call.skips("forward")) return {torch::stable::zero_(out), torch::stable::fill_(lse, -INFINITY)};
-  call.run(attention::Forward{call.inputs(), call.heads(out), data_of(lse)});
-  return {out, lse};
+  Tensor out = call.new_out();
+  OptionalTensor lse = call.new_lse(kWithLse);
+  if (call.skips("forward")) {
+    torch::stable::zero_(out);
+    if (lse) torch::stable::fill_(*lse, -INFINITY);
+  } else {
+    call.run(attention::Forward{call.inputs(), call.heads(out), lse ? data_of(*lse) : nullptr});
+  }
+  if constexpr (kWithLse) {
+    return std::tuple(out, *lse);
+  } else {
+    return out;
+  }
 }
 
 // `deterministic` is for the backward pass.
-std::tuple<Tensor, Tensor> attention_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
-                                              std::optional<double> scale, bool causal, const Sizes& window,
-                                              double softcap, bool /*deterministic*/, const OptionalTensor& key_start,
-                                              const OptionalTensor& key_end, double dropout_p,
-                                              const OptionalTensor& seed, const OptionalTensor& key_offset) {
+template <bool kWithLse>
+auto padded_attention(const Tensor& q, const Tensor& k, const Tensor& v, std::optional<double> scale, bool causal,
+                      const Sizes& window, double softcap, bool /*deterministic*/, const OptionalTensor& key_start,
+                      const OptionalTensor& key_end, double dropout_p, const OptionalTensor& seed,
+                      const OptionalTensor& key_offset) {
   AttentionCall call(kPadded, q, k, v, {scale, causal, window, softcap, dropout_p, seed});
   call.bounds().key_ranges(key_start, key_end);
   call.bounds().key_offsets(key_offset);
-  return forward(call);
+  return forward<kWithLse>(call);
 }
 
-std::tuple<Tensor, Tensor> attention_varlen_with_lse(const Tensor& q, const Tensor& k, const Tensor& v,
-                                                     const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,
-                                                     int64_t max_seqlen_q, int64_t max_seqlen_k,
-                                                     std::optional<double> scale, bool causal, const Sizes& window,
-                                                     double softcap, bool /*deterministic*/, double dropout_p,
-                                                     const OptionalTensor& seed, const OptionalTensor& key_offset) {
+template <bool kWithLse>
+auto packed_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& cu_seqlens_q,
+                      const Tensor& cu_seqlens_k, int64_t max_seqlen_q, int64_t max_seqlen_k,
+                      std::optional<double> scale, bool causal, const Sizes& window, double softcap,
+                      bool /*deterministic*/, double dropout_p, const OptionalTensor& seed,
+                      const OptionalTensor& key_offset) {
   AttentionCall call(kPacked, q, k, v, {scale, causal, window, softcap, dropout_p, seed});
   call.bounds().packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k);
   call.bounds().key_offsets(key_offset);
-  return forward(call);
+  return forward<kWithLse>(call);
 }
 
-std::tuple<Tensor, Tensor> attention_paged_with_lse(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
-                                                    const Tensor& block_table, const Tensor& cu_seqlens_q,
-                                                    const Tensor& cache_seqlens, int64_t max_seqlen_q,
-                                                    std::optional<double> scale, bool causal, const Sizes& window,
-                                                    double softcap, bool /*deterministic*/, double dropout_p,
-                                                    const OptionalTensor& seed) {
+template <bool kWithLse>
+auto paged_attention(const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& block_table,
+                     const Tensor& cu_seqlens_q, const Tensor& cache_seqlens, int64_t max_seqlen_q,
+                     std::optional<double> scale, bool causal, const Sizes& window, double softcap,
+                     bool /*deterministic*/, double dropout_p, const OptionalTensor& seed) {
   AttentionCall call(kPaged, q, k_cache, v_cache, {scale, causal, window, softcap, dropout_p, seed});
   call.bounds().paged(k_cache, block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q);
-  return forward(call);
+  return forward<kWithLse>(call);
 }
 
 // One token of each sequence, from its projections: see append.h.
@@ -69,7 +78,8 @@ Tensor attention_step(const Tensor& q, const Tensor& k, const Tensor& v, const O
   const auto weights = [&](const char* name, const OptionalTensor& weight) {
     return weight ? call.vector<float>({name, *weight}, ScalarType::Float, dim) : nullptr;
   };
-  Tensor out = call.new_out(), lse = call.new_lse();
+  Tensor out = call.new_out();
+  const OptionalTensor lse = call.new_lse(false);
   const Tensor key_ends = call.allocator.of(ScalarType::Int).empty(batch);
   if (call.skips("forward")) return torch::stable::zero_(out);
 
@@ -89,17 +99,9 @@ Tensor attention_step(const Tensor& q, const Tensor& k, const Tensor& v, const O
                              data_of<int32_t>(key_ends)},
            "append");
   inputs.layout.key_ends = data_of<int32_t>(key_ends);
-  call.run(attention::Forward{inputs, call.heads(out), data_of(lse), /*in_step=*/true});
+  call.run(attention::Forward{inputs, call.heads(out), lse ? data_of(*lse) : nullptr, /*in_step=*/true});
   return out;
 }
-
-template <auto kWithLse>
-struct WithoutLse;
-
-template <class... Arguments, std::tuple<Tensor, Tensor> (*kWithLse)(Arguments...)>
-struct WithoutLse<kWithLse> {
-  static Tensor call(Arguments... arguments) { return std::get<0>(kWithLse(arguments...)); }
-};
 
 std::tuple<Tensor, Tensor, Tensor> attention_backward(
     const Tensor& grad_out, const OptionalTensor& grad_lse, const Tensor& q, const Tensor& k, const Tensor& v,
@@ -147,12 +149,12 @@ const std::string kPagedArguments =
     kOptions + kDropout + ")";
 
 const Operators operators{
-    {"attention" + kPaddedArguments + " -> Tensor", TORCH_BOX(&WithoutLse<attention_with_lse>::call)},
-    {"attention_with_lse" + kPaddedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&attention_with_lse)},
-    {"attention_varlen" + kPackedArguments + " -> Tensor", TORCH_BOX(&WithoutLse<attention_varlen_with_lse>::call)},
-    {"attention_varlen_with_lse" + kPackedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&attention_varlen_with_lse)},
-    {"attention_paged" + kPagedArguments + " -> Tensor", TORCH_BOX(&WithoutLse<attention_paged_with_lse>::call)},
-    {"attention_paged_with_lse" + kPagedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&attention_paged_with_lse)},
+    {"attention" + kPaddedArguments + " -> Tensor", TORCH_BOX(&padded_attention<false>)},
+    {"attention_with_lse" + kPaddedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&padded_attention<true>)},
+    {"attention_varlen" + kPackedArguments + " -> Tensor", TORCH_BOX(&packed_attention<false>)},
+    {"attention_varlen_with_lse" + kPackedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&packed_attention<true>)},
+    {"attention_paged" + kPagedArguments + " -> Tensor", TORCH_BOX(&paged_attention<false>)},
+    {"attention_paged_with_lse" + kPagedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&paged_attention<true>)},
     {"_attention_step(Tensor q, Tensor k, Tensor v, Tensor? q_weight, Tensor? k_weight, float eps, Tensor frequencies, "
      "float amplitude, Tensor positions, Tensor(a!) keys, Tensor(b!) values) -> Tensor",
      TORCH_BOX(&attention_step)},

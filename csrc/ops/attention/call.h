@@ -53,7 +53,9 @@ class AttentionCall : public Call {
   }
 
   Tensor new_out() const { return allocator.shaped(out_shape()); }
-  Tensor new_lse() const { return allocator.of(lse_type()).shaped(lse_shape()); }
+  OptionalTensor new_lse(bool wanted) const {
+    return wanted || !executor.on_gpu() ? OptionalTensor(allocator.of(lse_type()).shaped(lse_shape())) : std::nullopt;
+  }
 
   void like_out(const Argument& argument) const {
     shape(argument, out_shape(), "of the output");

@@ -49,12 +49,10 @@ class LinearCall : public RecipeCall {
   Quantized given(const Argument& codes, const OptionalTensor& scales, Role role, int64_t lines, int64_t k) const {
     dtype(codes, codes_of(role));
     device(codes, model_);
-    const TensorView flat = as_flat(codes.tensor);
-    if (flat.rows != lines || flat.cols != k)
-      fail(codes, " must hold ", lines, " rows of ", k, ", got shape ", shape_text(codes.tensor.sizes()));
+    check_lines(codes, lines, k);
     if (!scales) fail(codes, " must come with its scales, got None");
     check_scales(*scales, lines, k, role);
-    const bool dense = codes.tensor.is_contiguous() && flat.alignment() >= 16;
+    const bool dense = codes.tensor.is_contiguous() && as_flat(codes.tensor).alignment() >= 16;
     return {dense ? codes.tensor : dense_copy(codes.tensor),
             recipe_ == Recipe::kBlockwise ? *scales : as_contiguous(*scales), role};
   }
@@ -62,9 +60,7 @@ class LinearCall : public RecipeCall {
   // Of a [lines, k] operand: as an earlier call has cast it, or cast here from its values.
   Quantized transposed(const Argument& operand, const OptionalTensor& scales, Role role, int64_t lines, int64_t k) {
     if (is_cast(operand.tensor)) return given(operand, scales, role, k, padded(lines, role));
-    const TensorView flat = as_flat(operand.tensor);
-    if (flat.rows != lines || flat.cols != k)
-      fail(operand, " must hold ", lines, " rows of ", k, ", got shape ", shape_text(operand.tensor.sizes()));
+    check_lines(operand, lines, k);
     CastRequest request{.transposed = true};
     if (per_tensor() && scales) {
       check_scales(*scales, lines, k, role);
@@ -92,6 +88,12 @@ class LinearCall : public RecipeCall {
   bool multiplies_on_hopper() const {
     const DeviceInfo& device = executor.info;
     return device.hopper_kernels && recipe_ != Recipe::kMxfp8 && (gemm::own_mainloops(device) || !has_library_gemm());
+  }
+
+  void check_lines(const Argument& operand, int64_t lines, int64_t k) const {
+    const TensorView flat = as_flat(operand.tensor);
+    if (flat.rows != lines || flat.cols != k)
+      fail(operand, " must hold ", lines, " rows of ", k, ", got shape ", shape_text(operand.tensor.sizes()));
   }
 
   void check_scales(const Tensor& scales, int64_t lines, int64_t k, Role role) const {

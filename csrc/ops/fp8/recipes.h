@@ -105,9 +105,10 @@ class RecipeCall : public Fp8Call {
            !portable_only();
   }
 
-  Blocking blocking(int64_t lines, int64_t k) const { return {{lines, k}, -1, has_library_gemm()}; }
+  // Swizzled on every device, as Blackwell needs them.
+  static Blocking blocking(int64_t lines, int64_t k) { return {{lines, k}, -1, true}; }
 
-  mxfp8::Scales mxfp8_scales(const Quantized& cast) const {
+  static mxfp8::Scales mxfp8_scales(const Quantized& cast) {
     const TensorView codes = as_flat(cast.codes);
     return blocking(codes.rows, codes.cols).view(as_flat(cast.scales));
   }

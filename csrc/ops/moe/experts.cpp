@@ -41,14 +41,13 @@ class Forward : public ExpertsCall {
 // Two operators, so that the first GEMM's result can be freed between them.
 class Backward : public ExpertsCall {
  public:
-  Backward(const Tensor& tokens, const Operands& operands)
-      : ExpertsCall("moe_experts' backward", {"grad", tokens}, operands) {}
+  using ExpertsCall::ExpertsCall;
 
   // Returns the gradient of the first GEMM's result, and those of top_k_weights, down and down_bias.
-  std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> through_down(const Tensor& kept,
-                                                                                  const Wanted& wanted) {
+  std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor> through_down(const Wanted& wanted,
+                                                                                  const Tensor& kept) {
     operand("first", kept, {rows_, 2 * inner_}, "[T * k, 2I]");
-    const OptionalTensor of_down_bias = std::get<5>(begin_backward(wanted));
+    const OptionalTensor of_down_bias = begin_backward(wanted);
     const moe::LayerPlan plan = moe::plan_for(layer(), executor.info);
     const bool needs_copy = plan.gate_gradient != Feed::kGather || (wanted.down && plan.down_gradient != Feed::kGather);
     const auto copy = needs_copy ? OptionalTensor(sorted(tokens_)) : std::nullopt;
@@ -69,8 +68,8 @@ class Backward : public ExpertsCall {
   }
 
   // Returns the gradients of hidden, gate_up and gate_up_bias. For the second, the tokens are `hidden`.
-  std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> through_gate_up(const Tensor& given,
-                                                                             const Wanted& wanted) {
+  std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> through_gate_up(const Wanted& wanted,
+                                                                             const Tensor& given) {
     operand("grad_first", given, {rows_, 2 * inner_}, "[T * k, 2I]");
     route(false);
     const Tensor grad_first = with_plain_rows(given);
@@ -121,38 +120,22 @@ auto moe_experts(const Tensor& hidden, const Tensor& top_k_index, const Tensor& 
   }
 }
 
-// In the backward operators, a gradient that is not wanted is None.
-const OptionalTensor kNoBias;
+// The schema of a backward operator is kStep's own tensors, and then kLayer. A gradient that is not wanted is None.
+template <auto kStep>
+struct BackwardStep;
 
-auto down_backward(const Tensor& grad, const Tensor& first, const Tensor& top_k_index, const Tensor& top_k_weights,
-                   const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
-                   const std::string& activation, std::optional<double> limit, bool allow_tf32, bool interleaved,
-                   int64_t wanted) {
-  return Backward(grad, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
-                         interleaved})
-      .through_down(first, Wanted::of(wanted));
-}
-
-auto gate_up_backward(const Tensor& tokens, const Tensor& grad_first, const Tensor& top_k_index,
-                      const Tensor& top_k_weights, const Tensor& gate_up, const Tensor& down,
-                      const OptionalTensor& down_bias, const std::string& activation, std::optional<double> limit,
-                      bool allow_tf32, bool interleaved, int64_t wanted) {
-  return Backward(tokens, {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
-                           interleaved})
-      .through_gate_up(grad_first, Wanted::of(wanted));
-}
-
-// gate_up's gradient is wanted if `hidden` is given.
-Gradients fp8_backward(const Tensor& grad, const Tensor& first, const Tensor& first_scales,
-                       const OptionalTensor& hidden, const Tensor& top_k_index, const Tensor& top_k_weights,
-                       const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
-                       const std::string& activation, std::optional<double> limit, bool allow_tf32, bool interleaved,
-                       int64_t wanted) {
-  return Fp8ExpertsCall("moe_experts' backward", {"grad", grad},
-                        {top_k_index, top_k_weights, gate_up, down, kNoBias, down_bias, activation, limit, allow_tf32,
-                         interleaved})
-      .backward(first, first_scales, hidden, Wanted::of(wanted));
-}
+template <class Pass, class Result, class... Own, Result (Pass::*kStep)(const Wanted&, Own...)>
+struct BackwardStep<kStep> {
+  static Result call(const Tensor& tokens, Own... own, const Tensor& top_k_index, const Tensor& top_k_weights,
+                     const Tensor& gate_up, const Tensor& down, const OptionalTensor& down_bias,
+                     const std::string& activation, std::optional<double> limit, bool allow_tf32, bool interleaved,
+                     int64_t wanted) {
+    const OptionalTensor no_bias;
+    const Operands operands{top_k_index, top_k_weights, gate_up, down,       no_bias,
+                            down_bias,   activation,    limit,   allow_tf32, interleaved};
+    return (Pass("moe_experts' backward", {"grad", tokens}, operands).*kStep)(Wanted::of(wanted), own...);
+  }
+};
 
 const std::string kArguments =
     "(Tensor hidden, Tensor top_k_index, Tensor top_k_weights, Tensor gate_up, Tensor down, "
@@ -166,12 +149,14 @@ const Operators operators{
     {"moe_experts" + kArguments + " -> Tensor", TORCH_BOX(&moe_experts<false>)},
     {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor, Tensor?)", TORCH_BOX(&moe_experts<true>)},
     {"_moe_down_backward(Tensor grad, Tensor first, " + kLayer + "(Tensor, Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&down_backward)},
+     TORCH_BOX(&BackwardStep<&Backward::through_down>::call)},
     {"_moe_gate_up_backward(Tensor tokens, Tensor grad_first, " + kLayer + "(Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&gate_up_backward)},
-    {"_moe_fp8_backward(Tensor grad, Tensor first, Tensor first_scales, Tensor? hidden, " + kLayer +
-         "(Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&fp8_backward)},
+     TORCH_BOX(&BackwardStep<&Backward::through_gate_up>::call)},
+    {"_moe_fp8_backward(Tensor grad, Tensor first, Tensor first_scales, " + kLayer +
+         "(Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+     TORCH_BOX(&BackwardStep<&Fp8ExpertsCall::backward>::call)},
+    {"_moe_fp8_gate_up_gradient(Tensor hidden, Tensor codes, Tensor scales, " + kLayer + "Tensor",
+     TORCH_BOX(&BackwardStep<&Fp8ExpertsCall::gate_up_gradient>::call)},
 };
 
 }  // namespace

@@ -21,7 +21,7 @@ struct Operands {
   bool interleaved;
 };
 
-// From a bit for each of the Gradients.
+// Which gradients, from a bit for each.
 struct Wanted {
   bool hidden, top_k_weights, gate_up, down, gate_up_bias, down_bias;
 
@@ -29,10 +29,6 @@ struct Wanted {
     return {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8), bool(bits & 16), bool(bits & 32)};
   }
 };
-
-// Of hidden, top_k_weights, gate_up, down, gate_up_bias and down_bias.
-using Gradients =
-    std::tuple<OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
 
 // The output and, for the backward pass, the first GEMM's result and in FP8 its scales.
 using Kept = std::tuple<Tensor, OptionalTensor, OptionalTensor>;
@@ -63,7 +59,13 @@ class ExpertsCall : public RoutingCall, protected Operands {
  protected:
   void route(bool with_weights) {
     tokens_ = with_plain_rows(model_.tensor);
-    routing_ = sort(top_k_index, experts_, with_weights ? OptionalTensor(top_k_weights) : std::nullopt);
+    const int64_t part = round_up(rows_, 64);
+    const Tensor all = integers().empty(2 * part + experts_ + 1);
+    routing_ = sort(top_k_index,
+                    {carved(all, 2 * part, experts_ + 1),
+                     carved(all, 0, top_k_index.size(0), top_k_index.size(1)),
+                     {carved(all, part, rows_), empty_weights(rows_, with_weights)}},
+                    with_weights ? OptionalTensor(top_k_weights) : std::nullopt);
     ptr_ = routing_.offsets();
   }
 
@@ -94,12 +96,11 @@ class ExpertsCall : public RoutingCall, protected Operands {
     return activated;
   }
 
-  // Has the gradient of down_bias, which needs no GEMM.
-  Gradients begin_backward(const Wanted& wanted) {
+  // Returns the gradient of down_bias, which needs no GEMM.
+  OptionalTensor begin_backward(const Wanted& wanted) {
     route(true);
-    Gradients gradients;
-    if (wanted.down_bias) std::get<5>(gradients) = sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
-    return gradients;
+    if (!wanted.down_bias) return std::nullopt;
+    return sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
   }
 
   Tensor empty_dots() const { return accumulators().empty(rows_, ceil_div(inner_, moe::kDotCols)); }
@@ -129,8 +130,8 @@ class ExpertsCall : public RoutingCall, protected Operands {
   int64_t rows_, inner_, width_;
   int experts_;
   Gating gating_;
-  Tensor tokens_;
-  Routing routing_;
+  Tensor tokens_ = model_.tensor;
+  Routing routing_{tokens_, tokens_, {tokens_, {}}};  // until `route`; a Tensor of its own would be allocated
   Offsets ptr_;
 };
 

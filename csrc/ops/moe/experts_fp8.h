@@ -36,21 +36,18 @@ class Fp8ExpertsCall : public ExpertsCall {
     return {combine(*rows, routing_.positions, top_k_weights), kept.rows.codes, kept.rows.scales};
   }
 
-  // The weight gradients come last, and the smaller one after the larger, which keeps the peak of memory low.
-  Gradients backward(const Tensor& first, const Tensor& first_scales, const OptionalTensor& hidden,
-                     const Wanted& wanted) {
-    shape({"first", first}, {rows_, 2 * inner_}, "[T * k, 2I]");
-    shape({"first_scales", first_scales}, {rows_, scale_count(2 * inner_)}, "[T * k, ceil(2I / 128)]");
-    dtype({"first", first}, kCodes);
-    dtype({"first_scales", first_scales}, ScalarType::Float);
-    operand("hidden", hidden, {top_k_index.size(0), width_}, "[T, H]");
-    Gradients gradients = begin_backward(wanted);
-    auto& [of_hidden, of_weights, of_gate_up, of_down, of_gate_up_bias, of_down_bias] = gradients;
+  // All but gate_up's gradient, the largest, which comes once the caller has freed what it can. Returns hidden's
+  // gradient as rows and their positions; the codes and scales, by columns, of the first result's gradient; and the
+  // gradients of top_k_weights, down and the two biases.
+  auto backward(const Wanted& wanted, const Tensor& first, const Tensor& first_scales) {
+    check_cast({"first", first}, {"first_scales", first_scales}, rows_, 2 * inner_);
+    const OptionalTensor of_down_bias = begin_backward(wanted);
+    OptionalTensor of_rows, of_weights, of_down, of_gate_up_bias;
 
     Casts grad = cast_tokens(tokens_, kByRows | wanted.down * kByColumns);
     OptionalTensor grad_activated = multiply("gate gradient", std::exchange(grad.rows, {}), down, kBackward);
-    Casts grad_first = empty_casts(2 * inner_, wanted.hidden * kByRows | hidden.has_value() * kByColumns);
-    const Casts weighted = empty_casts(inner_, wanted.down * kByColumns);
+    Casts grad_first = empty_casts(2 * inner_, wanted.hidden * kByRows | wanted.gate_up * kByColumns);
+    Casts weighted = empty_casts(inner_, wanted.down * kByColumns);
     const moe::RowCasts kept{aligned_input({"first", first}, 16), input({"first_scales", first_scales}), {}};
     const Tensor dots = empty_dots();
     if (moe::casts_in_gate(layer(), executor.info) && !wanted.gate_up_bias) {
@@ -74,15 +71,32 @@ class Fp8ExpertsCall : public ExpertsCall {
     }
     grad_activated.reset();
     if (wanted.top_k_weights) of_weights = slot_dots(dots);
-    if (wanted.hidden)
-      of_hidden = combine(multiply("hidden gradient", std::exchange(grad_first.rows, {}), gate_up, kBackward),
-                          routing_.positions);
-    if (hidden) {
-      of_gate_up = wgrad("gate_up gradient", gate_up, std::exchange(grad_first.columns, {}),
-                         cast_tokens(with_plain_rows(*hidden), kByColumns).columns);
+    if (wanted.down) {
+      of_down = empty_gradient(down);
+      wgrad("down gradient", std::exchange(grad.columns, {}), std::exchange(weighted.columns, {}), as_view(of_down));
     }
-    if (wanted.down) of_down = wgrad("down gradient", down, grad.columns, weighted.columns);
-    return gradients;
+    if (wanted.hidden) of_rows = multiply("hidden gradient", grad_first.rows, gate_up, kBackward);
+    return std::tuple(of_rows, routing_.positions, grad_first.columns.codes, grad_first.columns.scales, of_weights,
+                      of_down, of_gate_up_bias, of_down_bias);
+  }
+
+  // The tokens are `hidden`. Their cast would outweigh all else that is alive, so it is made a slice at a time.
+  Tensor gate_up_gradient(const Wanted&, const Tensor& codes, const Tensor& scales) {
+    constexpr int kMostSlices = 4, kSliceMultiple = 256;
+    check_cast({"codes", codes}, {"scales", scales}, 2 * inner_, blocks_ * gemm::kScaleBlock);
+    if (!codes.is_contiguous() || as_view(codes).alignment() < 16 || scales.stride(0) != 1)
+      fail("codes and scales must be laid out as the earlier step returns them, got strides ",
+           shape_text(codes.strides()), " and ", shape_text(scales.strides()));
+    route(false);
+    const Tensor out = empty_gradient(gate_up);
+    const int64_t step = round_up(ceil_div(width_, at_most(ceil_div(width_, inner_), kMostSlices)), kSliceMultiple);
+    for (int64_t first = 0; first < width_; first += step) {
+      const int64_t cols = smaller(step, width_ - first);
+      const Casts slice = empty_casts(cols, kByColumns);
+      cast_rows({as_view(tokens_).slice_cols(first, cols), data_of<int32_t>(routing_.sources.tokens)}, slice);
+      wgrad(first ? nullptr : "gate_up gradient", {codes, scales}, slice.columns, as_view(out).slice_cols(first, cols));
+    }
+    return out;
   }
 
  private:
@@ -103,6 +117,14 @@ class Fp8ExpertsCall : public ExpertsCall {
   };
 
   static int64_t scale_count(int64_t length) { return ceil_div(length, gemm::kScaleBlock); }
+
+  void check_cast(const Argument& codes, const Argument& scales, int64_t rows, int64_t cols) const {
+    shape(codes, {rows, cols}, "of the earlier step's");
+    shape(scales, {rows, scale_count(cols)}, "of the earlier step's");
+    dtype(codes, kCodes);
+    dtype(scales, ScalarType::Float);
+    for (const Argument& argument : {codes, scales}) device(argument, model_);
+  }
 
   // The scales of neighbouring rows are neighbours, as a GEMM reads them.
   Quantized empty_cast(int64_t rows, int64_t cols) const {
@@ -155,12 +177,10 @@ class Fp8ExpertsCall : public ExpertsCall {
     return out;
   }
 
-  Tensor wgrad(const char* step, const Tensor& weights, const Quantized& left, const Quantized& right) {
-    const Tensor out = empty_gradient(weights);
-    gemm::Fp8SegmentWgrad problem{ptr_, rows_, left.as_columns(), right.as_columns(), as_view(out)};
-    if (problem.out.is_transposed()) problem = {ptr_, rows_, problem.right, problem.left, problem.out.transposed()};
+  void wgrad(const char* step, const Quantized& left, const Quantized& right, const TensorView& out) {
+    gemm::Fp8SegmentWgrad problem{ptr_, rows_, left.as_columns(), right.as_columns(), out};
+    if (out.is_transposed()) problem = {ptr_, rows_, problem.right, problem.left, out.transposed()};
     run(problem, step);
-    return out;
   }
 
   const int64_t blocks_ = gemm::Fp8Columns::blocks_for(rows_, experts_);

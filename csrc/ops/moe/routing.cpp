@@ -10,7 +10,10 @@ std::tuple<Tensor, Tensor, Tensor> moe_dispatch(const Tensor& hidden, const Tens
   if (num_experts < 0 || num_experts > moe::kMaxExperts) {
     call.fail("num_experts must be within 0..", moe::kMaxExperts, ", got ", num_experts);
   }
-  const Routing routing = call.sort(top_k_index, num_experts);
+  const Allocator integers = call.integers();
+  const Routing routing = call.sort(top_k_index, {integers.empty(num_experts + 1),
+                                                  integers.shaped(top_k_index.sizes()),
+                                                  {integers.empty(top_k_index.numel()), {}}});
   return {call.gather(with_plain_rows(hidden), routing.sources.plain(), top_k_index.numel(), "rows"), routing.ptr,
           routing.positions};
 }
@@ -54,7 +57,7 @@ std::tuple<OptionalTensor, OptionalTensor> moe_combine_backward(const Tensor& gr
   OptionalTensor grad_rows, grad_weights;
   if (wants_rows) {
     if (const auto readable = values_to_check(positions)) check_distinct(call, as_indices(*readable), row_count);
-    const RowSources sources = call.empty_sources(row_count, weights.has_value());
+    const RowSources sources{call.integers().empty(row_count), call.empty_weights(row_count, weights.has_value())};
     call.run(moe::FindSources{slots, as_view(weights), row_count, sources.weighted()});
     grad_rows = call.gather(plain_grad, sources.weighted(), row_count);
   }

@@ -64,14 +64,14 @@ class RoutingCall : public Call {
     return model_.tensor.scalar_type() == ScalarType::Double ? allocator : allocator.of(ScalarType::Float);
   }
 
-  RowSources empty_sources(int64_t rows, bool weighted) const {
-    return {integers().empty(rows), weighted ? OptionalTensor(accumulators().empty(rows, 1)) : std::nullopt};
+  OptionalTensor empty_weights(int64_t rows, bool wanted) const {
+    return wanted ? OptionalTensor(accumulators().empty(rows, 1)) : std::nullopt;
   }
 
-  Routing sort(const Tensor& top_k_index, int experts, const OptionalTensor& weights = std::nullopt) {
+  // Fills `routing`.
+  Routing sort(const Tensor& top_k_index, Routing routing, const OptionalTensor& weights = std::nullopt) {
+    const int experts = routing.ptr.size(0) - 1;
     check_entries({"top_k_index", top_k_index}, experts, "experts");
-    const Routing routing{integers().empty(experts + 1), integers().shaped(top_k_index.sizes()),
-                          empty_sources(top_k_index.numel(), weights.has_value())};
     run(moe::Sort{as_indices(top_k_index), experts, as_view(weights), data_of<int32_t>(routing.ptr),
                   data_of<int32_t>(routing.positions), routing.sources.weighted()},
         "sort");

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..ops.torch_private import foreach_zero_
 from ._network import Network
 from ._sampling import Sampler
 from ._step import Step
@@ -48,7 +49,7 @@ class Decoder:
         """Yields what the head reads, for each piece. A `start` of 0 begins a new sequence."""
         network, device = self.network, self.network.device
         if start == 0 and (states := network.recurrent_states(slot)):
-            torch._foreach_zero_(states)
+            foreach_zero_(states)
         tokens, step = torch.tensor([ids], dtype=torch.long, device=device), PIECE_TOKENS[device.type]
         positions = torch.arange(start, start + len(ids), device=device)[None]
         for first in range(0, len(ids), step):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.torch_private import foreach_copy_
 from ._checks import check_integer, token_ids
 from ._decoder import Decoder
 from ._sampling import Sampling
@@ -189,14 +190,14 @@ class Model:
             logits, self._cached = decoder.last_logits(0, ids[start:], start), ids.copy()
             return logits
         if start == len(cached) > 0:
-            torch._foreach_copy_(states, self._saved_states)
+            foreach_copy_(states, self._saved_states)
         else:
             start = 0
         settled = max(settled, start)
         for _ in decoder.append(0, ids[start:settled], start):
             pass
         self._saved_states = self._saved_states or [torch.empty_like(state) for state in states]
-        torch._foreach_copy_(self._saved_states, states)
+        foreach_copy_(self._saved_states, states)
         self._cached = ids[:settled]
         return decoder.last_logits(0, ids[settled:], settled)
 

@@ -24,7 +24,7 @@ class Dense(Module):
 def on_our_gemm(layer: Module) -> Module:
     if isinstance(layer, TiledHeads):
         layer.layer = on_our_gemm(layer.layer)
-    return Dense(layer.weight, layer.bias) if isinstance(layer, torch.nn.Linear) else layer
+    return Dense(layer.weight, layer.bias) if type(layer) is torch.nn.Linear else layer
 
 
 class Projections(Module):

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..ops.moe_routing import moe_combine, moe_dispatch
+from ..ops.torch_private import not_compiled
+from ..ops.transforms import refuse_transforms
 
 
 class _Exchange(torch.autograd.Function):
@@ -32,8 +34,8 @@ def _in_autocast_dtype(hidden: Tensor) -> Tensor:
     return hidden
 
 
-# Each batch has other counts, and would be compiled anew. torch.compiler.disable takes seconds to import the compiler.
-@torch._disable_dynamo
+# Each batch has other counts, and would be compiled anew.
+@not_compiled
 def run_on_owners(
     run_held: Callable[[Tensor, Tensor, Tensor], Tensor],
     hidden: Tensor,
@@ -46,6 +48,7 @@ def run_on_owners(
 
     No step depends on whether there are rows, so that all ranks run the same collectives, forward and backward.
     """
+    refuse_transforms("expert parallelism", hidden, top_k_weights)
     # Sorted by expert is sorted by rank too. A rank that raised alone, at a bad id, would leave the others waiting.
     ids = top_k_index.clamp(-1, num_experts)
     rows, ptr, positions = moe_dispatch(_in_autocast_dtype(hidden), ids, num_experts)

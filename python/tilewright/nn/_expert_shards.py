@@ -1,6 +1,5 @@
 """The parameters of experts that are spread over ranks, and how they live beside DDP's and FSDP2's."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,11 +11,17 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn import init
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_map_only
 
-_UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
+from ..ops.torch_private import (
+    FUSED_OPTIMIZERS,
+    DisableTorchFunctionSubclass,
+    is_called_by_fully_shard,
+    tree_map_only,
+    unscale_gradients_,
+)
+
 # Optimizers and GradScaler hand each of these a whole model's tensors.
-_ELEMENTWISE_ON_LISTS = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_, torch._fused_adagrad_, _UNSCALE)
+_ELEMENTWISE_ON_LISTS = (*FUSED_OPTIMIZERS, unscale_gradients_)
 _NORMS = (torch.linalg.vector_norm, torch.linalg.norm, torch.norm, Tensor.norm)
 # The rest of torch.nn.init calls the first two.
 _DRAWS = (Tensor.normal_, Tensor.uniform_, init.normal_, init.uniform_, init.kaiming_uniform_)
@@ -43,13 +48,13 @@ class ExpertShard(DTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # fully_shard has no hook. It reads the shape of each parameter that it is about to take over.
-        if func == _GET_SHAPE and ".fsdp._fully_shard." in sys._getframe(1).f_globals.get("__name__", ""):
+        if func == _GET_SHAPE and is_called_by_fully_shard():
             raise ValueError(
                 "fully_shard must leave expert-parallel Experts alone, since each rank holds other experts: "
                 "call fully_shard(module, ignored_params=tilewright.nn.expert_parallel_parameters(model))"
             )
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func in _ELEMENTWISE_ON_LISTS:
                 return _run_on_local_tensors(func, args, kwargs)
             if func in _DRAWS and (shard := args[0] if args else kwargs["tensor"]).is_cpu:
@@ -76,7 +81,7 @@ def _draw_on_cpu(shard: DTensor, func: Any, args: Any, kwargs: dict[str, Any]) -
 
 def _run_on_local_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     func(*tree_map_only(DTensor, DTensor.to_local, args), **kwargs)
-    if func is _UNSCALE:  # all ranks must skip the step, or none
+    if func is unscale_gradients_:  # all ranks must skip the step, or none
         gradients, found_infinity, _ = args
         for group in next(each for each in gradients if isinstance(each, ExpertShard)).device_mesh.get_all_groups():
             dist.all_reduce(found_infinity, dist.ReduceOp.MAX, group)

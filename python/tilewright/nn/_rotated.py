@@ -30,7 +30,7 @@ class RotatedModule(torch.nn.Module):
     signs: Tensor | None
 
     def __init__(self, width: int, block: int | None, signs: Tensor | None, device: Device, group: int = 0) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # not that of a second base, such as Linear
         if block is None:
             if signs is not None:
                 raise ValueError("signs need a block, got block=None")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..ops.hadamard import hadamard
 from ..ops.ternary import GROUP_BYTES, pq2_embedding, pq2_linear, pq2_quantize
+from ._packed_weight import PackedWeight
 from ._rotated import Device, RotatedModule
 
 _SLAB_WEIGHTS = 1 << 22
@@ -69,10 +70,11 @@ class _TernaryLayer(RotatedModule):
         return f"group={self.group}, bits={self.bits}, block={self.block}"
 
 
-class TernaryLinear(_TernaryLayer):
+class TernaryLinear(_TernaryLayer, torch.nn.Linear):
     """``torch.nn.Linear`` with packed ternary weights: ``W @ x + bias``, or ``W @ H(signs * x) + bias`` with a block.
 
-    A new layer is all zeros, ready for ``load_state_dict``. Gradients reach the input and the bias.
+    A new layer is all zeros, ready for ``load_state_dict``. Gradients reach the input and the bias. Its
+    ``weight`` has a shape and a device, for adapters such as PEFT's LoRA, and no values.
 
     Args:
         dtype: The bias's. The result has the input's dtype.
@@ -87,7 +89,8 @@ class TernaryLinear(_TernaryLayer):
         [64.0, 64.0]
     """
 
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    __jit_unused_properties__ = ["weight"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -140,6 +143,13 @@ class TernaryLinear(_TernaryLayer):
         layer = cls.from_packed(packed, copy.deepcopy(linear.bias), group=group, block=block, signs=signs)
         layer._quantize(linear.weight)
         return layer
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return PackedWeight(self.packed, self.out_features, self.in_features)
+
+    def reset_parameters(self) -> None:
+        """Packed weights are loaded, not drawn."""
 
     def forward(self, x: Tensor) -> Tensor:
         block = self.block

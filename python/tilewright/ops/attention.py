@@ -12,6 +12,7 @@ from .library import (
     call,
     follow_autocast,
     register_as_first_result,
+    register_as_last_derivative,
     register_for_inference,
     register_function,
 )
@@ -19,6 +20,9 @@ from .library import (
 _padded = torch.ops.tilewright.attention_with_lse.default
 _packed = torch.ops.tilewright.attention_varlen_with_lse.default
 _paged = torch.ops.tilewright.attention_paged_with_lse.default
+_padded_out = torch.ops.tilewright.attention.default
+_packed_out = torch.ops.tilewright.attention_varlen.default
+_paged_out = torch.ops.tilewright.attention_paged.default
 _backward = torch.ops.tilewright._attention_backward.default
 
 
@@ -100,7 +104,7 @@ def attention(
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
-    return call(_padded, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)[0]
+    return call(_padded_out, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
 
 
 @_refusing_dropout_p
@@ -178,7 +182,7 @@ def attention_varlen(
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
-    return call(_packed, q, k, v, *sequences, *options, dropout_p, seed, key_offset)[0]
+    return call(_packed_out, q, k, v, *sequences, *options, dropout_p, seed, key_offset)
 
 
 @_refusing_dropout_p
@@ -250,7 +254,7 @@ def attention_paged(
     seed = _dropout_seed(q, dropout_p)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_paged(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
-    return call(_paged, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)[0]
+    return call(_paged_out, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
 
 
 def attention_paged_with_lse(
@@ -335,19 +339,15 @@ class AttentionVarlen(_SavesForBackward):
         return out, lse
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise RuntimeError("attention has no second derivative")
-
-
 torch.library.register_fake(_padded, _fake_forward("attention", 4))
 torch.library.register_fake(_packed, _fake_forward("attention_varlen", 3))
 register_function(_padded, Attention)
 register_function(_packed, AttentionVarlen)
 register_for_inference(_paged, _fake_forward("attention_paged", 3))
-torch.library.register_autograd(_backward, _refuse_second_derivative)
+register_as_last_derivative(_backward, "attention has no second derivative")
 follow_autocast(_padded)
 follow_autocast(_packed)
 follow_autocast(_paged)
-register_as_first_result(torch.ops.tilewright.attention.default, _padded)
-register_as_first_result(torch.ops.tilewright.attention_varlen.default, _packed)
-register_as_first_result(torch.ops.tilewright.attention_paged.default, _paged)
+register_as_first_result(_padded_out, _padded)
+register_as_first_result(_packed_out, _packed)
+register_as_first_result(_paged_out, _paged)

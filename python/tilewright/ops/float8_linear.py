@@ -1,7 +1,6 @@
 """The private operators behind `Float8Linear`: its two passes, a cast that calls share, and its update."""
 
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -25,15 +24,9 @@ def _scales_fake(codes: Tensor, is_weight: bool, recipe: str) -> Tensor:
         return codes.new_empty(SCALES, dtype=torch.float32)
     values = codes.new_empty(math.prod(codes.shape[:-1]), codes.shape[-1], dtype=torch.float32)
     if recipe == "mxfp8":
-        on_blackwell = (
-            codes.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(codes.device)[0] >= 10
-        )
-        return _ops.mxfp8_quantize(values, swizzle=on_blackwell and os.environ.get("TILEWRIGHT_KERNELS") != "portable")[
-            1
-        ]
-    return _ops.fp8_quantize_blockwise(
-        values, None, [1, -1] if recipe == "rowwise" else [128 if is_weight else 1, 128]
-    )[1]
+        return _ops.mxfp8_quantize(values, swizzle=True)[1]
+    block = [1, -1] if recipe == "rowwise" else [128 if is_weight else 1, 128]
+    return _ops.fp8_quantize_blockwise(values, None, block)[1]
 
 
 def _cast_fake(

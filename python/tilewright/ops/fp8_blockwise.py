@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import register_without_gradient
+from .library import call, register_without_gradient
 
 _BLOCK_SIZE = 128
+
+_fp8_quantize_blockwise = torch.ops.tilewright.fp8_quantize_blockwise.default
+_fp8_quantize_blockwise_both = torch.ops.tilewright.fp8_quantize_blockwise_both.default
+_fp8_dequantize = torch.ops.tilewright.fp8_dequantize.default
 
 
 def fp8_quantize_blockwise(
@@ -32,7 +36,9 @@ def fp8_quantize_blockwise(
         >>> data.tolist(), scale_inv.tolist()
         ([[448.0, 2.0], [448.0, 32.0]], [[1.0], [0.015625]])
     """
-    return torch.ops.tilewright.fp8_quantize_blockwise(x, dtype, block, power_of_two)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.fp8_quantize_blockwise(x, dtype, block, power_of_two)
+    return call(_fp8_quantize_blockwise, x, dtype, block, power_of_two)
 
 
 def fp8_quantize_blockwise_both(
@@ -44,7 +50,9 @@ def fp8_quantize_blockwise_both(
         >>> [list(result.shape) for result in fp8_quantize_blockwise_both(torch.ones(300, 200))]
         [[300, 200], [300, 2], [200, 300], [200, 3]]
     """
-    return torch.ops.tilewright.fp8_quantize_blockwise_both(x, dtype, block, power_of_two)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.fp8_quantize_blockwise_both(x, dtype, block, power_of_two)
+    return call(_fp8_quantize_blockwise_both, x, dtype, block, power_of_two)
 
 
 def fp8_dequantize(data: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -58,7 +66,9 @@ def fp8_dequantize(data: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.b
         >>> fp8_dequantize(*fp8_quantize_blockwise(torch.tensor([[7.0, 0.5]]))).tolist()
         [[7.0, 0.5]]
     """
-    return torch.ops.tilewright.fp8_dequantize(data, scale_inv, dtype)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.fp8_dequantize(data, scale_inv, dtype)
+    return call(_fp8_dequantize, data, scale_inv, dtype)
 
 
 def _blockwise_fake(
@@ -85,6 +95,6 @@ def _dequantize_fake(data: Tensor, scale_inv: Tensor, dtype: torch.dtype | None 
     return data.new_empty(data.shape, dtype=dtype or torch.bfloat16)
 
 
-register_without_gradient(torch.ops.tilewright.fp8_quantize_blockwise.default, _blockwise_fake)
-register_without_gradient(torch.ops.tilewright.fp8_quantize_blockwise_both.default, _both_fake)
-register_without_gradient(torch.ops.tilewright.fp8_dequantize.default, _dequantize_fake)
+register_without_gradient(_fp8_quantize_blockwise, _blockwise_fake)
+register_without_gradient(_fp8_quantize_blockwise_both, _both_fake)
+register_without_gradient(_fp8_dequantize, _dequantize_fake)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, call_writing, fence, register_function, register_without_gradient, spare
+from .transforms import Tangents, product_tangent
 
 _ops = torch.ops.tilewright
 _cast, _cast_out = _ops.fp8_cast.default, _ops.fp8_cast_out.default
@@ -156,7 +157,9 @@ def fp8_multi_cast_transpose(
     if outs is None or outs_t is None:
         _refuse_noop("fp8_multi_cast_transpose", noop, "outs and outs_t")
     if amaxes is None and outs is None and outs_t is None:
-        return torch.ops.tilewright.fp8_multi_cast_transpose(list(xs), list(scales), dtype)
+        if torch.jit.is_scripting():
+            return torch.ops.tilewright.fp8_multi_cast_transpose(list(xs), list(scales), dtype)
+        return call(_multi, list(xs), list(scales), dtype)
     data = [x.new_empty(x.shape, dtype=dtype) for x in xs] if outs is None else outs
     data_t = [_new_transposed(x, dtype) for x in xs] if outs_t is None else outs_t
     if torch.jit.is_scripting():
@@ -239,6 +242,10 @@ class _Transpose(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return transpose(grad).view(ctx.shape)
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_transpose, primals, tangents, factors=(0,))
 
 
 torch.library.register_fake(_transpose, lambda x: _new_transposed(x, x.dtype))

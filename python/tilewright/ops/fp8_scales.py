@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from .library import call_writing, fence, register_without_gradient, spare
+from .library import call, call_writing, fence, register_without_gradient, spare
 
 _amax_out = torch.ops.tilewright.fp8_amax_out.default
 _update = torch.ops.tilewright.fp8_update_scales.default
+_fp8_amax = torch.ops.tilewright.fp8_amax.default
+_fp8_scale_from_amax = torch.ops.tilewright.fp8_scale_from_amax.default
 
 
 def fp8_amax(x: Tensor, amax: Tensor | None = None) -> Tensor:
@@ -20,7 +22,9 @@ def fp8_amax(x: Tensor, amax: Tensor | None = None) -> Tensor:
         3.0
     """
     if amax is None:
-        return torch.ops.tilewright.fp8_amax(x)
+        if torch.jit.is_scripting():
+            return torch.ops.tilewright.fp8_amax(x)
+        return call(_fp8_amax, x)
     if torch.jit.is_scripting():
         torch.ops.tilewright.fp8_amax_out(x, amax)
     else:
@@ -44,7 +48,9 @@ def fp8_scale_from_amax(
         >>> fp8_scale_from_amax(torch.tensor([7.0, 0.0, torch.inf])).tolist()
         [64.0, 1.0, 1.0]
     """
-    return torch.ops.tilewright.fp8_scale_from_amax(amax, dtype, margin, power_of_two)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.fp8_scale_from_amax(amax, dtype, margin, power_of_two)
+    return call(_fp8_scale_from_amax, amax, dtype, margin, power_of_two)
 
 
 def fp8_update_scales(
@@ -85,9 +91,7 @@ def fp8_update_scales(
         call_writing(_update, state, *state, dtype, margin, power_of_two)
 
 
-register_without_gradient(torch.ops.tilewright.fp8_amax.default, lambda x: x.new_empty((), dtype=torch.float32))
-register_without_gradient(
-    torch.ops.tilewright.fp8_scale_from_amax.default, lambda amax, *args: amax.new_empty(amax.shape)
-)
+register_without_gradient(_fp8_amax, lambda x: x.new_empty((), dtype=torch.float32))
+register_without_gradient(_fp8_scale_from_amax, lambda amax, *args: amax.new_empty(amax.shape))
 for _op in (_amax_out, _update):
     register_without_gradient(_op, lambda *args: None)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, register_function
+from .transforms import Tangents, product_tangent
 
 _gather_sum = torch.ops.tilewright.gather_sum.default
 
@@ -74,6 +75,10 @@ class GatherSum(torch.autograd.Function):
             terms = gather_sum(grad, segments, singly).to(torch.promote_types(grad.dtype, torch.float32))
             grad_weights = (terms * gather_sum(values, index, singly)).sum(1).to(weights.dtype)
         return grad_values, None, None, grad_weights
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_gather_sum, primals, tangents, factors=(0, 3))
 
 
 register_function(_gather_sum, GatherSum)

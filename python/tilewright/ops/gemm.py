@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
+from .transforms import Tangents, product_tangent, sum_of
 
 _segment = torch.ops.tilewright.segment_matmul.default
 _segment_backward = torch.ops.tilewright._segment_matmul_backward.default
@@ -38,7 +39,7 @@ def segment_matmul(
     """
     if torch.jit.is_scripting():
         return torch.ops.tilewright.segment_matmul(inputs, ptr, other, bias, allow_tf32)
-    return call(_segment, inputs, ptr, other, bias, tf32_allowed() if allow_tf32 is None else allow_tf32)
+    return call(_segment, inputs, ptr, other, bias, tf32_allowed(allow_tf32, inputs))
 
 
 def fake_gemm(op: str, rows: Tensor, weights: Tensor, weight_rank: int) -> Tensor:
@@ -102,31 +103,40 @@ class SegmentMatmul(torch.autograd.Function):
         grad_rows, grad_other, grad_bias = call(_segment_backward, grad, ptr, rows, other, bias, transposed, allow_tf32)
         return grad_rows, None, grad_other.mT if transposed else grad_other, grad_bias, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_segment, primals, tangents, factors=(0, 2), bias=3)
 
-def _save_segment_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.options = inputs[4:]
 
+class SegmentMatmulBackward(torch.autograd.Function):
+    """It is linear in each argument, so its derivatives are the same two operators again."""
 
-def _segment_second_gradients(
-    ctx: Any, of_rows: Tensor, of_other: Tensor, of_bias: Tensor
-) -> tuple[Tensor | None, ...]:
-    """The backward operator is linear in each argument, so its gradients are the same two operators again."""
-    grad, ptr, rows, other = ctx.saved_tensors
-    bias, transposed, allow_tf32 = ctx.options
-    of_other = of_other.mT if transposed and rows is not None else of_other
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx.save_for_backward(*args[:4])
+        ctx.options = args[4:]
+        return below_autograd(_segment_backward, *args)
 
-    terms = []
-    if other is not None:
-        terms.append(_segment(of_rows, ptr, other, None, allow_tf32))
-    if rows is not None:
-        terms.append(_segment(rows, ptr, of_other, None, allow_tf32))
-    if bias:
-        terms.append(_segment(grad[:, :0], ptr, of_bias[:, None][:, :0], of_bias, allow_tf32))
-    grad_rows, grad_other, _ = _segment_backward(grad, ptr, of_rows, of_other, False, False, allow_tf32)
-    return sum(terms[1:], terms[0]) if terms else None, None, grad_rows, grad_other, None, None, None
+    @staticmethod
+    def backward(ctx: Any, of_rows: Tensor, of_other: Tensor, of_bias: Tensor) -> tuple[Tensor | None, ...]:
+        grad, ptr, rows, other = ctx.saved_tensors
+        bias, transposed, allow_tf32 = ctx.options
+        of_other = of_other.mT if transposed and rows is not None else of_other
+        of_grad = sum_of(
+            None if other is None else _segment(of_rows, ptr, other, None, allow_tf32),
+            None if rows is None else _segment(rows, ptr, of_other, None, allow_tf32),
+            _segment(grad[:, :0], ptr, of_bias[:, None][:, :0], of_bias, allow_tf32) if bias else None,
+        )
+        grad_rows, grad_other, _ = _segment_backward(grad, ptr, of_rows, of_other, False, False, allow_tf32)
+        return of_grad, None, grad_rows, grad_other, None, None, None
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> tuple[Tensor | None, ...]:
+        (grad, ptr, *rest), (of_grad, _, of_rows, of_other, *_) = primals, tangents
+        by_grad = _segment_backward(torch.zeros_like(grad) if of_grad is None else of_grad, ptr, *rest)
+        return tuple(map(sum_of, by_grad, _segment_backward(grad, ptr, of_rows, of_other, False, *rest[3:])))
 
 
 register_function(_segment, SegmentMatmul)
-torch.library.register_autograd(_segment_backward, _segment_second_gradients, setup_context=_save_segment_backward)
+register_function(_segment_backward, SegmentMatmulBackward)
 follow_autocast(_segment)

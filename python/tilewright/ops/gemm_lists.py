@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .gemm import fake_gemm, is_transposed
 from .library import below_autograd, call, follow_autocast, register_function, spare, tf32_allowed
+from .torch_private import is_transforming
+from .transforms import Tangents
 
 _grouped = torch.ops.tilewright.grouped_matmul.default
 
@@ -38,8 +40,10 @@ def grouped_matmul(
     inputs, others, biases = list(inputs), list(others), spare(biases)
     if torch.jit.is_scripting():
         return torch.ops.tilewright.grouped_matmul(inputs, others, biases, allow_tf32)
+    if biases and inputs and is_transforming():  # the dispatcher does not see vmap's tensors in an optional list
+        inputs[0] = inputs[0] + torch.stack([bias.new_zeros(()) for bias in biases]).sum()
     # torch.compile lets nobody append to the list that an operator returns.
-    return list(call(_grouped, inputs, others, biases, tf32_allowed() if allow_tf32 is None else allow_tf32))
+    return list(call(_grouped, inputs, others, biases, tf32_allowed(allow_tf32, inputs[0] if inputs else None)))
 
 
 @torch.library.register_fake(_grouped)
@@ -108,6 +112,14 @@ class GroupedMatmul(torch.autograd.Function):
             [grad if wanted else None for grad, wanted in zip(grads, wants_biases, strict=False)]
         )
         return None, None, *grad_rows, *grad_others, *grad_biases
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> tuple[Tensor, ...]:
+        (lists, allow_tf32, *tensors), count = primals, len(primals[0][0])
+        varied = [torch.zeros_like(a) if of_a is None else of_a for a, of_a in zip(tensors, tangents[2:], strict=True)]
+        rows, others, of_biases = tensors[:count], tensors[count : 2 * count], lists[2] and varied[2 * count :]
+        by_rows = _grouped(varied[:count], others, of_biases, allow_tf32)
+        return tuple(map(torch.add, by_rows, _grouped(rows, varied[count : 2 * count], None, allow_tf32)))
 
 
 def _apply_to_lists(

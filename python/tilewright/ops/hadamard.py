@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .hadamard_gradients import norm_gradients, swiglu_gradients
+from .hadamard_gradients import norm_gradients, norm_tangent, swiglu_gradients, swiglu_tangent
 from .library import below_autograd, call, register_function
+from .transforms import Tangents, product_tangent
 
 BLOCKS = tuple(2**power for power in range(5, 14))
 
@@ -121,6 +122,10 @@ class Hadamard(torch.autograd.Function):
         (signs,) = ctx.saved_tensors
         return hadamard(grad, ctx.block, signs, not ctx.inverse), None, None, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_hadamard, primals, tangents, factors=(0,))
+
 
 class RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -133,6 +138,10 @@ class RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         return *norm_gradients(grad, x, weight, ctx.eps, ctx.needs_input_grad[1]), None
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return norm_tangent(*primals, *tangents[:2])
 
 
 class RmsNormHadamard(torch.autograd.Function):
@@ -147,6 +156,10 @@ class RmsNormHadamard(torch.autograd.Function):
         x, weight, signs = ctx.saved_tensors
         grad = hadamard(grad, ctx.block, signs, inverse=True)
         return *norm_gradients(grad, x, weight, ctx.eps, ctx.needs_input_grad[1]), None, None, None
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return hadamard(norm_tangent(*primals[:3], *tangents[:2]), *primals[3:])
 
 
 class AddRmsNormHadamard(torch.autograd.Function):
@@ -167,6 +180,12 @@ class AddRmsNormHadamard(torch.autograd.Function):
         grad_x = through_norm + grad_total
         return grad_x, grad_x, grad_weight, None, None, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> tuple[Tensor, Tensor]:
+        x, residual, weight, eps, block, signs = primals
+        of_total = sum((each for each in tangents[:2] if each is not None), torch.zeros_like(x))
+        return hadamard(norm_tangent(x + residual, weight, eps, of_total, tangents[2]), block, signs), of_total
+
 
 class Swiglu(torch.autograd.Function):
     @staticmethod
@@ -177,6 +196,10 @@ class Swiglu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         return swiglu_gradients(grad, *ctx.saved_tensors)
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return swiglu_tangent(*primals, *tangents)
 
 
 class SwigluHadamard(torch.autograd.Function):
@@ -190,6 +213,10 @@ class SwigluHadamard(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, signs = ctx.saved_tensors
         return *swiglu_gradients(hadamard(grad, ctx.block, signs, inverse=True), gate, up), None, None
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return hadamard(swiglu_tangent(*primals[:2], *tangents[:2]), *primals[2:])
 
 
 for _op, _function in [

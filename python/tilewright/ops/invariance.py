@@ -1,10 +1,11 @@
 """The switch under which a token's bits do not depend on its batch."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from .torch_private import constant_when_compiled, emulate_precision_casts
 
 
 @dataclass
@@ -30,7 +31,7 @@ def _turn(on: bool) -> None:
     torch.ops.tilewright._set_batch_invariant(on)
     _switch.is_on = on
     if not on and _switch.casts_were_emulated is not None:
-        sys.modules["torch._inductor.config"].emulate_precision_casts = _switch.casts_were_emulated  # type: ignore[attr-defined]
+        emulate_precision_casts(_switch.casts_were_emulated)
         _switch.casts_were_emulated = None
 
 
@@ -62,16 +63,12 @@ class batch_invariant:
         _turn(self._was_on)
 
 
+@constant_when_compiled
 def _round_as_eager_code_does() -> None:
     """Inductor would skip the roundings between the operations that it fuses, and fuses otherwise for other shapes."""
-    from torch._inductor import config
-
+    before = emulate_precision_casts(True)
     if _switch.casts_were_emulated is None:
-        _switch.casts_were_emulated = config.emulate_precision_casts
-    config.emulate_precision_casts = True
-
-
-_round_as_eager_code_does._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        _switch.casts_were_emulated = before
 
 
 def compile_for_the_switch() -> None:

@@ -1,4 +1,4 @@
-"""Loads libtilewright.so, and supplies what the stable ABI leaves to Python."""
+"""Loads libtilewright.so, calls its operators, and registers what the stable ABI leaves to Python."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,50 +7,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ..libtilewright import configure, run_directly
+from . import torch_private as private
 from .invariance import compile_for_the_switch
+from .sharding import is_sharded, run_on_shards
+from .torch_private import OpOverload, is_any_autocast_enabled
+from .transforms import (
+    has_tangents,
+    in_function_transform,
+    public_name,
+    refuse_derivatives,
+    refuse_tangents,
+    transformable,
+)
 
 LIBRARY_PATH = Path(__file__).parents[1] / "libtilewright.so"
 torch.ops.load_library(str(LIBRARY_PATH))
 
-# Looked up once, since every eager call passes them.
-_is_transforming, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
-_is_any_autocast_enabled, _BelowAutograd = torch._C._is_any_autocast_enabled, torch._C._AutoDispatchBelowAutograd
+_has_torch_function_mode = partial(torch.overrides.has_torch_function_unary, None)
+_OBSERVERS = (private.is_transforming, private.in_forward_mode, private.dispatch_mode_count, private.is_profiling)
+configure(torch, (*_OBSERVERS, _has_torch_function_mode, private.is_tracing), private.has_storage)
 
-_registrations = torch.library.Library("tilewright", "IMPL")
+registrations = torch.library.Library("tilewright", "FRAGMENT")
+vmap_kernels: dict[OpOverload, Callable[..., Any]] = {}
+# What a call becomes when an argument requires a gradient.
 _recorders: dict[OpOverload, Callable[..., Any]] = {}
+_without_gradient: set[OpOverload] = set()
+_following_autocast: set[OpOverload] = set()
 
 
-def tf32_allowed() -> bool:
-    """Reads torch.backends.cuda.matmul.fp32_precision, whose own way here takes a sixth of a whole call."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+@private.constant_when_compiled
+def _is_tf32_on() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def tf32_allowed(given: bool | None, operand: Tensor | None) -> bool:
+    """Reading torch's switch takes a tenth of a whole call, so only float32 does."""
+    return getattr(operand, "dtype", None) is torch.float32 and _is_tf32_on() if given is None else given
+
+
+@private.constant_when_compiled
 def is_exporting() -> bool:
     """torch 2.11's compiler takes torch.compiler.is_exporting for true whenever it traces a call of it."""
     return torch.compiler.is_exporting()
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
-tf32_allowed._dynamo_marked_constant = is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def below_autograd(op: OpOverload, *args: Any) -> Any:
-    with _BelowAutograd():
-        return op._op(*args)
-
-
-def refuse_tangents(name: str, *args: Any) -> None:
-    """torch would drop them silently."""
-    if forward_ad._current_level < 0:
-        return
-    tensors = (leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise NotImplementedError(f"{name} has no forward-mode derivative; use reverse mode")
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -58,9 +59,160 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def in_function_transform() -> bool:
-    """Whether `torch.func` or forward mode is at work. The operators serve neither."""
-    return _is_transforming() or forward_ad._current_level >= 0
+def _wants_gradient(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and private.any_requires_grad(*args)
+
+
+def call(op: OpOverload, *args: Any) -> Any:
+    """Calls `op` with all its arguments: past the dispatcher, unless something there must see the call."""
+    if not (is_dynamo_compiling() or (is_any_autocast_enabled() and op in _following_autocast)):
+        result = run_directly(op, args, True)
+        if result is ...:
+            return _recorders[op](*args)
+        if result is not NotImplemented:
+            return result
+    if is_compiling():
+        compile_for_the_switch()
+        return op(*args)
+    if is_sharded(op, args):  # in inference mode there is no Autograd kernel to see it
+        return run_on_shards(op, args)
+    if in_function_transform():
+        if op in _without_gradient:
+            refuse_derivatives(public_name(op), args)
+    elif not (_wants_gradient(args) or private.is_tracing()):
+        return private.dispatch_below_autograd(op, args)  # spares a trip back into Python
+    return op(*args)
+
+
+def below_autograd(op: OpOverload, *args: Any) -> Any:
+    result = run_directly(op, args, False)
+    return private.dispatch_below_autograd(op, args) if result is NotImplemented else result
+
+
+def call_writing(op: OpOverload, written: Sequence[Tensor | list[Tensor] | None], *args: Any) -> Any:
+    """Calls an operator without a gradient, and tells autograd which tensors it wrote: the stable ABI cannot.
+
+    Inductor fails on an operator with one result that is given nothing to write, so a compiled call needs a tensor.
+    """
+    result = call(op, *args)
+    for tensors in written:
+        if tensors is not None and not is_compiling():
+            torch.autograd.graph.increment_version(tensors)
+    return result
+
+
+def with_defaults(op: OpOverload) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """The dispatcher leaves out the last arguments, as far as they have their defaults."""
+    defaults = tuple(private.arguments_of(op).values())
+    return lambda args: (*args, *defaults[len(args) :])
+
+
+def _register(op: OpOverload, autograd_kernel: Callable[..., Any], record: Callable[..., Any]) -> None:
+    def under_vmap(*args: Any) -> Any:
+        if op not in vmap_kernels:  # torch would loop over the samples
+            raise NotImplementedError(f"{public_name(op)} does not run under vmap")
+        return vmap_kernels[op](*args)
+
+    _recorders[op] = record
+    registrations.impl(op, autograd_kernel, "Autograd")
+    torch.library.register_vmap(op, under_vmap, lib=registrations)
+
+
+def _register_autograd_kernel(op: OpOverload, record: Callable[..., Any], transform: Callable[..., Any]) -> None:
+    completed = with_defaults(op)
+
+    def kernel(*given: Any) -> Any:
+        args = completed(given)
+        if (result := run_directly(op, args, True)) is not NotImplemented:
+            return record(*args) if result is ... else result
+        if is_sharded(op, args):
+            return run_on_shards(op, args)
+        if has_tangents(args):
+            return transform(*args)
+        if _wants_gradient(args):
+            return transform(*args) if private.is_transforming() else record(*args)
+        return private.dispatch_below_autograd(op, args)
+
+    _register(op, kernel, record)
+
+
+def register_function(
+    op: OpOverload,
+    function: type[torch.autograd.Function],
+    adapt: Callable[..., Any] | None = None,
+    in_transforms: type[torch.autograd.Function] | None = None,
+) -> None:
+    """Makes `function`, whose forward calls `op` below autograd, the gradient of that operator.
+
+    torch.library.register_autograd takes several times the host time, and fails under torch.func.
+
+    Args:
+        adapt: `adapt(apply, *args)` serves a function whose arguments or results are not the operator's, as where
+            lists' tensors must be passed one by one.
+        in_transforms: Takes the function's place under torch.func.
+    """
+
+    def adapted(apply: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(adapt, apply) if adapt else apply
+
+    def transform(*args: Any) -> Any:
+        if not hasattr(function, "tangents"):
+            refuse_tangents(public_name(op), args)
+        return adapted(transformable(in_transforms or function, torch.is_grad_enabled()))(*args)
+
+    _register_autograd_kernel(op, adapted(private.bare_apply(function)), transform)
+
+
+def register_as_last_derivative(op: OpOverload, message: str) -> None:
+    """For a backward operator: differentiating its results raises `message`."""
+
+    class LastDerivative(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            return below_autograd(op, *args)
+
+        @staticmethod
+        def backward(ctx: Any, *_: Tensor) -> None:
+            raise RuntimeError(message)
+
+    register_function(op, LastDerivative)
+
+
+def register_as_first_result(op: OpOverload, full: OpOverload) -> None:
+    """Gives `op`, which returns the first result of `full`, that operator's gradient, autocast and fake kernel."""
+
+    completed = with_defaults(op)
+
+    def first(*args: Any) -> Any:
+        return full(*args)[0]
+
+    def kernel(*args: Any) -> Any:
+        result = run_directly(op, completed(args), True)
+        return first(*args) if result is NotImplemented or result is ... else result
+
+    torch.library.register_fake(op, first)
+    record = _recorders[full]
+    _register(op, kernel, lambda *args: record(*args)[0])
+    follow_autocast(op)
+
+
+def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
+    """Registers the fake kernel of an operator whose results never require a gradient."""
+    torch.library.register_fake(op, fake)
+    _register(op, torch.library.fallthrough_kernel, partial(below_autograd, op))
+    _without_gradient.add(op)
+
+
+def register_for_inference(op: OpOverload, fake: Callable[..., Any]) -> None:
+    """Registers the fake kernel of an operator whose gradient is not built, and makes wanting one an error."""
+    name = public_name(op)
+
+    def refuse(*args: Any) -> None:
+        refuse_tangents(name, args)
+        raise RuntimeError(f"{name} has no gradient, got an input that requires one: call it under torch.no_grad()")
+
+    torch.library.register_fake(op, fake)
+    _register_autograd_kernel(op, refuse, refuse)
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -82,99 +234,9 @@ def final_gradients(
     `once_differentiable` gives zeros where the second pass finds no way from a gradient to an input. So `marker` is a
     result that the function has saved, which leads to all its inputs and keeps none of them alive.
     """
-    if not _is_grad_enabled():
+    if not torch.is_grad_enabled():
         return tuple(gradients)
     return tuple(None if each is None else _NoSecondDerivative.apply(each, message, grad, marker) for each in gradients)
-
-
-def call(op: OpOverload, *args: Any) -> Any:
-    """Calls `op` with all its arguments.
-
-    A trip from the dispatcher back into Python costs more than the rest of a call. So when nothing needs to see
-    the call first, autograd is done here, or skipped if no gradient is wanted.
-    """
-    if forward_ad._current_level >= 0:
-        refuse_tangents(op.name(), args)
-    if torch.compiler.is_compiling():
-        compile_for_the_switch()
-        return op(*args)
-    if _is_transforming() or _is_tracing():
-        return op(*args)
-    if not (_is_grad_enabled() and _any_requires_grad(*args)):
-        with _BelowAutograd():  # below_autograd, without the cost of another call
-            return op._op(*args)
-    record = _recorders.get(op)
-    if record is None or _is_any_autocast_enabled():
-        return op(*args)
-    return record(*args)
-
-
-def register_function(
-    op: OpOverload, function: type[torch.autograd.Function], adapt: Callable[..., Any] | None = None
-) -> None:
-    """Makes `function`, whose forward calls `op` below autograd, the gradient of that operator.
-
-    torch.library.register_autograd does the same, at several times the host time. `adapt(apply, *args)` serves a
-    function whose arguments or results are not the operator's, as where lists' tensors must be passed one by one.
-    """
-    # Function.apply is this, after preparing for functorch, which `call` has ruled out.
-    direct, apply = super(torch.autograd.Function, function).apply, function.apply  # type: ignore[misc]
-    if adapt:
-        direct, apply = partial(adapt, direct), partial(adapt, apply)
-    _recorders[op] = direct
-    defaults = tuple(argument.default_value for argument in op._schema.arguments)
-
-    def kernel(*args: Any) -> Any:
-        if _is_grad_enabled() and _any_requires_grad(*args):
-            return apply(*args, *defaults[len(args) :])
-        return below_autograd(op, *args)
-
-    _registrations.impl(op, kernel, "Autograd")
-
-
-def register_as_first_result(op: OpOverload, full: OpOverload) -> None:
-    """Gives `op`, which returns the first result of `full`, that operator's gradient, autocast and fake kernel."""
-
-    def kernel(*args: Any) -> Any:
-        return full(*args)[0]
-
-    torch.library.register_fake(op, kernel)
-    _registrations.impl(op, kernel, "Autograd")
-    follow_autocast(op)
-
-
-def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
-    """Registers the fake kernel of an operator whose results never require a gradient."""
-    torch.library.register_fake(op, fake)
-    _registrations.impl(op, torch.library.fallthrough_kernel, "Autograd")
-
-
-def register_for_inference(op: OpOverload, fake: Callable[..., Any]) -> None:
-    """Registers the fake kernel of an operator whose gradient is not built, and makes wanting one an error."""
-    name = op._schema.name.partition("::")[2]
-
-    def kernel(*args: Any) -> Any:
-        refuse_tangents(name, args)
-        if _is_grad_enabled() and _any_requires_grad(*args):
-            raise RuntimeError(f"{name} has no gradient, got an input that requires one: call it under torch.no_grad()")
-        return below_autograd(op, *args)
-
-    torch.library.register_fake(op, fake)
-    _registrations.impl(op, kernel, "Autograd")
-
-
-def call_writing(op: OpOverload, written: Sequence[Tensor | list[Tensor] | None], *args: Any) -> Any:
-    """Calls an operator without a gradient, and tells autograd which tensors it wrote: the stable ABI cannot.
-
-    Inductor fails on an operator with one result that is given nothing to write, so a compiled call needs a tensor.
-    """
-    if torch.compiler.is_compiling():
-        return op(*args)
-    result = op._op(*args)
-    for tensors in written:
-        if tensors is not None:
-            torch.autograd.graph.increment_version(tensors)
-    return result
 
 
 def spare(tensors: list[Tensor] | None) -> list[Tensor] | None:
@@ -191,8 +253,8 @@ def fence(tensors: list[Tensor]) -> None:
         tensor.requires_grad_(tensor.requires_grad)
 
 
-def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey, keep: str) -> Callable[..., Any]:
-    names = [argument.name for argument in op._schema.arguments]
+def _autocast_kernel(op: OpOverload, device_type: str, keep: str) -> Callable[..., Any]:
+    names = list(private.arguments_of(op))
 
     def cast(value: Any) -> Any:
         if isinstance(value, list):
@@ -206,8 +268,11 @@ def _autocast_kernel(op: OpOverload, device_type: str, key: torch._C.DispatchKey
         return value.to(torch.get_autocast_dtype(device_type)) if eligible else value
 
     def kernel(*args: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+        torch.set_autocast_enabled(device_type, False)
+        try:
             return op(*(value if name == keep else cast(value) for name, value in zip(names, args, strict=False)))
+        finally:
+            torch.set_autocast_enabled(device_type, True)
 
     return kernel
 
@@ -217,6 +282,6 @@ def follow_autocast(op: OpOverload, keep: str = "") -> None:
 
     The argument named `keep` is not cast.
     """
-    keys = torch._C.DispatchKey
-    for device_type, key in (("cpu", keys.AutocastCPU), ("cuda", keys.AutocastCUDA)):
-        _registrations.impl(op, _autocast_kernel(op, device_type, key, keep), key.name)
+    _following_autocast.add(op)
+    for device_type in ("cpu", "cuda"):
+        registrations.impl(op, _autocast_kernel(op, device_type, keep), f"Autocast{device_type.upper()}")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .gemm import is_transposed
 from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
+from .transforms import Tangents, product_tangent
 
 _linear = torch.ops.tilewright.linear.default
 _segment_backward = torch.ops.tilewright._segment_matmul_backward.default
@@ -29,7 +30,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, allow_tf32: bo
     """
     if torch.jit.is_scripting():
         return torch.ops.tilewright.linear(x, weight, bias, allow_tf32)
-    return call(_linear, x, weight, bias, tf32_allowed() if allow_tf32 is None else allow_tf32)
+    return call(_linear, x, weight, bias, tf32_allowed(allow_tf32, x))
 
 
 @torch.library.register_fake(_linear)
@@ -65,11 +66,15 @@ class Linear(torch.autograd.Function):
         rows, other = None if x is None else _as_matrix(x), None if weight is None else weight.mT[None]
         grad_x, grad_weight, grad_bias = call(_segment_backward, grad_rows, ptr, rows, other, *ctx.options)
         return (
-            None if weight is None else grad_x.view(*grad.shape[:-1], weight.shape[1]),
+            None if weight is None else grad_x.reshape(*grad.shape[:-1], weight.shape[1]),
             None if x is None else grad_weight[0] if ctx.options[1] else grad_weight[0].mT,
             None if grad_bias is None else grad_bias[0],
             None,
         )
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_linear, primals, tangents, factors=(0, 1), bias=2)
 
 
 register_function(_linear, Linear)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from .library import register_without_gradient
+from .library import call, register_without_gradient
+
+_segment_matmul_fp8 = torch.ops.tilewright.segment_matmul_fp8.default
 
 
 def segment_matmul_fp8(
@@ -36,7 +38,9 @@ def segment_matmul_fp8(
         >>> segment_matmul_fp8(*inputs, torch.tensor([0, 1]), data.mT, scale.mT).tolist()
         [[128.0, 128.0, 128.0], [0.0, 0.0, 0.0]]
     """
-    return torch.ops.tilewright.segment_matmul_fp8(inputs, inputs_scale, ptr, other, other_scale, out_dtype)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.segment_matmul_fp8(inputs, inputs_scale, ptr, other, other_scale, out_dtype)
+    return call(_segment_matmul_fp8, inputs, inputs_scale, ptr, other, other_scale, out_dtype)
 
 
 def _fake(
@@ -50,4 +54,4 @@ def _fake(
     return inputs.new_empty(inputs.shape[0], other.shape[-1], dtype=out_dtype or torch.bfloat16)
 
 
-register_without_gradient(torch.ops.tilewright.segment_matmul_fp8.default, _fake)
+register_without_gradient(_segment_matmul_fp8, _fake)

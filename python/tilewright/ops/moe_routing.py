@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, register_function
+from .transforms import Tangents, product_tangent, sum_of
 
 _dispatch = torch.ops.tilewright.moe_dispatch.default
 _combine = torch.ops.tilewright.moe_combine.default
@@ -97,6 +98,10 @@ class MoeDispatch(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         return None if grad is None else moe_combine(grad, *ctx.saved_tensors), None, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> tuple[Tensor | None, ...]:
+        return _dispatch(tangents[0], *primals[1:])[0], None, None
+
 
 class MoeCombine(torch.autograd.Function):
     @staticmethod
@@ -112,24 +117,43 @@ class MoeCombine(torch.autograd.Function):
         grad_rows, grad_weights = call(_combine_backward, grad, *ctx.saved_tensors, *ctx.options)
         return grad_rows, None, grad_weights
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_combine, primals, tangents, factors=(0, 2))
 
-def _save_combine_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.options = inputs[4:]
 
+class MoeCombineBackward(torch.autograd.Function):
+    """It is linear in each argument, so its derivatives are the same two operators again."""
 
-def _combine_second_gradients(ctx: Any, of_rows: Tensor | None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The backward operator is linear in each argument, so its gradients are the same two operators again."""
-    grad, positions, weights, rows = ctx.saved_tensors
-    row_count, wants_rows = ctx.options
-    terms = [_combine(of_rows, positions, weights)] if wants_rows else []
-    if rows is not None:
-        terms.append(_combine(rows, positions, of_weights))
-    of_rows = of_rows if weights is not None else None
-    grad_rows, grad_weights = _combine_backward(grad, positions, of_weights, of_rows, row_count, rows is not None)
-    return sum(terms[1:], terms[0]) if terms else None, None, grad_weights, grad_rows, None, None
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        ctx.save_for_backward(*args[:4])
+        ctx.options = args[4:]
+        return below_autograd(_combine_backward, *args)
+
+    @staticmethod
+    def backward(ctx: Any, of_rows: Tensor | None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
+        grad, positions, weights, rows = ctx.saved_tensors
+        row_count, wants_rows = ctx.options
+        of_grad = sum_of(
+            _combine(of_rows, positions, weights) if wants_rows else None,
+            None if rows is None else _combine(rows, positions, of_weights),
+        )
+        of_rows = of_rows if weights is not None else None
+        grad_rows, grad_weights = _combine_backward(grad, positions, of_weights, of_rows, row_count, rows is not None)
+        return of_grad, None, grad_weights, grad_rows, None, None
+
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> tuple[Tensor | None, ...]:
+        (grad, positions, weights, _, count, wants_rows), (of_grad, _, of_weights, of_rows, *_) = primals, tangents
+        by_grad = _combine_backward(torch.zeros_like(grad) if of_grad is None else of_grad, *primals[1:])
+        varies = of_weights is not None
+        by_others = _combine_backward(
+            grad, positions, of_weights if varies else weights, of_rows, count, wants_rows and varies
+        )
+        return tuple(map(sum_of, by_grad, by_others))
 
 
 register_function(_dispatch, MoeDispatch)
 register_function(_combine, MoeCombine)
-torch.library.register_autograd(_combine_backward, _combine_second_gradients, setup_context=_save_combine_backward)
+register_function(_combine_backward, MoeCombineBackward)

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
-from .library import register_without_gradient
+from .library import call, register_without_gradient
 
 _BLOCK_SIZE = 32
+
+_mxfp8_quantize = torch.ops.tilewright.mxfp8_quantize.default
+_mxfp8_quantize_both = torch.ops.tilewright.mxfp8_quantize_both.default
+_mxfp8_dequantize = torch.ops.tilewright.mxfp8_dequantize.default
 
 
 def mxfp8_quantize(
@@ -32,7 +36,9 @@ def mxfp8_quantize(
         >>> data.tolist(), scales.tolist()
         ([[256.0, 1.5], [448.0, 32.0]], [[2.0], [0.015625]])
     """
-    return torch.ops.tilewright.mxfp8_quantize(x, dtype, dim, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize(x, dtype, dim, rounding, swizzle)
+    return call(_mxfp8_quantize, x, dtype, dim, rounding, swizzle)
 
 
 def mxfp8_quantize_both(
@@ -44,7 +50,9 @@ def mxfp8_quantize_both(
         >>> [list(result.shape) for result in mxfp8_quantize_both(torch.ones(100, 64))]
         [[100, 64], [100, 2], [64, 100], [64, 4]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_both(x, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_both(x, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_both, x, dtype, rounding, swizzle)
 
 
 def mxfp8_dequantize(
@@ -58,7 +66,9 @@ def mxfp8_dequantize(
         >>> mxfp8_dequantize(*mxfp8_quantize(torch.tensor([500.0, 3.0]))).tolist()
         [512.0, 3.0]
     """
-    return torch.ops.tilewright.mxfp8_dequantize(data, scales, dtype, dim, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_dequantize(data, scales, dtype, dim, swizzle)
+    return call(_mxfp8_dequantize, data, scales, dtype, dim, swizzle)
 
 
 def quantized_like(x: Tensor, dtype: torch.dtype | None, dim: int, swizzle: bool) -> tuple[Tensor, Tensor]:
@@ -101,6 +111,6 @@ def _dequantize_fake(
     return data.new_empty(data.shape, dtype=dtype or torch.bfloat16)
 
 
-register_without_gradient(torch.ops.tilewright.mxfp8_quantize.default, _quantize_fake)
-register_without_gradient(torch.ops.tilewright.mxfp8_quantize_both.default, both_fake)
-register_without_gradient(torch.ops.tilewright.mxfp8_dequantize.default, _dequantize_fake)
+register_without_gradient(_mxfp8_quantize, _quantize_fake)
+register_without_gradient(_mxfp8_quantize_both, both_fake)
+register_without_gradient(_mxfp8_dequantize, _dequantize_fake)

@@ -6,8 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import register_without_gradient
+from .library import call, register_without_gradient
 from .mxfp8 import both_fake, rows_fake
+
+_mxfp8_quantize_dbias = torch.ops.tilewright.mxfp8_quantize_dbias.default
+_mxfp8_quantize_both_dbias = torch.ops.tilewright.mxfp8_quantize_both_dbias.default
+_mxfp8_quantize_gated = torch.ops.tilewright.mxfp8_quantize_gated.default
+_mxfp8_quantize_both_gated = torch.ops.tilewright.mxfp8_quantize_both_gated.default
+_mxfp8_quantize_gated_backward = torch.ops.tilewright.mxfp8_quantize_gated_backward.default
+_mxfp8_quantize_both_gated_backward = torch.ops.tilewright.mxfp8_quantize_both_gated_backward.default
 
 
 def mxfp8_quantize_dbias(
@@ -21,7 +28,9 @@ def mxfp8_quantize_dbias(
         >>> mxfp8_quantize_dbias(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))[2].tolist()
         [4.0, 6.0]
     """
-    return torch.ops.tilewright.mxfp8_quantize_dbias(grad, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_dbias(grad, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_dbias, grad, dtype, rounding, swizzle)
 
 
 def mxfp8_quantize_both_dbias(
@@ -33,7 +42,9 @@ def mxfp8_quantize_both_dbias(
         >>> [list(result.shape) for result in mxfp8_quantize_both_dbias(torch.ones(100, 64))]
         [[100, 64], [100, 2], [64, 100], [64, 4], [64]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_both_dbias(grad, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_both_dbias(grad, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_both_dbias, grad, dtype, rounding, swizzle)
 
 
 def mxfp8_quantize_gated(
@@ -50,7 +61,9 @@ def mxfp8_quantize_gated(
         >>> (data.float() * scales.float()).tolist()
         [[60.0, 0.0]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_gated(x, activation, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_gated(x, activation, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_gated, x, activation, dtype, rounding, swizzle)
 
 
 def mxfp8_quantize_both_gated(
@@ -62,7 +75,9 @@ def mxfp8_quantize_both_gated(
         >>> [list(result.shape) for result in mxfp8_quantize_both_gated(torch.ones(100, 128), "silu")]
         [[100, 64], [100, 2], [64, 100], [64, 4]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_both_gated(x, activation, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_both_gated(x, activation, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_both_gated, x, activation, dtype, rounding, swizzle)
 
 
 def mxfp8_quantize_gated_backward(
@@ -83,7 +98,9 @@ def mxfp8_quantize_gated_backward(
         >>> (data.float() * scales.float()).tolist()
         [[3.0, 20.0]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_gated_backward(grad, x, activation, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_gated_backward(grad, x, activation, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_gated_backward, grad, x, activation, dtype, rounding, swizzle)
 
 
 def mxfp8_quantize_both_gated_backward(
@@ -101,7 +118,9 @@ def mxfp8_quantize_both_gated_backward(
         >>> [list(result.shape) for result in results]
         [[100, 128], [100, 4], [128, 100], [128, 4]]
     """
-    return torch.ops.tilewright.mxfp8_quantize_both_gated_backward(grad, x, activation, dtype, rounding, swizzle)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.mxfp8_quantize_both_gated_backward(grad, x, activation, dtype, rounding, swizzle)
+    return call(_mxfp8_quantize_both_gated_backward, grad, x, activation, dtype, rounding, swizzle)
 
 
 def _register_fakes(name: str, quantized: Callable[..., tuple[Tensor, ...]]) -> None:

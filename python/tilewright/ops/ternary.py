@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, follow_autocast, register_function, register_without_gradient
+from .transforms import Tangents, product_tangent
 
 GROUP_BYTES = {(64, 2): 18, (128, 2): 34, (128, 1): 18}  # by the weights of a group, and the bits of each
 
 _linear = torch.ops.tilewright.pq2_linear.default
 _linear_backward = torch.ops.tilewright._pq2_linear_backward.default
+_pq2_quantize = torch.ops.tilewright.pq2_quantize.default
+_pq2_dequantize = torch.ops.tilewright.pq2_dequantize.default
+_pq2_embedding = torch.ops.tilewright.pq2_embedding.default
 
 
 def pq2_quantize(weight: Tensor, group: int = 128) -> Tensor:
@@ -28,7 +32,9 @@ def pq2_quantize(weight: Tensor, group: int = 128) -> Tensor:
         >>> bytes(pq2_quantize(weight)[0, :5]).hex(" ")
         '00 38 92 12 55'
     """
-    return torch.ops.tilewright.pq2_quantize(weight, group)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.pq2_quantize(weight, group)
+    return call(_pq2_quantize, weight, group)
 
 
 def pq2_dequantize(packed: Tensor, dtype: torch.dtype = torch.float32, group: int = 128, bits: int = 2) -> Tensor:
@@ -38,7 +44,9 @@ def pq2_dequantize(packed: Tensor, dtype: torch.dtype = torch.float32, group: in
         >>> pq2_dequantize(pq2_quantize(torch.tensor([[2.0, -1.5, 0.5, 1.0] * 32])))[0, :4].tolist()
         [2.0, -2.0, 0.0, 2.0]
     """
-    return torch.ops.tilewright.pq2_dequantize(packed, dtype, group, bits)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.pq2_dequantize(packed, dtype, group, bits)
+    return call(_pq2_dequantize, packed, dtype, group, bits)
 
 
 def pq2_embedding(
@@ -53,7 +61,9 @@ def pq2_embedding(
         >>> pq2_embedding(torch.tensor([1, 1, 0]), packed)[:, 0].tolist()
         [-3.0, -3.0, 1.0]
     """
-    return torch.ops.tilewright.pq2_embedding(ids, packed, dtype, group, bits)
+    if torch.jit.is_scripting():
+        return torch.ops.tilewright.pq2_embedding(ids, packed, dtype, group, bits)
+    return call(_pq2_embedding, ids, packed, dtype, group, bits)
 
 
 def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int = 128, bits: int = 2) -> Tensor:
@@ -130,6 +140,10 @@ class Linear(torch.autograd.Function):
         grad_x = call(_linear_backward, grad, *ctx.saved_tensors, *ctx.format) if wants_x else None
         return grad_x, None, grad.sum_to_size(grad.shape[-1:]) if wants_bias else None, None, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_linear, primals, tangents, factors=(0,), bias=2)
+
 
 class LinearBackward(torch.autograd.Function):
     @staticmethod
@@ -142,10 +156,14 @@ class LinearBackward(torch.autograd.Function):
     def backward(ctx: Any, of_x: Tensor) -> tuple[Tensor | None, ...]:
         return call(_linear, of_x, *ctx.saved_tensors, None, *ctx.format), None, None, None
 
+    @staticmethod
+    def tangents(primals: tuple[Any, ...], tangents: Tangents) -> Tensor:
+        return product_tangent(_linear_backward, primals, tangents, factors=(0,))
 
-register_without_gradient(torch.ops.tilewright.pq2_quantize.default, _quantize_fake)
-register_without_gradient(torch.ops.tilewright.pq2_dequantize.default, _dequantize_fake)
-register_without_gradient(torch.ops.tilewright.pq2_embedding.default, _embedding_fake)
+
+register_without_gradient(_pq2_quantize, _quantize_fake)
+register_without_gradient(_pq2_dequantize, _dequantize_fake)
+register_without_gradient(_pq2_embedding, _embedding_fake)
 register_function(_linear, Linear)
 register_function(_linear_backward, LinearBackward)
 follow_autocast(_linear)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...ops.attention import attention_paged_with_lse, attention_with_lse
+from ...ops.torch_private import assert_async
 from ._functions import Result, attend, flash_lse, refuse_alibi
 
 _NAME = "flash_attn_with_kvcache"
@@ -110,6 +111,6 @@ def _append(pairs: dict[str, tuple[Tensor, Tensor]], table: Tensor | None, posit
     entries = positions // page_size
     pages = table.gather(1, entries.clamp(0, table.shape[1] - 1))
     fits = (positions >= 0) & (entries < table.shape[1]) & (pages >= 0) & (pages < page_count)
-    torch._assert_async(fits.all(), f"{_NAME}: cache_seqlens must leave room for k in pages of the cache")
+    assert_async(fits.all(), f"{_NAME}: cache_seqlens must leave room for k in pages of the cache")
     for new, cache in pairs.values():
         cache[pages, positions % page_size] = new

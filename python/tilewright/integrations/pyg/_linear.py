@@ -9,7 +9,8 @@ from torch_geometric.nn import Linear
 
 from ...nn.hetero_linear import hetero_linear
 from ...ops.gemm_lists import grouped_matmul
-from ...ops.library import in_function_transform
+from ...ops.torch_private import has_hooks
+from ...ops.transforms import in_function_transform
 
 # With fewer, the host spends longer on a grouped call than on the separate ones.
 _FEWEST_GROUPED = 16
@@ -31,8 +32,7 @@ def hetero_forward(layer: Any, x: Tensor, type_vec: Tensor) -> Tensor | None:
 
 def _is_plain(linear: Any) -> bool:
     """Whether calling it is a GEMM and no more. A lazy layer has a hook."""
-    hooks = (linear._forward_pre_hooks, linear._forward_hooks, linear._backward_pre_hooks, linear._backward_hooks)
-    return type(linear) is Linear and not any(len(kind) for kind in hooks)
+    return type(linear) is Linear and not has_hooks(linear)
 
 
 def dict_forward(layer: Any, x_dict: dict[str, Tensor]) -> dict[str, Tensor] | None:

@@ -10,6 +10,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from ...ops.fp8_blockwise import fp8_dequantize, fp8_quantize_blockwise
 from ...ops.gemm import segment_matmul
 from ...ops.moe_fp8 import segment_matmul_fp8
+from ...ops.transforms import refuse_transforms
 from ._experts import compose, projection_names
 
 _BLOCK = 128
@@ -39,6 +40,7 @@ def _is_blockwise_fp8(module: Any, name: str) -> bool:
 
 
 def _project(module: Any, name: str, rows: Tensor, ptr: Tensor) -> Tensor:
+    refuse_transforms("a layer of FP8 experts", rows)
     gemm = _FrozenGemm.apply if torch.is_grad_enabled() else _gemm
     return gemm(rows, ptr, *_weight_and_scale(module, name))
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from ...ops.torch_private import DisableTorchFunctionSubclass, tree_map_only
 
 
 class LazyTensor:
@@ -33,7 +34,7 @@ class LazyTensor:
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and callable(args[0]):  # a compiled checkpoint, which only hands its arguments on
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs or {})
         args, kwargs = tree_map_only(LazyTensor, lambda lazy: lazy.tensor, (args, kwargs or {}))
         return function(*args, **kwargs)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...ops.library import is_capturing
+from ...ops.torch_private import assert_async
 
 _USE_EAGER = "use eager attention"
 
@@ -20,7 +21,7 @@ def can_read(tensor: Tensor) -> bool:
 def refuse_any(found: Tensor, feature: str, remedy: str = _USE_EAGER) -> None:
     """Raises if any entry is true. Where the host cannot look, the device asserts when the program runs."""
     if not can_read(found):
-        torch._assert_async(~found.any(), _message(feature, remedy))
+        assert_async(~found.any(), _message(feature, remedy))
     elif found.any():
         raise refusal(feature, remedy)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...ops.float8_linear import AMAX, SCALES, float8_update
 from ...ops.library import is_capturing
+from ...ops.torch_private import after_backward_pass, current_backward_pass, process_group_named
 
 _OUTSIDE_BACKWARD = -1
 
@@ -46,7 +47,7 @@ class ScaleGroup:
     def process_group(self) -> "dist.ProcessGroup | None":
         if self.process_group_name is None or not dist.is_initialized():
             return None
-        return dist.distributed_c10d._resolve_process_group(self.process_group_name)
+        return process_group_named(self.process_group_name)
 
 
 class Membership(NamedTuple):
@@ -68,13 +69,13 @@ class _Step:
 
     @classmethod
     def current(cls) -> "_Step | None":
-        task = torch._C._current_graph_task_id()
+        task = current_backward_pass()
         if task == _OUTSIDE_BACKWARD:
             return None
         if (step := cls._running.get(task)) is None:
             step = cls._running.setdefault(task, new := cls())
             if step is new:
-                torch.autograd.Variable._execution_engine.queue_callback(step.finish)
+                after_backward_pass(step.finish)
         return step
 
     def finish(self) -> None:

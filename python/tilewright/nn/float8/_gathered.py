@@ -5,18 +5,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...ops.fp8_blockwise import fp8_dequantize
 from ...ops.fp8_casts import fp8_cast
 from ...ops.fp8_scales import fp8_amax
+from ...ops.torch_private import local_tensor, make_wrapper_subclass, pin_memory, to_copy, tree_map_only
 
 _CODES = torch.float8_e4m3fn
 _aten = torch.ops.aten
 # With these, FSDP2, DTensor and `Module.to` make a parameter's shards. Whatever else is computed from one is plain.
 _KEEPING = {
-    _aten._pin_memory,
-    _aten._to_copy,
+    pin_memory,
+    to_copy,
     _aten.alias,
     _aten.as_strided,
     _aten.clone,
@@ -35,10 +35,9 @@ class GatheredInFloat8(Tensor):
     """The gathered weight is what the codes stand for. A layer's cast of it finds the same codes again."""
 
     wrapped: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, values: Tensor) -> "GatheredInFloat8":
-        wrapper = Tensor._make_wrapper_subclass(
+        wrapper = make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device=values.device
         )
         wrapper.wrapped = values
@@ -77,7 +76,7 @@ class GatheredInFloat8(Tensor):
         values = fp8_dequantize(gathered[0].view(_CODES), scale_inv, dtype)
         if out is None:
             return values, (values,)
-        target = getattr(out, "_local_tensor", out).data  # a new version would fail the backward pass
+        target = local_tensor(out).data  # a new version would fail the backward pass
         target.view(-1).copy_(values.view(-1)[: target.numel()])
         return None
 
@@ -87,10 +86,10 @@ def plain(weight: Tensor) -> Tensor:
     if isinstance(weight, GatheredInFloat8):
         return weight.wrapped
     sharded: Any = weight
-    if not isinstance(getattr(sharded, "_local_tensor", None), GatheredInFloat8):
+    if not isinstance(local := local_tensor(weight), GatheredInFloat8):
         return weight
     return type(sharded).from_local(
-        sharded._local_tensor.wrapped,
+        local.wrapped,
         sharded.device_mesh,
         sharded.placements,
         shape=weight.shape,

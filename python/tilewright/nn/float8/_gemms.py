@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.float8_linear import PER_TENSOR, float8_linear, float8_linear_backward
-from ...ops.library import final_gradients
+from ...ops.library import call, final_gradients
+from ...ops.torch_private import version_of
 from ._delayed import History
 from ._recipes import Casts, Recipe
 from ._shared_input import SharedInput
@@ -21,7 +22,7 @@ def _operand(values: Tensor, casts: Casts | None) -> tuple[Tensor, Tensor | None
 def infer(
     x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, recipe: Recipe, of_weight: Casts | None
 ) -> Tensor:
-    return float8_linear(x, None, *_operand(weight, of_weight), bias, dtype, *recipe, False, False)[0]
+    return call(float8_linear, x, None, *_operand(weight, of_weight), bias, dtype, *recipe, False, False)[0]
 
 
 class Float8Gemms(torch.autograd.Function):
@@ -48,8 +49,8 @@ class Float8Gemms(torch.autograd.Function):
             of_x = recipe.cast(x, False, transposed)
         elif wants_weight and not x.is_inference():
             transposed, of_x = not (wants_x and x.is_leaf), SharedInput.take(x, weight, recipe)
-        out, *made, weight_scales = float8_linear(
-            *_operand(x, of_x), *_operand(weight, of_weight), bias, dtype, *recipe, True, transposed
+        out, *made, weight_scales = call(
+            float8_linear, *_operand(x, of_x), *_operand(weight, of_weight), bias, dtype, *recipe, True, transposed
         )
         if of_x is None:
             of_x = Casts(*made)
@@ -75,12 +76,21 @@ class Float8Gemms(torch.autograd.Function):
         x, x_scales, weight, weight_scales, marker = ctx.saved_tensors
         recipe, history, x_dtype, weight_dtype, in_features = ctx.options
         of_weight = ctx.weight_casts or (weight, weight_scales)
-        *gradients, grad_scales = float8_linear_backward(
-            grad, x, x_scales, weight_dtype, *of_weight, x_dtype, *recipe, in_features, ctx.needs_input_grad[2]
+        *gradients, grad_scales = call(
+            float8_linear_backward,
+            grad,
+            x,
+            x_scales,
+            weight_dtype,
+            *of_weight,
+            x_dtype,
+            *recipe,
+            in_features,
+            ctx.needs_input_grad[2],
         )
         if not torch.compiler.is_compiling():
             SharedInput.forget()
-            if gradients[1] is not None and gradients[1]._version:  # micro-batches tell a step by its count from 0
+            if gradients[1] is not None and version_of(gradients[1]):  # micro-batches tell a step by its count from 0
                 gradients[1] = gradients[1].data
         if history is not None:
             history.record([x_scales, weight_scales, grad_scales])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...ops.library import is_capturing
+from ...ops.torch_private import version_of
 from ._recipes import Casts
 
 Flag = bool | Tensor | None
@@ -41,7 +42,7 @@ _step_counter = cache(_StepCounter)
 
 
 def _stamp(weight: Tensor) -> tuple[int, ...]:
-    return weight.data_ptr(), weight._version, _step_counter().steps, torch.is_inference_mode_enabled()
+    return weight.data_ptr(), version_of(weight), _step_counter().steps, torch.is_inference_mode_enabled()
 
 
 class SharedCasts:
@@ -52,10 +53,10 @@ class SharedCasts:
 
     def note_backward(self, weight: Tensor, _: Tensor) -> None:
         if weight.requires_grad and weight.is_leaf:
-            self._gradient_version = 0 if weight.grad is None else weight.grad._version + 1
+            self._gradient_version = 0 if weight.grad is None else version_of(weight.grad) + 1
 
     def are_of(self, weight: Tensor) -> bool:
         # All that shows of a step that is written by hand, through `data`, is that it clears the gradient.
         version = self._gradient_version
-        cleared = version is not None and (weight.grad is None or weight.grad._version != version)
+        cleared = version is not None and (weight.grad is None or version_of(weight.grad) != version)
         return self._stamp == _stamp(weight) and not cleared

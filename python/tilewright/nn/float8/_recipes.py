@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...ops.float8_linear import float8_cast
+from ...ops.library import call
 
 RECIPES = ("delayed", "current", "rowwise", "blockwise", "mxfp8")
 
@@ -30,4 +31,4 @@ class Recipe(NamedTuple):
     margin: int = 0
 
     def cast(self, x: Tensor, is_weight: bool, transposed: bool) -> Casts:
-        return Casts(*float8_cast(x, is_weight, *self, transposed))
+        return Casts(*call(float8_cast, x, is_weight, *self, transposed))

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ...ops.library import is_capturing
+from ...ops.torch_private import version_of
 from ._recipes import Casts, Recipe
 
 
 def _stamp(x: Tensor, recipe: Recipe) -> tuple[Any, ...]:
     stream = torch.accelerator.current_stream(x.device) if x.is_cuda else None
-    return x.data_ptr(), x._version, stream, is_capturing(x), recipe.name, recipe.margin
+    return x.data_ptr(), version_of(x), stream, is_capturing(x), recipe.name, recipe.margin
 
 
 class SharedInput:

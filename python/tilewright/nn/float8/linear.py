@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.types import Device
 
-from ...ops.library import is_exporting, refuse_tangents
+from ...ops.library import is_exporting
+from ...ops.torch_private import is_managed_by_fsdp, not_compiled
+from ...ops.transforms import refuse_transforms
 from ._delayed import CompiledHistory, EagerHistory, History, Membership, ScaleGroup, State
 from ._gathered import plain
 from ._gemms import Float8Gemms, infer
@@ -116,7 +118,7 @@ class Float8Linear(torch.nn.Linear):
                 been updated since. It may be a tensor.
         """
         check_flag("is_first_microbatch", is_first_microbatch)
-        refuse_tangents("Float8Linear", input, self.weight, self.bias)
+        refuse_transforms("Float8Linear", input, self.weight, self.bias)
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise ValueError(f"input must have shape [..., {self.in_features}], got {list(input.shape)}")
         if input.device != self.weight.device:
@@ -172,7 +174,7 @@ class Float8Linear(torch.nn.Linear):
 
         casts = shared = None
         # Casts that lived on would undo FSDP's sharding of the weights.
-        if can_share(first, self.weight) and not getattr(self, "_is_fsdp_managed_module", False):
+        if can_share(first, self.weight) and not is_managed_by_fsdp(self):
             casts = (shared := self._share(recipe, weight, bool(first))).casts
         elif self._gathers_in_float8:  # any other scale would round it a second time
             casts = Recipe("current").cast(weight, True, False)
@@ -184,7 +186,7 @@ class Float8Linear(torch.nn.Linear):
         return out
 
     # The ranks exchange their amaxes at the end of a backward pass, which compiled code cannot ask for.
-    _run_eagerly = torch._disable_dynamo(_run)
+    _run_eagerly = not_compiled(_run)
 
     def _share(self, recipe: Recipe, padded_weight: Tensor, first: bool) -> SharedCasts:
         if first or self._shared_casts is None or not self._shared_casts.are_of(self.weight):
