@@ -1,4 +1,4 @@
-# Builds and checks the wheels. A tag such as v0.1.0 also gets a draft release that holds them.
+# Builds and checks the wheels. A tag such as v0.2.0 also gets a draft release that holds them.
 name: Release
 
 on:
@@ -12,7 +12,7 @@ permissions:
 jobs:
   build:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - name: Check that the tag names the version, and that its interface is recorded
