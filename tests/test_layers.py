@@ -17,7 +17,7 @@ MODULES = {
 }
 
 # A folder may use itself and those of a lower level.
-CSRC_LEVELS = {"core": 0, "arch": 1, "tile": 2, "runtime": 2, "gemm": 3, "kernels": 4, "ops": 5, "python": 5}
+CSRC_LEVELS = {"core": 0, "arch": 1, "tile": 2, "runtime": 2, "gemm": 3, "kernels": 4, "ops": 5, "python": 6}
 PYTHON_LEVELS = {"ops": 0, "nn": 1, "integrations": 2, "generation": 3}
 
 

@@ -33,4 +33,9 @@ inline constexpr const char* kOutOfMemoryClass = "N3c1016OutOfMemoryErrorE";
   abi::__cxa_throw(error, &type, [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
 }
 
+// Inside a `catch`.
+inline bool is_handling_out_of_memory() {
+  return abi::__cxa_current_exception_type()->name() == std::string_view(kOutOfMemoryClass);
+}
+
 }  // namespace tilewright

@@ -71,5 +71,5 @@ def test_amd_gets_only_portable_kernels(monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_NVRTC", raising=False)
     assert plan(tw.fp8_cast_transpose, meta(4099, 4096), scale, gpu=MI300X).name == "built-in"
     monkeypatch.setenv("TILEWRIGHT_NVRTC", "always")
-    with pytest.raises(RuntimeError, match="TILEWRIGHT_NVRTC must be auto or never on an AMD GPU"):
+    with pytest.raises(RuntimeError, match="TILEWRIGHT_NVRTC must be auto, wait or never on an AMD GPU"):
         plan(tw.fp8_cast_transpose, meta(4099, 4096), scale, gpu=MI300X)

@@ -106,6 +106,7 @@ def render(settings: Settings) -> str:
     cxx = host_compiler()
     host = [*cxx, *common, f"-I{CSRC}", *HOST_FLAGS, "-Wextra", "-isystem", str(dependencies.host_headers())]
     host.append("-fno-trapping-math")  # lets loops with a choice between floats be vectorised; changes no result
+    host.append("-fno-plt")  # an operator makes a hundred calls into torch, for its tensors' sizes and types
     host.append(f"-DTORCH_TARGET_VERSION={OLDEST_TORCH[0] << 56 | OLDEST_TORCH[1] << 48:#x}ULL")
     host.append(f"-I{embedding.write_headers()}")
     compiled = {

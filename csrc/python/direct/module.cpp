@@ -2,7 +2,6 @@
 // The way through torch.ops takes as long as a whole torch.add.
 #include "python/direct/limited_api.h"
 
-#include <typeinfo>
 #include <unordered_map>
 
 #include "ops/checks.h"
@@ -201,8 +200,7 @@ PyObject* with_python_errors(Body&& body) {
   } catch (const PythonError&) {
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
-    const bool out_of_memory = typeid(error).name() == std::string_view(kOutOfMemoryClass);
-    PyErr_SetString(out_of_memory ? known->out_of_memory : PyExc_RuntimeError,
+    PyErr_SetString(is_handling_out_of_memory() ? known->out_of_memory : PyExc_RuntimeError,
                     std::string(text.substr(0, text.find("\nException raised from"))).c_str());
   }
   return nullptr;

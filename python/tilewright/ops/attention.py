@@ -49,11 +49,9 @@ def _refusing_dropout_p(function: Callable[Arguments, Result]) -> Callable[Argum
     return checked
 
 
-def _dropout_seed(q: Tensor, dropout_p: float) -> Tensor | None:
+def _dropout_seed(q: Tensor) -> Tensor:
     """The operators are pure functions of it. So seeding, checkpointing and CUDA graphs work as for any of torch's."""
-    if dropout_p > 0:
-        return torch.randint(1 << 62, [1], dtype=torch.int64, device=q.device)
-    return None
+    return torch.randint(1 << 62, [1], dtype=torch.int64, device=q.device)
 
 
 @_refusing_dropout_p
@@ -101,7 +99,7 @@ def attention(
         [0.0, 1.0, 3.0]
     """
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
     return call(_padded_out, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
@@ -134,7 +132,7 @@ def attention_with_lse(
         [[[1.0, 2.0, 3.0]]]
     """
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_with_lse(
             q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset
@@ -179,7 +177,7 @@ def attention_varlen(
     """
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
     return call(_packed_out, q, k, v, *sequences, *options, dropout_p, seed, key_offset)
@@ -211,7 +209,7 @@ def attention_varlen_with_lse(
     """
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_varlen_with_lse(
             q, k, v, *sequences, *options, dropout_p, seed, key_offset
@@ -251,7 +249,7 @@ def attention_paged(
     """
     sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_paged(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
     return call(_paged_out, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
@@ -282,7 +280,7 @@ def attention_paged_with_lse(
     """
     sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
-    seed = _dropout_seed(q, dropout_p)
+    seed = _dropout_seed(q) if dropout_p > 0 else None
     if torch.jit.is_scripting():
         return torch.ops.tilewright.attention_paged_with_lse(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
     return call(_paged, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)

@@ -39,7 +39,7 @@ class Batch:
         """`stack`, for an operator that would take the samples of a scalar for one row."""
         if (stacked := self.stack(arg)).dim() < 2:
             raise RuntimeError(f"{self.name}: each sample must have one dimension or more, got shape []")
-        return stacked  # type: ignore[no-any-return]
+        return stacked
 
     def join(self, arg: Any) -> Any:
         """The samples end to end."""
@@ -61,7 +61,7 @@ class Batch:
         if stacked.shape[1:] != rows.shape[-1:]:
             shown = list(stacked.shape[1:])
             raise RuntimeError(f"{self.name}: each sample's vector must have shape [{rows.shape[-1]}], got {shown}")
-        return stacked.view(self.size, *[1] * (rows.dim() - 2), -1)  # type: ignore[no-any-return]
+        return stacked.view(self.size, *[1] * (rows.dim() - 2), -1)
 
 
 class Segments:
@@ -92,7 +92,7 @@ class Segments:
         return None if rows is None else self._batch.join(rows).index_select(0, self._order)
 
     def restored(self, rows: Tensor) -> Tensor:
-        return self._batch.split(rows.index_select(0, self._order.argsort()))  # type: ignore[no-any-return]
+        return self._batch.split(rows.index_select(0, self._order.argsort()))
 
 
 def rule_for(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

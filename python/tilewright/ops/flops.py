@@ -122,10 +122,16 @@ class _RegistersOnImport:
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec: Any = PathFinder.find_spec(name, path) if name == _COUNTER else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: execute(module) or _register(module)
-        return spec  # type: ignore[no-any-return]
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            _register(module)
+
+        spec.loader.exec_module = execute_and_register
+        return spec
 
 
 if _COUNTER in sys.modules:

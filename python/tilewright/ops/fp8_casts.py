@@ -17,9 +17,8 @@ _quantize = _ops._fp8_quantize.default
 _transpose, _transpose_out = _ops.transpose.default, _ops.transpose_out.default
 
 
-def _refuse_noop(op: str, noop: Tensor | None, outputs: str) -> None:
-    if noop is not None:
-        raise RuntimeError(f"{op}: noop needs {outputs}, to hold the result of an earlier call, got None")
+def _refuse_noop(op: str, outputs: str) -> None:
+    raise RuntimeError(f"{op}: noop needs {outputs}, to hold the result of an earlier call, got None")
 
 
 def _new_transposed(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,7 +53,8 @@ def fp8_cast(
         ([16.0, 20.0, -448.0], 1000000.0)
     """
     if out is None:
-        _refuse_noop("fp8_cast", noop, "out")
+        if noop is not None:
+            _refuse_noop("fp8_cast", "out")
         if torch.jit.is_scripting():
             return torch.ops.tilewright.fp8_cast(x, scale, dtype, amax)
         if amax is None and torch.compiler.is_compiling():  # see call_writing
@@ -84,8 +84,8 @@ def fp8_cast_transpose(
         >>> [data.tolist() for data in fp8_cast_transpose(torch.tensor([[1.0, 2.0]]), torch.tensor(4.0))]
         [[[4.0, 8.0]], [[4.0], [8.0]]]
     """
-    if out is None or out_t is None:
-        _refuse_noop("fp8_cast_transpose", noop, "out and out_t")
+    if noop is not None and (out is None or out_t is None):
+        _refuse_noop("fp8_cast_transpose", "out and out_t")
     if out is None and out_t is None:
         if torch.jit.is_scripting():
             return torch.ops.tilewright.fp8_cast_transpose(x, scale, dtype, amax)
@@ -154,8 +154,8 @@ def fp8_multi_cast_transpose(
         >>> [list(data.shape) for data in outs_t]
         [[2, 1], [4, 3]]
     """
-    if outs is None or outs_t is None:
-        _refuse_noop("fp8_multi_cast_transpose", noop, "outs and outs_t")
+    if noop is not None and (outs is None or outs_t is None):
+        _refuse_noop("fp8_multi_cast_transpose", "outs and outs_t")
     if amaxes is None and outs is None and outs_t is None:
         if torch.jit.is_scripting():
             return torch.ops.tilewright.fp8_multi_cast_transpose(list(xs), list(scales), dtype)
@@ -183,7 +183,8 @@ def transpose(x: Tensor, noop: Tensor | None = None, out: Tensor | None = None) 
         [[1], [2], [3]]
     """
     if out is None:
-        _refuse_noop("transpose", noop, "out")
+        if noop is not None:
+            _refuse_noop("transpose", "out")
         if torch.jit.is_scripting():
             return torch.ops.tilewright.transpose(x)
         return call(_transpose, x)

@@ -161,8 +161,14 @@ def run_on_shards(op: OpOverload, args: tuple[Any, ...]) -> Any:
         if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
             raise ValueError(f"{name}: {key} must be on the other arguments' {mesh}, got {tensor.device_mesh}")
         if key in dims:
-            whole = tensor if _is_dtensor(tensor) else DTensor.from_local(tensor, mesh)
-            placed = whole.redistribute(mesh, layout.placements(dims[key], Replicate()))
+            whole = tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh)
+            wanted = layout.placements(dims[key], Replicate())
+            # Even where nothing moves, it sums the gradient's parts.
+            placed = (
+                whole.redistribute(mesh, wanted)
+                if torch.is_grad_enabled() or wanted != list(whole.placements)
+                else whole
+            )
             given[key] = placed.to_local(grad_placements=layout.placements(dims[key], Partial()))
         elif isinstance(tensor, DTensor):
             given[key] = tensor.full_tensor()

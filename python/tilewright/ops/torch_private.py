@@ -49,7 +49,6 @@ any_requires_grad = torch._C._any_requires_grad
 current_backward_pass = torch._C._current_graph_task_id
 is_transforming = torch._C._are_functorch_transforms_active
 is_tracked_by_transform = torch._C._functorch.is_gradtrackingtensor
-at_one_level = enable_single_level_autograd_function
 
 
 def in_forward_mode() -> bool:
@@ -57,8 +56,20 @@ def in_forward_mode() -> bool:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, without its preparations for torch.func. It records at the present level alone."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    """`function.apply`, without its preparations for torch.func, which take as long as the rest."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def at_one_level(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a Function that records for the transform at hand alone, as torch's own Autograd kernels do."""
+    bases = (torch.autograd.function._SingleLevelFunction,)
+    function: Any = type(name, bases, {key: staticmethod(method) for key, method in methods.items()})
+
+    def apply(*args: Any) -> Any:
+        with enable_single_level_autograd_function():
+            return function.apply(*args)
+
+    return apply
 
 
 @contextmanager

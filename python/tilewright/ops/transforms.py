@@ -11,7 +11,6 @@ from torch.autograd.forward_ad import unpack_dual
 from .torch_private import (
     OpOverload,
     at_one_level,
-    bare_apply,
     in_forward_mode,
     is_tracked_by_transform,
     is_transforming,
@@ -77,14 +76,7 @@ def transformable(function: Any, grad_enabled: bool) -> Callable[..., Any]:
             pairs = [unpack_dual(arg) if isinstance(arg, Tensor) else (arg, None) for arg in duals]
             return function.tangents(*zip(*pairs, strict=True))
 
-    methods = {"forward": staticmethod(forward), "jvp": staticmethod(jvp)}
-    apply = bare_apply(type(function.__name__, (function,), methods))
-
-    def apply_here(*args: Any) -> Any:
-        with at_one_level():
-            return apply(*args)
-
-    return apply_here
+    return at_one_level(function.__name__, forward=forward, backward=function.backward, jvp=jvp)
 
 
 def product_tangent(

@@ -25,7 +25,7 @@ def _segment_matmul(batch: Batch, inputs: Any, ptr: Any, other: Any, bias: Any, 
             bias,
             allow_tf32,
         )
-        return out.unflatten(0, rows.shape[:2]).transpose(0, 1)  # type: ignore[no-any-return]
+        return out.unflatten(0, rows.shape[:2]).transpose(0, 1)
     apart = any_stacked(other, bias)
     segments = Segments(batch, ptr, inputs, apart)
     weights = (batch.join(other), batch.join(bias)) if apart else (other, bias)
