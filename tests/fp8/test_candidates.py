@@ -26,7 +26,8 @@ CASES += [("fp8_cast_transpose", torch.float32), ("transpose", torch.float32), (
 
 @pytest.mark.parametrize(("name", "source"), CASES, ids=name_of)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_all_candidates_agree(cuda, name, source, shape):
+def test_all_candidates_agree(cuda, monkeypatch, name, source, shape):
+    monkeypatch.setenv("TILEWRIGHT_NVRTC", "wait")
     amax = scalar(0, cuda)
     args = CALLS[name](random_values(shape, source, cuda), scalar(1.7, cuda), amax)
 

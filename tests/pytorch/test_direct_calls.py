@@ -26,6 +26,9 @@ def test_results_and_writes_are_the_dispatchers(device, family):
             tree_map_only(torch.Tensor, lambda x: x.detach().clone(), with_defaults(op)(given)) for _ in range(2)
         )
         actual = run_directly(op, direct, True)
+        if isinstance(given[0], list):
+            assert actual is NotImplemented
+            continue
         with Operators():
             expected = op(*dispatched)
         assert type(actual) is type(expected), name

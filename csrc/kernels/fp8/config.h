@@ -27,7 +27,8 @@ void for_each_candidate(const Work& work, const DeviceInfo& device, NvrtcUse use
     for (int index = 0; index < kBuiltIns.count; ++index) offer(kBuiltIns.specs[index], index);
   }
   constexpr int kFewestWorthACompile = 1 << 16;  // of elements: below that, weighing its kernels takes what they save
-  if (use == NvrtcUse::kNever || (use != NvrtcUse::kAlways && work.elements < kFewestWorthACompile)) return;
+  const bool asked = use == NvrtcUse::kAlways || device.overrides.fp8_candidate >= 0;
+  if (use == NvrtcUse::kNever || (!asked && work.elements < kFewestWorthACompile)) return;
   const Options& options = work.options;
   const Halo useful{work.alignment.store < kSectorBytes, work.alignment.store_t < kSectorBytes};
   for (const Geometry& geometry : kGeometries) {

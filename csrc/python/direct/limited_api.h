@@ -24,8 +24,6 @@
 #pragma weak PyExc_RuntimeError
 #pragma weak PyFloat_AsDouble
 #pragma weak PyFloat_Type
-#pragma weak PyList_New
-#pragma weak PyList_SetItem
 #pragma weak PyList_Type
 #pragma weak PyLong_AsLongLongAndOverflow
 #pragma weak PyLong_Type

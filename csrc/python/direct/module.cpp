@@ -48,7 +48,7 @@ Torch* known = nullptr;
 
 bool is_of(PyObject* object, const void* type) { return Py_TYPE(object) == type; }
 
-// Empty for an operator that is written in Python.
+// Empty for an operator that is written in Python, and for one on lists of tensors, which torch converts faster.
 const std::optional<Kernel>& kernel_of(PyObject* op) {
   if (const auto found = known->kernels.find(op); found != known->kernels.end()) return found->second;
   const Owned name = owned(PyObject_CallNoArgs(owned(PyObject_GetAttrString(op, "name")).get()));
@@ -56,6 +56,7 @@ const std::optional<Kernel>& kernel_of(PyObject* op) {
   const auto found = ops::Operators::by_name().find(qualified.substr(qualified.rfind(':') + 1));
   std::optional<Kernel>& kernel = known->kernels[shared(op).release()];
   if (found != ops::Operators::by_name().end()) kernel = {Signature(found->second.schema), found->second.kernel};
+  if (kernel && kernel->signature.has_tensor_lists()) kernel.reset();
   return kernel;
 }
 
@@ -115,7 +116,7 @@ class Arguments {
   }
 
  private:
-  static constexpr int kMostValues = 32;  // but for lists
+  static constexpr int kMostValues = 32;
 
   template <class T>
   bool add(T value, bool valid = true) {
@@ -158,12 +159,7 @@ Owned unbox(Type type, StableIValue value) {
     const auto inner = to<std::optional<StableIValue>>(value);
     return inner ? unbox(type.element(), *inner) : shared(Py_None);
   }
-  if (!type.is_list) return known->bridge.to_python(Handle(to<AtenTensorHandle>(value)));
-  const auto tensors = to<std::vector<StableIValue>>(value);
-  Owned list = owned(PyList_New(tensors.size()));
-  for (size_t place = 0; place < tensors.size(); ++place)
-    PyList_SetItem(list.get(), place, unbox(type.element(), tensors[place]).release());
-  return list;
+  return known->bridge.to_python(Handle(to<AtenTensorHandle>(value)));
 }
 
 Owned run(PyObject* op, PyObject* given, bool has_gradient) {

@@ -1,6 +1,7 @@
 // The types of an operator's arguments and results, from its schema.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +36,10 @@ struct Signature {
     const size_t arrow = schema.rfind(" -> "), first = schema.find('(');
     arguments = types_in(schema.substr(first, arrow - first));
     results = types_in(schema.substr(arrow + 4));
+  }
+
+  bool has_tensor_lists() const {
+    return std::ranges::any_of(arguments, [](Type type) { return type.is_list && type.kind == Kind::kTensor; });
   }
 
  private:

@@ -34,6 +34,7 @@ registrations = torch.library.Library("tilewright", "FRAGMENT")
 vmap_kernels: dict[OpOverload, Callable[..., Any]] = {}
 # What a call becomes when an argument requires a gradient.
 _recorders: dict[OpOverload, Callable[..., Any]] = {}
+_appliers: dict[OpOverload, Callable[..., Any]] = {}  # the same, for tensors that may be left over from a transform
 _without_gradient: set[OpOverload] = set()
 _following_autocast: set[OpOverload] = set()
 
@@ -65,22 +66,24 @@ def _wants_gradient(args: tuple[Any, ...]) -> bool:
 
 def call(op: OpOverload, *args: Any) -> Any:
     """Calls `op` with all its arguments: past the dispatcher, unless something there must see the call."""
-    if not (is_dynamo_compiling() or (is_any_autocast_enabled() and op in _following_autocast)):
-        result = run_directly(op, args, True)
-        if result is ...:
-            return _recorders[op](*args)
-        if result is not NotImplemented:
-            return result
-    if is_compiling():
+    if is_dynamo_compiling():
         compile_for_the_switch()
         return op(*args)
-    if is_sharded(op, args):  # in inference mode there is no Autograd kernel to see it
+    autocasts = is_any_autocast_enabled() and op in _following_autocast
+    if not autocasts and (result := run_directly(op, args, True)) is not NotImplemented:
+        return _recorders[op](*args) if result is ... else result
+    if is_compiling():
+        compile_for_the_switch()
+    elif is_sharded(op, args):  # in inference mode there is no Autograd kernel to see it
         return run_on_shards(op, args)
-    if in_function_transform():
+    elif in_function_transform():
         if op in _without_gradient:
             refuse_derivatives(public_name(op), args)
-    elif not (_wants_gradient(args) or private.is_tracing()):
-        return private.dispatch_below_autograd(op, args)  # spares a trip back into Python
+    elif not private.is_tracing():  # spares a trip from the dispatcher back into Python
+        if not _wants_gradient(args):
+            return private.dispatch_below_autograd(op, args)
+        if op in _appliers and not autocasts:
+            return _appliers[op](*args)
     return op(*args)
 
 
@@ -160,6 +163,7 @@ def register_function(
             refuse_tangents(public_name(op), args)
         return adapted(transformable(in_transforms or function, torch.is_grad_enabled()))(*args)
 
+    _appliers[op] = adapted(function.apply)
     _register_autograd_kernel(op, adapted(private.bare_apply(function)), transform)
 
 
