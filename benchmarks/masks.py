@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -110,28 +111,46 @@ def paged(workload: decoding.Workload, page_size: int, device: torch.device) -> 
     )
 
 
-def deepseek_step(length: int, heads: int, device: torch.device) -> Case:
-    """Two dense layers with DeepSeek-V3's heads, through transformers."""
-    from transformers import AutoConfig, AutoModel
+def model_step(config: Any, attending: Workload, positions: Tensor, device: torch.device) -> Case:
+    """A training step through transformers, on one row with these positions."""
+    from transformers import AutoModel
 
     register()
-    sizes = {"hidden_size": 32 * heads, "intermediate_size": 128 * heads, "num_hidden_layers": 2, "vocab_size": 1024}
-    config = AutoConfig.for_model("deepseek_v3", num_attention_heads=heads, num_key_value_heads=heads, **sizes)
     precision, dtype = ("bf16", torch.bfloat16) if device.type == "cuda" else ("fp32", torch.float32)
-    model = AutoModel.from_config(config).to(device, dtype).train()
-    tokens, grad = torch.randint(1024, (1, length), device=device), torch.randn(1, length, 32 * heads).to(device, dtype)
+    model, length = AutoModel.from_config(config).to(device, dtype).train(), len(positions)
+    tokens, positions = torch.randint(config.vocab_size, (1, length), device=device), positions[None].to(device)
+    grad = torch.randn(1, length, config.hidden_size).to(device, dtype)
 
     def step(implementation: str) -> list[Tensor]:
         model.config._attn_implementation = implementation
-        states = model(tokens, use_cache=False)[0]
+        states = model(tokens, position_ids=positions, use_cache=False)[0]
         torch.autograd.grad(states, list(model.parameters()), grad)
         return [states.detach()]
 
-    weights = sum(parameter.numel() for parameter in model.layers.parameters())
-    attending = Workload(1, length, (heads, heads), 192, value_dim=128)
-    flops = 6 * weights * length + 2 * (attending.flops(False) + attending.flops(True))
-    shape = f"{precision} S={length} layers=2 hidden={32 * heads} H={heads} D=192 Dv=128"
+    weights, layers = sum(parameter.numel() for parameter in model.layers.parameters()), config.num_hidden_layers
+    flops = 6 * weights * length + layers * (attending.flops(False) + attending.flops(True))
+    heads = f"H={attending.heads[0]} D={attending.dim}" + (f" Dv={attending.value_dim}" if attending.value_dim else "")
+    shape = f"{precision} B={attending.batch} S={attending.length} layers={layers} hidden={config.hidden_size} {heads}"
     return Case(partial(step, "tilewright"), {"SDPA": partial(step, "sdpa")}, precision, 6 * weights, flops, shape)
+
+
+def deepseek_step(length: int, heads: int, device: torch.device) -> Case:
+    """Two dense layers with DeepSeek-V3's heads."""
+    from transformers import AutoConfig
+
+    sizes = {"hidden_size": 32 * heads, "intermediate_size": 128 * heads, "num_hidden_layers": 2, "vocab_size": 1024}
+    config = AutoConfig.for_model("deepseek_v3", num_attention_heads=heads, num_key_value_heads=heads, **sizes)
+    return model_step(config, Workload(1, length, (heads, heads), 192, value_dim=128), torch.arange(length), device)
+
+
+def llama_step(samples: int, length: int, heads: int, device: torch.device) -> Case:
+    """Two layers of Llama-3-8B's proportions, on samples that are packed into one row."""
+    from transformers import AutoConfig
+
+    sizes = {"hidden_size": 128 * heads, "intermediate_size": 448 * heads, "num_hidden_layers": 2, "vocab_size": 1024}
+    config = AutoConfig.for_model("llama", num_attention_heads=heads, num_key_value_heads=heads // 4, **sizes)
+    attending = Workload(samples, length, (heads, heads // 4), 128)
+    return model_step(config, attending, torch.arange(length).repeat(samples), device)
 
 
 def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case | GraphCase]]]:
@@ -153,3 +172,7 @@ def cases(device: torch.device) -> Iterator[tuple[str, Callable[[], Case | Graph
     for name, page_size in {"64x2k": 16, "5x11k": 64}.items() if on_gpu else [("1x4k", 48)]:
         yield f"decoding/paged-{name}", partial(paged, decoding.WORKLOADS[name], page_size, device)
     yield "attention/deepseek/train", partial(deepseek_step, *((4096, 64) if on_gpu else (128, 2)), device)
+    for name, sizes in (
+        {"llama": (1, 8192, 32), "llama-packed": (8, 1024, 32)}.items() if on_gpu else [("llama-packed", (2, 64, 4))]
+    ):
+        yield f"attention/{name}/train", partial(llama_step, *sizes, device)

@@ -37,7 +37,10 @@ def rendered_page() -> str:
     sweeps, host = read("h100", "sweeps"), read("h100", "host-time")["us"]
     blocks = {
         "hardware": hardware("h100", "sweeps", "host-time"),
-        "host": markdown(["Call", "Microseconds"], [[escaped(name), microseconds(us)] for name, us in host.items()]),
+        "host": markdown(
+            ["Call", "Microseconds", "Over torch.add"],
+            [[escaped(name), microseconds(us), factor(us / host["torch.add"])] for name, us in host.items()],
+        ),
         "cliffs": cliff_table(sweeps["fine"]),
         "growth": growth_table(sweeps["tenfold"]),
     }
