@@ -42,7 +42,7 @@ from .ops.mxfp8_fused import (
 )
 from .ops.ternary import pq2_dequantize, pq2_embedding, pq2_linear, pq2_quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "H100",

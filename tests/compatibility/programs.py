@@ -18,6 +18,7 @@ class Gemm(torch.nn.Module):
     def forward(self, x: Tensor, ptr: Tensor) -> list[Tensor]:
         results = tw.grouped_matmul([x[:2], x], [self.other[0], self.other[1]], [self.bias[0], self.bias[1]])
         results.append(tw.segment_matmul(x, ptr, self.other, self.bias))
+        results.append(tw.linear(x, self.other[0].T, self.bias[0]))
         return results
 
 
@@ -40,6 +41,15 @@ class Moe(torch.nn.Module):
             ptr,
             positions,
             self.experts(x, index, weights),
+            tw.moe_experts(
+                x,
+                index,
+                weights,
+                self.experts.gate_up_proj,
+                self.experts.down_proj,
+                activation="gpt_oss",
+                interleaved=True,
+            ),
             tw.moe_combine(rows, positions, weights),
             tw.gather_sum(x, index.flatten(), ptr, weights.flatten()),
             tw.segment_matmul_fp8(data, scale, ptr, self.data.mT, self.scale.mT, torch.float32),
@@ -146,10 +156,23 @@ class Attention(torch.nn.Module):
         results = [tw.attention(q, k, v, causal=True), tw.attention_varlen(q[0], k[0], v[0], cuts, cuts, 3, 3, 0.5)]
         results += list(tw.attention_with_lse(q, k, v, softcap=2.0, key_start=start, key_end=end))
         results += list(tw.attention_varlen_with_lse(q[0], k[0], v[0], cuts, cuts, 3, 3, window_size=(1, 0)))
-        # The wrappers script to the forms with lse; a script can also name these, and rely on their defaults.
+        pages = (k.expand(2, 5, 1, 8), v.expand(2, 5, 1, 8), torch.stack([start, start - 1]), cuts, cuts[1:], 3)
+        results.append(tw.attention_paged(q[0], *pages, causal=True))
+        results += list(tw.attention_paged_with_lse(q[0], *pages))
+        # A script can also name the operators, and rely on their defaults.
         results.append(torch.ops.tilewright.attention(q, k, v))
         results.append(torch.ops.tilewright.attention_varlen(q[0], k[0], v[0], cuts, cuts, 3, 3))
         return results
+
+
+class Delta(torch.nn.Module):
+    def inputs(self):
+        return torch.randn(1, 3, 1, 8), torch.randn(1, 3, 2, 8), torch.rand(1, 3, 2), torch.randn(16, 4)
+
+    def forward(self, k: Tensor, v: Tensor, beta: Tensor, weight: Tensor) -> list[Tensor]:
+        out, state = tw.gated_delta_rule(k, k, v, -beta, beta, normalize=True)
+        window = v.flatten(2).clone()
+        return [out, state, tw.causal_conv_silu(v.flatten(2), weight, window), window]
 
 
 PROGRAMS = {
@@ -161,4 +184,5 @@ PROGRAMS = {
     "hadamard": Hadamard,
     "ternary": Ternary,
     "attention": Attention,
+    "delta": Delta,
 }

@@ -27,11 +27,22 @@ def float8_case(recipe):
     return state_dict_case(layer, [torch.randn(3, 8)], **options)
 
 
+def one_bit_weights():
+    scales = torch.rand(3, 1).half().view(torch.uint8)
+    return torch.cat([scales, torch.randint(256, (3, 16), dtype=torch.uint8)], 1)
+
+
 def state_dicts():
     cases = {f"float8 {recipe}": float8_case(recipe) for recipe in tw.nn.float8.linear.RECIPES}
     options = {"num_experts": 3, "hidden_size": 8, "intermediate_size": 4, "bias": True}
     routed = [torch.randn(2, 8), torch.tensor([[0, 2], [1, 0]]), torch.rand(2, 2)]
     cases["experts"] = state_dict_case(tw.nn.Experts(**options), routed, **options)
+    options = {"num_experts": 2, "hidden_size": 16, "intermediate_size": 16, "recipe": "blockwise"}
+    routed = [torch.randn(2, 16), torch.tensor([[0], [1]]), torch.rand(2, 1)]
+    cases["experts in FP8"] = state_dict_case(tw.nn.Experts(**options), routed, **options)
+    one_bit = tw.nn.TernaryLinear.from_packed(one_bit_weights(), bits=1)
+    options = {"in_features": 128, "out_features": 3, "bias": False, "bits": 1}
+    cases["ternary linear, one bit"] = state_dict_case(one_bit, [torch.randn(2, 128)], **options)
     options = {"in_channels": 8, "out_channels": 4, "num_types": 3}
     typed = [torch.randn(4, 8), torch.tensor([2, 0, 1, 0])]
     cases["hetero linear"] = state_dict_case(tw.nn.HeteroLinear(**options), typed, **options)
@@ -59,6 +70,7 @@ def packed_weights():
         cases[f"pq2, group {group}"] = packed_case(
             tw.pq2_dequantize, [tw.pq2_quantize(weight[::50], group)], group=group
         )
+    cases["one bit"] = packed_case(tw.pq2_dequantize, [one_bit_weights()], bits=1)
     for block, rows in (((1, 128), weight[::50, :130]), ((128, 128), weight[:, :130])):
         cases[f"fp8, block {block}"] = packed_case(tw.fp8_dequantize, tw.fp8_quantize_blockwise(rows, block=block))
     for dim, rows in ((-1, weight[:34, :160]), (-2, weight[:, :34])):
