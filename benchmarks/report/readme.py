@@ -12,7 +12,7 @@ JOBS = {
     "moe/qwen3/train": (
         "[Training a mixture of experts](docs/transformers.md#experts)",
         '`experts_implementation="tilewright"`',
-        "a Qwen3 layer's step",
+        "a step of a Qwen3 layer's experts",
     ),
     "float8/model-llama-8b": (
         "[Training in FP8](docs/float8.md)",

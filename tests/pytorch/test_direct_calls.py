@@ -41,6 +41,8 @@ def test_tensors_whose_memory_is_not_their_values():
     negated, zeros = torch.complex(x, -x).conj().imag, torch._efficientzerotensor(5, 8)[1:]
     assert negated.is_neg() and torch.equal(tw.swiglu(negated, x), tw.swiglu(x, x))
     assert not tw.swiglu(x, zeros).any()
+    conjugated = torch.view_as_complex(x.half().view(4, 4, 2)).conj()
+    assert torch.equal(torch.view_as_real(tw.transpose(conjugated)), torch.view_as_real(conjugated.resolve_conj().T))
     assert tw.swiglu(*[x.to("meta")] * 2).is_meta
 
     class Marked(torch.Tensor):

@@ -15,7 +15,8 @@ struct DeleteHandle {
 };
 using Handle = std::unique_ptr<AtenTensorOpaque, DeleteHandle>;
 
-// False on other devices than ours, and for lazy zeros, whose address is their offset from null.
+// False on other devices than ours, for lazy zeros, whose address is their offset from null, and for what may be a
+// conjugated view. No operator takes wider complex numbers.
 inline bool has_memory(const Handle& tensor) {
   int32_t device = 0, dtype = 0;
   int64_t offset = 0, elements = 0;
@@ -25,6 +26,7 @@ inline bool has_memory(const Handle& tensor) {
   if (aoti_torch_get_dtype(tensor.get(), &dtype) || aoti_torch_get_storage_offset(tensor.get(), &offset) ||
       aoti_torch_get_numel(tensor.get(), &elements) || torch_get_const_data_ptr(tensor.get(), &data))
     return false;
+  if (dtype == aoti_torch_dtype_complex32()) return false;
   return elements == 0 || reinterpret_cast<uintptr_t>(data) > offset * aoti_torch_dtype_element_size(dtype);
 }
 
