@@ -239,3 +239,21 @@ def test_two_training_runs_end_with_the_same_bits(device, name):
 
     with poisoned_allocations():  # which also selects torch's deterministic kernels for the rest of the model
         assert_same_bits(train(), train())
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("gaps", [ENDS, HOLES], ids=["ends", "holes"])
+def test_gradients_of_each_sample(name, gaps):
+    model, masks = build(name), padding_mask(LENGTH, gaps, "cpu")
+    eager, tokens = with_eager_attention(model), random_tokens(*masks.shape, "cpu")
+    model.set_experts_implementation("tilewright" if name == "gpt_oss" else "eager")
+
+    def loss(parameters, model, tokens, mask):
+        logits = torch.func.functional_call(model, parameters, (tokens[None], mask[None]), {"use_cache": False}).logits
+        return (logits[0].square().mean(1) * mask).mean()
+
+    actual = torch.vmap(torch.func.grad(loss), (None, None, 0, 0))(dict(model.named_parameters()), model, tokens, masks)
+    for place, sample in enumerate(zip(tokens, masks, strict=True)):
+        expected = gradients(eager, loss({}, eager, *sample))
+        ours = [each[place] for each in actual.values()]
+        torch.testing.assert_close(ours, list(expected.values()), rtol=1e-3, atol=1e-4)

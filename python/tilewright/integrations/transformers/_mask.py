@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
 from ...ops.invariance import is_batch_invariant
+from ...ops.torch_private import is_transforming
 from ._lazy_tensor import LazyTensor
 from ._padding import Padding, find_padding
 from ._pattern import MaskFunction, Pattern, find_pattern
@@ -119,7 +120,7 @@ class Mask(LazyTensor):
             return None
         real = None if self.padding is None else self.padding.real_keys[:, self.own_keys]
         restarts = find_restarts(fitting[0].to(self.device), real)
-        if can_read(restarts) and not restarts.any():
+        if can_read(restarts) and not is_transforming() and not restarts.any():
             return None
         self.refuse_other_keys(restarts.any(), "packed position_ids")
         return Spans(*(bound + self.own_keys[0] * (bound > 0) for bound in runs(restarts)))

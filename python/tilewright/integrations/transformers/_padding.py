@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.torch_private import is_transforming
 from ._refusals import can_read, refuse_any
 from ._spans import Spans
 
@@ -33,7 +34,9 @@ def find_padding(real_keys: Tensor, keeps_bounds: bool) -> Padding:
         holes = "padding holes (an attention_mask with zeros between its ones) in a compiled or captured model"
         refuse_any(beyond, holes, "pad at the ends only")
         return Padding(real_keys, start, end, None)
-    has_holes, left, right = torch.stack([beyond.any(), start.any(), (end < real_keys.shape[1]).any()]).tolist()
+    # vmap hides the values, and closing the holes is right for any.
+    found = torch.stack([beyond.any(), start.any(), (end < real_keys.shape[1]).any()])
+    has_holes, left, right = [True] * 3 if is_transforming() else found.tolist()
     if has_holes:
         return Padding(real_keys, None, counts, (~real_keys).to(torch.uint8).argsort(dim=-1, stable=True))
     return Padding(real_keys, start if left or keeps_bounds else None, end if right or keeps_bounds else None, None)

@@ -59,7 +59,8 @@ def find_pattern(function: MaskFunction, window: Window, own_keys: Tensor) -> Pa
         refuse_any(wrong, "a mask function with gaps in a compiled or captured model")
         return Pattern(NO_WINDOW, spans)
     differs = (spans.start != in_window.start) | (spans.end != in_window.end)
-    is_wrong, has_blocks, is_cut = torch.stack([wrong.any(), (spans.end > in_window.end).any(), differs.any()]).tolist()
+    found = torch.stack([wrong.any(), (spans.end > in_window.end).any(), differs.any()])
+    is_wrong, has_blocks, is_cut = map(bool, found.cpu())  # torch.func's tensors have no `tolist`
     # Two blocks may share their number, which no neighbour shows.
     return _from_matrix(function, own_keys) if is_wrong or has_blocks else Pattern(window, spans if is_cut else None)
 
