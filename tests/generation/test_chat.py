@@ -11,6 +11,7 @@ import torch
 
 from tests.gguf_files.models import CONTEXT, small_model
 from tests.gguf_files.writer import write
+from tests.helpers.promises import run_python
 from tilewright.generation import Model, Tokenizer, command, load
 
 from .files import hybrid
@@ -159,6 +160,23 @@ def test_bad_input_gets_one_line(write_model, capsys, arguments, changes, messag
     with pytest.raises(SystemExit) as exit_info:
         command.main([write_model(**changes), *arguments])
     assert re.fullmatch(f"error: .*{message}.*", exit_info.value.code) and capsys.readouterr() == ("", "")
+
+
+WITHOUT_THE_EXTRA = """
+import sys
+sys.modules.update(dict.fromkeys(["gguf", "transformers", "tokenizers", "jinja2"]))
+from tilewright.generation.command import main
+try:
+    main([sys.argv[1], "Hello"])
+except SystemExit as ended:
+    print(ended.code)
+"""
+
+
+def test_a_missing_extra_is_named(write_model):
+    assert re.fullmatch(
+        r"error: .*pip install 'tilewright\[gguf\]'\n", run_python("-c", WITHOUT_THE_EXTRA, write_model())
+    )
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -4,16 +4,18 @@ import threading
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..ops.torch_private import foreach_copy_
 from ._checks import check_integer, token_ids
-from ._decoder import Decoder
 from ._sampling import Sampling
 from ._tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # it needs the extra, whose absence `load` explains
+    from ._decoder import Decoder
 
 
 class Model:
@@ -26,7 +28,7 @@ class Model:
         stop_tokens: The ids that end an answer. Clear it to generate past them.
     """
 
-    def __init__(self, decoder: Decoder, metadata: dict[str, Any]) -> None:
+    def __init__(self, decoder: "Decoder", metadata: dict[str, Any]) -> None:
         network = decoder.network
         self.device, self.dtype, self.context, self.batch = (
             network.device,
