@@ -179,6 +179,13 @@ def test_a_missing_extra_is_named(write_model):
     )
 
 
+@pytest.mark.parametrize(("defaults", "shown"), [({}, "a conversation"), ({"prompt": "Why?"}, "Why?")])
+def test_help(capsys, defaults, shown):
+    with pytest.raises(SystemExit, match="0"):
+        command.main(["--help"], **defaults)
+    assert f"default: {shown}" in capsys.readouterr().out
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SystemExit, match=r"missing\.gguf is no file"):
         command.main([str(tmp_path / "missing.gguf")])

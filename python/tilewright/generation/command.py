@@ -25,10 +25,12 @@ USUAL_CONTEXT = 8192
 def parse_arguments(argv: list[str] | None, defaults: dict[str, Any]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file, or any part of a split one")
-    parser.add_argument("prompt", nargs="?", help="default: %(default)s")
+    parser.add_argument("prompt", nargs="?", help=f"default: {defaults.get('prompt', 'a conversation')}")
     parser.add_argument("--system", help="a system message")
     parser.add_argument("--raw", action="store_true", help="continue the prompt, without the file's chat template")
-    parser.add_argument("--max-tokens", type=int, help="of an answer; default: %(default)s")
+    parser.add_argument(
+        "--max-tokens", type=int, help=f"of an answer; default: {defaults.get('max_tokens', 'no limit')}"
+    )
     parser.add_argument("--context", type=int, help=f"default: {USUAL_CONTEXT} tokens beyond the prompt")
     parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, the likeliest token each time")
     parser.add_argument("--top-k", type=int, default=0, help="draw from so many tokens; default: all")
