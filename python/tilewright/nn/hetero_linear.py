@@ -4,26 +4,16 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from ..ops.gather_sum import gather_sum, offsets_of
+from ..ops.gather_sum import gather_sum
 from ..ops.gemm import segment_matmul
-from ..ops.moe_routing import moe_combine, moe_dispatch
+from ..ops.moe_routing import MAX_EXPERTS, moe_combine, moe_dispatch
+from ..ops.offsets import guarded, offsets_of
 from ..ops.torch_private import is_transforming
-
-_MOST_DISPATCHED_TYPES = 8192
-
-
-def guarded(ptr: Tensor, valid: Tensor) -> Tensor:
-    """`ptr`, or one that makes `segment_matmul` answer with NaN. A GPU could raise only after a wait."""
-    return ptr.where(valid, -1)
-
-
-def _may_be_batched() -> bool:
-    return False if torch.jit.is_scripting() else is_transforming()
 
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values cost neither a wait nor a break in a traced graph, and vmap does not hide them."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not _may_be_batched()
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_transforming()
 
 
 def check_ids(name: str, ids: Tensor, count: int) -> None:
@@ -56,7 +46,7 @@ def hetero_linear(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | No
     if is_sorted:
         return segment_matmul(x, _sorted_offsets(types, num_types), weight, bias)
     types = types.to(x.device)
-    if num_types <= _MOST_DISPATCHED_TYPES and not _may_be_batched():
+    if num_types <= MAX_EXPERTS and not is_transforming():
         in_order, ptr, positions = moe_dispatch(x, types[:, None], num_types)
         return moe_combine(segment_matmul(in_order, guarded(ptr, ptr[-1] == rows), weight, bias), positions)
     types, order = types.sort(stable=True)

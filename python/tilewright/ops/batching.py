@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .gather_sum import offsets_of
 from .library import vmap_kernels, with_defaults
+from .offsets import fits, guarded, offsets_of
 from .torch_private import OpOverload, tree_map
 from .transforms import public_name
 
@@ -83,16 +84,21 @@ class Segments:
         if apart:
             ids = ids + each * torch.arange(batch.size, device=device)[:, None]
         ids, self._order = ids.masked_fill(is_outside, total).flatten().sort(stable=True)
-        starts_well = bounds[:, 0] == 0 if from_zero else bounds[:, 0] >= 0
-        is_valid = (bounds.diff() >= 0).all() & (starts_well & (bounds[:, -1] <= count)).all()
-        self.ptr = torch.where(is_valid, offsets_of(ids, total), -1).to(bounds.dtype)  # so that the operator tells
+        is_valid = fits(bounds, count)
+        if from_zero:
+            is_valid = is_valid & (bounds[:, 0] == 0).all()
+        self.ptr = guarded(offsets_of(ids, total), is_valid).to(bounds.dtype)
         self._batch = batch
 
     def sorted(self, rows: Any) -> Any:
         return None if rows is None else self._batch.join(rows).index_select(0, self._order)
 
+    @cached_property
+    def _places(self) -> Tensor:
+        return self._order.argsort()
+
     def restored(self, rows: Tensor) -> Tensor:
-        return self._batch.split(rows.index_select(0, self._order.argsort()))
+        return self._batch.split(rows.index_select(0, self._places))
 
 
 def rule_for(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

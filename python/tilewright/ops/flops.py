@@ -58,15 +58,17 @@ def _padded_pairs(q: Tensor, k: Tensor) -> int:
     return q.shape[0] * q.shape[1] * k.shape[1]
 
 
+def _pairs(call: Call, cu_seqlens_q: Tensor, keys: list[int]) -> int:
+    return sum(map(math.prod, zip(_lengths(cu_seqlens_q, True, call.max_seqlen_q), keys, strict=True)))
+
+
 def _packed_pairs(call: Call, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> int:
-    queries, keys = _lengths(cu_seqlens_q, True, call.max_seqlen_q), _lengths(cu_seqlens_k, True, call.max_seqlen_k)
-    return sum(map(math.prod, zip(queries, keys, strict=True)))
+    return _pairs(call, cu_seqlens_q, _lengths(cu_seqlens_k, True, call.max_seqlen_k))
 
 
 def _paged(call: Call) -> int:
-    queries = _lengths(call.cu_seqlens_q, True, call.max_seqlen_q)
     keys = _lengths(call.cache_seqlens, False, call.block_table.shape[1] * call.k_cache.shape[1])
-    return _attention(call.q, call.v_cache, sum(map(math.prod, zip(queries, keys, strict=True))))
+    return _attention(call.q, call.v_cache, _pairs(call, call.cu_seqlens_q, keys))
 
 
 def _attention_backward(call: Call) -> int:

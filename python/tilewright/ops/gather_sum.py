@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import below_autograd, call, register_function
+from .offsets import offsets_of
 from .transforms import Tangents, product_tangent
 
 _gather_sum = torch.ops.tilewright.gather_sum.default
@@ -33,11 +34,6 @@ def gather_sum(values: Tensor, index: Tensor, ptr: Tensor, weights: Tensor | Non
     if torch.jit.is_scripting():
         return torch.ops.tilewright.gather_sum(values, index, ptr, weights)
     return call(_gather_sum, values, index, ptr, weights)
-
-
-def offsets_of(sorted_ids: Tensor, count: int) -> Tensor:
-    """The `ptr` of the ids `0..count - 1`. Any others lie outside it."""
-    return torch.searchsorted(sorted_ids, torch.arange(count + 1, device=sorted_ids.device))
 
 
 @torch.library.register_fake(_gather_sum)

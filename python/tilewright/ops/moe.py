@@ -21,8 +21,6 @@ from .library import (
 from .moe_routing import moe_combine
 from .torch_private import arguments_of
 
-MAX_EXPERTS = 8192
-
 _experts = torch.ops.tilewright.moe_experts.default
 _with_first = torch.ops.tilewright._moe_experts_with_first.default
 _down_backward = torch.ops.tilewright._moe_down_backward.default

@@ -8,6 +8,8 @@ from torch import Tensor
 from .library import below_autograd, call, register_function
 from .transforms import Tangents, product_tangent, sum_of
 
+MAX_EXPERTS = 8192  # that the sort takes
+
 _dispatch = torch.ops.tilewright.moe_dispatch.default
 _combine = torch.ops.tilewright.moe_combine.default
 _combine_backward = torch.ops.tilewright._moe_combine_backward.default

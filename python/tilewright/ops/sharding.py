@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .offsets import fits, guarded
 from .torch_private import OpOverload, arguments_of
 from .transforms import public_name
 
@@ -133,8 +134,8 @@ def _local_ptr(ptr: Tensor, layout: _Layout) -> Tensor:
     if ptr.shape != (layout.sizes["g"] + 1,):
         raise RuntimeError(f"segment_matmul: ptr must have shape [{layout.sizes['g'] + 1}], got {list(ptr.shape)}")
     (first_group, groups), (first_row, rows) = layout.span("g"), layout.span("m")
-    is_valid = (ptr.diff() >= 0).all() & (ptr[0] >= 0) & (ptr[-1] <= layout.sizes["m"])
-    return torch.where(is_valid, (ptr[first_group : first_group + groups + 1] - first_row).clamp(0, rows), -1)
+    own = (ptr[first_group : first_group + groups + 1] - first_row).clamp(0, rows)
+    return guarded(own, fits(ptr, layout.sizes["m"]))
 
 
 def _local_seed(seed: Tensor, layout: _Layout) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import moe  # noqa: F401, which defines an operator
 from .batching import Batch, Segments, Stacked, any_stacked, rule_for
-from .moe import MAX_EXPERTS
+from .moe_routing import MAX_EXPERTS
 
 _ops = torch.ops.tilewright
 

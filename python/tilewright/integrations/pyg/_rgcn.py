@@ -10,9 +10,10 @@ from torch_geometric.index import Index
 from torch_geometric.nn import RGCNConv, aggr
 from torch_geometric.utils import scatter
 
-from ...nn.hetero_linear import can_read, check_ids, guarded
-from ...ops.gather_sum import gather_sum, offsets_of
+from ...nn.hetero_linear import can_read, check_ids
+from ...ops.gather_sum import gather_sum
 from ...ops.gemm import segment_matmul
+from ...ops.offsets import guarded, offsets_of
 from ._linear import is_features
 
 # Those that make zeros of no messages, so that an empty inbox can be left out.
