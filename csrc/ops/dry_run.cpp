@@ -36,12 +36,12 @@ void set_overrides(int64_t fp8_candidate, int64_t row_tile, int64_t descending, 
 void set_batch_invariant(bool enabled) { batch_invariant = enabled; }
 
 const Operators operators{
-    {"_set_batch_invariant(bool enabled) -> ()", TORCH_BOX(&set_batch_invariant)},
-    {"_begin_dry_run(int[] described, int? index) -> ()", TORCH_BOX(&begin_dry_run)},
-    {"_end_dry_run() -> str[]", TORCH_BOX(&end_dry_run)},
+    {"_set_batch_invariant(bool enabled) -> ()", kernel<set_batch_invariant>()},
+    {"_begin_dry_run(int[] described, int? index) -> ()", kernel<begin_dry_run>()},
+    {"_end_dry_run() -> str[]", kernel<end_dry_run>()},
     {"_override(int fp8_candidate=-1, int row_tile=-1, int descending=-1, int swizzle_heads=-1, int "
      "shared_mainloop=-1, int cutlass=-1, int shared_bytes=-1) -> ()",
-     TORCH_BOX(&set_overrides)},
+     kernel<set_overrides>()},
 };
 
 }  // namespace

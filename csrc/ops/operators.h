@@ -7,28 +7,39 @@
 #include <string>
 
 #include "ops/executor.h"
+#include "ops/unboxed.h"
 
 namespace tilewright::ops {
+
+struct Kernel {
+  void (*boxed)(StableIValue*, uint64_t, uint64_t);
+  UnboxedKernel unboxed;
+};
+
+template <auto kFunction>
+Kernel kernel() {
+  return {TORCH_BOX(kFunction), unboxed<kFunction>(kFunction)};
+}
 
 // Each has one kernel for every device, so that a wrong device or an empty list reaches its checks.
 class Operators {
  public:
   struct Operator {
     std::string schema;
-    void (*kernel)(StableIValue*, uint64_t, uint64_t);
+    Kernel kernel;
   };
 
   Operators(std::initializer_list<Operator> operators) {
     for (const Operator& op : operators) {
       const std::string name = op.schema.substr(0, op.schema.find('('));
       schemas_.def(op.schema.c_str());
-      kernels_.impl(name.c_str(), op.kernel);
-      by_name().emplace(name, op);
+      kernels_.impl(name.c_str(), op.kernel.boxed);
+      by_name().emplace(name, op.kernel.unboxed);
     }
   }
 
-  static std::map<std::string, Operator>& by_name() {
-    static std::map<std::string, Operator> operators;
+  static std::map<std::string, UnboxedKernel>& by_name() {
+    static std::map<std::string, UnboxedKernel> operators;
     return operators;
   }
 

@@ -158,11 +158,11 @@ struct Allocator {
   }
 };
 
-// A dense tensor within a vector's memory. It takes a quarter of the time of an allocation.
-inline Tensor carved(const Tensor& vector, int64_t offset, int64_t rows, std::optional<int64_t> cols = {}) {
-  const int64_t sizes[] = {rows, cols.value_or(1)}, strides[] = {std::max<int64_t>(sizes[1], 1), 1};
+// A dense matrix at the start of a vector's memory.
+inline Tensor leading_matrix(const Tensor& vector, int64_t rows, int64_t cols) {
+  const int64_t sizes[] = {rows, cols}, strides[] = {std::max<int64_t>(cols, 1), 1};
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(vector.get(), cols ? 2 : 1, sizes, strides, offset, &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(vector.get(), 2, sizes, strides, 0, &handle));
   return Tensor(handle);
 }
 

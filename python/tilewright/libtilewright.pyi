@@ -1,17 +1,19 @@
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch import Tensor
+# Tells whether something must see this thread's calls in the dispatcher.
+_Observer: TypeAlias = Callable[[], object]
 
-def configure(
-    torch: ModuleType, observers: tuple[Callable[[], object], ...], has_storage: Callable[[Tensor], bool], /
-) -> None:
-    """Each of `observers` tells whether something must see this thread's calls in the dispatcher."""
+def configure(torch: ModuleType, observers: tuple[_Observer, ...], /) -> None: ...
+def record_with(op: Any, record: Callable[..., Any], /) -> None:
+    """`record` takes the place of `op`'s kernel where an argument requires a gradient."""
 
-def run_directly(op: Any, args: tuple[Any, ...], has_gradient: bool, /) -> Any:
-    """The results of `op`'s kernel, given all its arguments.
+def add_observer(op: Any, observer: _Observer, /) -> None:
+    """One more, for `op` alone."""
 
-    It runs nothing and returns `NotImplemented` for a call that needs the dispatcher, and with `has_gradient` it
-    returns `...` for one that autograd must record.
-    """
+def run_directly(op: Any, args: tuple[Any, ...], /) -> Any:
+    """Calls `op` with all its arguments. For a call that needs the dispatcher it only returns `NotImplemented`."""
+
+def run_kernel(op: Any, args: tuple[Any, ...], /) -> Any:
+    """The same, without what `record_with` and `add_observer` have set."""

@@ -25,7 +25,7 @@ def test_results_and_writes_are_the_dispatchers(device, family):
         direct, dispatched = (
             tree_map_only(torch.Tensor, lambda x: x.detach().clone(), with_defaults(op)(given)) for _ in range(2)
         )
-        actual = run_directly(op, direct, True)
+        actual = run_directly(op, direct)
         if isinstance(given[0], list):
             assert actual is NotImplemented
             continue
@@ -44,6 +44,11 @@ def test_tensors_whose_memory_is_not_their_values():
     conjugated = torch.view_as_complex(x.half().view(4, 4, 2)).conj()
     assert torch.equal(torch.view_as_real(tw.transpose(conjugated)), torch.view_as_real(conjugated.resolve_conj().T))
     assert tw.swiglu(*[x.to("meta")] * 2).is_meta
+    with pytest.raises(RuntimeError, match="dense"):
+        tw.swiglu(x, x.to_sparse())
+    escaped = []
+    torch.func.grad(lambda wrapper: escaped.append(wrapper) or wrapper.sum())(x)
+    assert torch.equal(tw.swiglu(escaped[0], x), tw.swiglu(x, x))
 
     class Marked(torch.Tensor):
         pass

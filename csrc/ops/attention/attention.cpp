@@ -149,20 +149,20 @@ const std::string kPagedArguments =
     kOptions + kDropout + ")";
 
 const Operators operators{
-    {"attention" + kPaddedArguments + " -> Tensor", TORCH_BOX(&padded_attention<false>)},
-    {"attention_with_lse" + kPaddedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&padded_attention<true>)},
-    {"attention_varlen" + kPackedArguments + " -> Tensor", TORCH_BOX(&packed_attention<false>)},
-    {"attention_varlen_with_lse" + kPackedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&packed_attention<true>)},
-    {"attention_paged" + kPagedArguments + " -> Tensor", TORCH_BOX(&paged_attention<false>)},
-    {"attention_paged_with_lse" + kPagedArguments + " -> (Tensor, Tensor)", TORCH_BOX(&paged_attention<true>)},
+    {"attention" + kPaddedArguments + " -> Tensor", kernel<padded_attention<false>>()},
+    {"attention_with_lse" + kPaddedArguments + " -> (Tensor, Tensor)", kernel<padded_attention<true>>()},
+    {"attention_varlen" + kPackedArguments + " -> Tensor", kernel<packed_attention<false>>()},
+    {"attention_varlen_with_lse" + kPackedArguments + " -> (Tensor, Tensor)", kernel<packed_attention<true>>()},
+    {"attention_paged" + kPagedArguments + " -> Tensor", kernel<paged_attention<false>>()},
+    {"attention_paged_with_lse" + kPagedArguments + " -> (Tensor, Tensor)", kernel<paged_attention<true>>()},
     {"_attention_step(Tensor q, Tensor k, Tensor v, Tensor? q_weight, Tensor? k_weight, float eps, Tensor frequencies, "
      "float amplitude, Tensor positions, Tensor(a!) keys, Tensor(b!) values) -> Tensor",
-     TORCH_BOX(&attention_step)},
+     kernel<attention_step>()},
     // The bounds are cu_seqlens if q is 3-D, and else key ranges.
     {"_attention_backward(Tensor grad_out, Tensor? grad_lse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
      "Tensor? first_bounds, Tensor? second_bounds, SymInt max_seqlen_q, SymInt max_seqlen_k, " +
          kOptions + kDropout + ") -> (Tensor, Tensor, Tensor)",
-     TORCH_BOX(&attention_backward)},
+     kernel<attention_backward>()},
 };
 
 }  // namespace

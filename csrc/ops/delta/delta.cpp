@@ -183,15 +183,15 @@ std::tuple<Tensor, Tensor> delta_step_inputs(const Tensor& x, const Tensor& weig
 const Operators operators{
     {"gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state=None, float? scale=None, "
      "bool normalize=False) -> (Tensor, Tensor)",
-     TORCH_BOX(&gated_delta_rule)},
+     kernel<gated_delta_rule>()},
     {"_gated_delta_layer(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor rates, Tensor shifts, "
      "Tensor(a!) state) -> Tensor",
-     TORCH_BOX(&gated_delta_layer)},
-    {"causal_conv_silu(Tensor x, Tensor weight, Tensor(a!)? state=None) -> Tensor", TORCH_BOX(&causal_conv_silu)},
+     kernel<gated_delta_layer>()},
+    {"causal_conv_silu(Tensor x, Tensor weight, Tensor(a!)? state=None) -> Tensor", kernel<causal_conv_silu>()},
     // causal_conv_silu of one token, and hidden @ gate_weight^T.
     {"_delta_step_inputs(Tensor x, Tensor weight, Tensor(a!) state, Tensor hidden, Tensor gate_weight) -> (Tensor, "
      "Tensor)",
-     TORCH_BOX(&delta_step_inputs)},
+     kernel<delta_step_inputs>()},
 };
 
 }  // namespace

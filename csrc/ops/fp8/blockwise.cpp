@@ -97,11 +97,11 @@ Tensor fp8_dequantize(const Tensor& data, const Tensor& scale_inv, OptionalType 
 const Operators operators{
     {"fp8_quantize_blockwise(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
      "(Tensor, Tensor)",
-     TORCH_BOX(&fp8_quantize_blockwise)},
+     kernel<fp8_quantize_blockwise>()},
     {"fp8_quantize_blockwise_both(Tensor x, ScalarType? dtype=None, int[] block=[1, 128], bool power_of_two=False) -> "
      "(Tensor, Tensor, Tensor, Tensor)",
-     TORCH_BOX(&fp8_quantize_blockwise_both)},
-    {"fp8_dequantize(Tensor data, Tensor scale_inv, ScalarType? dtype=None) -> Tensor", TORCH_BOX(&fp8_dequantize)},
+     kernel<fp8_quantize_blockwise_both>()},
+    {"fp8_dequantize(Tensor data, Tensor scale_inv, ScalarType? dtype=None) -> Tensor", kernel<fp8_dequantize>()},
 };
 
 }  // namespace

@@ -224,34 +224,34 @@ std::tuple<Tensors, Tensors> fp8_multi_cast_transpose(const Tensors& xs, const T
 
 // A dtype of None means float8_e4m3fn.
 const Operators operators{
-    {"fp8_cast(Tensor x, Tensor scale, ScalarType? dtype=None, Tensor(a!)? amax=None) -> Tensor", TORCH_BOX(&fp8_cast)},
+    {"fp8_cast(Tensor x, Tensor scale, ScalarType? dtype=None, Tensor(a!)? amax=None) -> Tensor", kernel<fp8_cast>()},
     {"fp8_cast_out(Tensor x, Tensor scale, ScalarType? dtype, Tensor(a!)? amax, Tensor? noop, Tensor(b!) out) -> ()",
-     TORCH_BOX(&fp8_cast_out)},
+     kernel<fp8_cast_out>()},
     {"fp8_cast_transpose(Tensor x, Tensor scale, ScalarType? dtype=None, Tensor(a!)? amax=None) -> (Tensor, Tensor)",
-     TORCH_BOX(&fp8_cast_transpose)},
+     kernel<fp8_cast_transpose>()},
     {"fp8_cast_transpose_out(Tensor x, Tensor scale, ScalarType? dtype, Tensor(a!)? amax, Tensor? noop, "
      "Tensor(b!) out, Tensor(c!) out_t) -> ()",
-     TORCH_BOX(&fp8_cast_transpose_out)},
+     kernel<fp8_cast_transpose_out>()},
     {"fp8_cast_transpose_dbias(Tensor grad, Tensor scale, ScalarType? dtype=None, Tensor(a!)? amax=None) -> "
      "(Tensor, Tensor, Tensor)",
-     TORCH_BOX(&fp8_cast_transpose_dbias)},
+     kernel<fp8_cast_transpose_dbias>()},
     {"fp8_cast_transpose_dact_dbias(Tensor grad, Tensor x, str activation, Tensor scale, ScalarType? dtype=None, "
      "Tensor(a!)? amax=None) -> (Tensor, Tensor, Tensor)",
-     TORCH_BOX(&fp8_cast_transpose_dact_dbias)},
+     kernel<fp8_cast_transpose_dact_dbias>()},
     // No amaxes: torch.compile refuses an operator that both writes to an argument and returns a list.
     {"fp8_multi_cast_transpose(Tensor[] xs, Tensor[] scales, ScalarType? dtype=None) -> (Tensor[], Tensor[])",
-     TORCH_BOX(&fp8_multi_cast_transpose)},
+     kernel<fp8_multi_cast_transpose>()},
     // "-> *" keeps TorchScript from dropping a call that only writes to lists.
     {"fp8_multi_cast_transpose_out(Tensor[] xs, Tensor[] scales, ScalarType? dtype, Tensor(a!)[]? amaxes, "
      "Tensor? noop, Tensor(b! -> *)[] outs, Tensor(c!)[] outs_t) -> ()",
-     TORCH_BOX(&fp8_multi_cast_transpose_out)},
-    {"fp8_amax(Tensor x) -> Tensor", TORCH_BOX(&fp8_amax)},
-    {"fp8_amax_out(Tensor x, Tensor(a!) amax) -> ()", TORCH_BOX(&fp8_amax_out)},
+     kernel<fp8_multi_cast_transpose_out>()},
+    {"fp8_amax(Tensor x) -> Tensor", kernel<fp8_amax>()},
+    {"fp8_amax_out(Tensor x, Tensor(a!) amax) -> ()", kernel<fp8_amax_out>()},
     {"_fp8_quantize(Tensor x, ScalarType dtype, Tensor? guess, int margin, bool transposed, bool with_sums) -> "
      "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-     TORCH_BOX(&fp8_quantize)},
-    {"transpose(Tensor x) -> Tensor", TORCH_BOX(&transpose)},
-    {"transpose_out(Tensor x, Tensor? noop, Tensor(a!) out) -> ()", TORCH_BOX(&transpose_out)},
+     kernel<fp8_quantize>()},
+    {"transpose(Tensor x) -> Tensor", kernel<transpose>()},
+    {"transpose_out(Tensor x, Tensor? noop, Tensor(a!) out) -> ()", kernel<transpose_out>()},
 };
 
 }  // namespace

@@ -287,18 +287,18 @@ const std::string kRecipe = "str recipe, Tensor? guesses, int margin", kFour = "
 
 const Operators operators{
     {"_float8_cast(Tensor x, bool is_weight, " + kRecipe + ", bool transposed) -> (" + kFour + ")",
-     TORCH_BOX(&float8_cast)},
+     kernel<float8_cast>()},
     {"_float8_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor? weight_scales, Tensor? bias, ScalarType "
      "dtype, " +
          kRecipe + ", bool training, bool transposed) -> (Tensor, " + kFour + ", Tensor?)",
-     TORCH_BOX(&float8_linear)},
+     kernel<float8_linear>()},
     {"_float8_linear_backward(Tensor grad, Tensor? x, Tensor? x_scales, ScalarType weight_dtype, Tensor? weight, "
      "Tensor? weight_scales, ScalarType x_dtype, " +
          kRecipe + ", int in_features, bool wants_bias) -> (" + kFour + ")",
-     TORCH_BOX(&float8_linear_backward)},
+     kernel<float8_linear_backward>()},
     {"_float8_update(Tensor(a!) amaxes, Tensor(b!)[] histories, Tensor(c!)[] scales, Tensor(d!)[] scale_invs, int "
      "margin) -> ()",
-     TORCH_BOX(&float8_update)},
+     kernel<float8_update>()},
 };
 
 }  // namespace

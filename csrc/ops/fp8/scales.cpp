@@ -58,11 +58,11 @@ void fp8_update_scales(const Tensors& amaxes, const Tensors& histories, const Te
 // A dtype of None means float8_e4m3fn.
 const Operators operators{
     {"fp8_scale_from_amax(Tensor amax, ScalarType? dtype=None, int margin=0, bool power_of_two=False) -> Tensor",
-     TORCH_BOX(&fp8_scale_from_amax)},
+     kernel<fp8_scale_from_amax>()},
     // "-> *" keeps TorchScript from dropping a call that only writes to lists.
     {"fp8_update_scales(Tensor(a! -> *)[] amaxes, Tensor(b!)[] histories, Tensor(c!)[] scales, "
      "Tensor(d!)[]? scale_invs=None, ScalarType? dtype=None, int margin=0, bool power_of_two=False) -> ()",
-     TORCH_BOX(&fp8_update_scales)},
+     kernel<fp8_update_scales>()},
 };
 
 }  // namespace

@@ -42,7 +42,7 @@ Tensor segment_matmul_fp8(const Tensor& inputs, const Tensor& inputs_scale, cons
 const Operators operators{
     {"segment_matmul_fp8(Tensor inputs, Tensor inputs_scale, Tensor ptr, Tensor other, Tensor other_scale, "
      "ScalarType? out_dtype=None) -> Tensor",
-     TORCH_BOX(&segment_matmul_fp8)},
+     kernel<segment_matmul_fp8>()},
 };
 
 }  // namespace

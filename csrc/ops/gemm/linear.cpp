@@ -29,7 +29,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
 }
 
 const Operators operators{
-    {"linear(Tensor x, Tensor weight, Tensor? bias=None, bool? allow_tf32=None) -> Tensor", TORCH_BOX(&linear)},
+    {"linear(Tensor x, Tensor weight, Tensor? bias=None, bool? allow_tf32=None) -> Tensor", kernel<linear>()},
 };
 
 }  // namespace

@@ -123,13 +123,13 @@ Tensors grouped_matmul(const Tensors& inputs, const Tensors& others, const std::
 const Operators operators{
     {"segment_matmul(Tensor inputs, Tensor ptr, Tensor other, Tensor? bias=None, bool? allow_tf32=None) -> "
      "Tensor",
-     TORCH_BOX(&segment_matmul)},
+     kernel<segment_matmul>()},
     {"_segment_matmul_backward(Tensor grad, Tensor ptr, Tensor? inputs, Tensor? other, bool bias, "
      "bool transposed, bool allow_tf32) -> (Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&segment_matmul_backward)},
+     kernel<segment_matmul_backward>()},
     {"grouped_matmul(Tensor[] inputs, Tensor[] others, Tensor[]? biases=None, bool? allow_tf32=None) -> "
      "Tensor[]",
-     TORCH_BOX(&grouped_matmul)},
+     kernel<grouped_matmul>()},
 };
 
 }  // namespace

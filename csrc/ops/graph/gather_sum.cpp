@@ -48,7 +48,7 @@ Tensor gather_sum(const Tensor& values, const Tensor& index, const Tensor& ptr, 
 }
 
 const Operators operators{
-    {"gather_sum(Tensor values, Tensor index, Tensor ptr, Tensor? weights=None) -> Tensor", TORCH_BOX(&gather_sum)},
+    {"gather_sum(Tensor values, Tensor index, Tensor ptr, Tensor? weights=None) -> Tensor", kernel<gather_sum>()},
 };
 
 }  // namespace

@@ -254,25 +254,24 @@ std::tuple<Tensor, Tensor> swiglu_backward(const Tensor& grad, const Tensor& gat
 }
 
 const Operators operators{
-    {"hadamard(Tensor x, int block=1024, Tensor? signs=None, bool inverse=False) -> Tensor",
-     TORCH_BOX(&plain_hadamard)},
-    {"rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor", TORCH_BOX(&rms_norm)},
+    {"hadamard(Tensor x, int block=1024, Tensor? signs=None, bool inverse=False) -> Tensor", kernel<plain_hadamard>()},
+    {"rms_norm(Tensor x, Tensor weight, float eps=1e-06) -> Tensor", kernel<rms_norm>()},
     {"rms_norm_hadamard(Tensor x, Tensor weight, float eps=1e-06, int block=1024, Tensor? signs=None) -> Tensor",
-     TORCH_BOX(&rms_norm_hadamard)},
+     kernel<rms_norm_hadamard>()},
     {"add_rms_norm_hadamard(Tensor x, Tensor residual, Tensor weight, float eps=1e-06, int block=1024, "
      "Tensor? signs=None) -> (Tensor, Tensor)",
-     TORCH_BOX(&add_rms_norm_hadamard)},
-    {"swiglu(Tensor gate, Tensor up) -> Tensor", TORCH_BOX(&swiglu)},
+     kernel<add_rms_norm_hadamard>()},
+    {"swiglu(Tensor gate, Tensor up) -> Tensor", kernel<swiglu>()},
     {"swiglu_hadamard(Tensor gate, Tensor up, int block=1024, Tensor? signs=None) -> Tensor",
-     TORCH_BOX(&swiglu_hadamard)},
+     kernel<swiglu_hadamard>()},
     // Any hadamard::Source, in front of a model's layer. A group of 0 asks for no digits.
     {"_layer_input(int source, Tensor x, Tensor? other, Tensor? weight, float eps, int? block, Tensor? signs, "
      "int group, int bits) -> (Tensor, Tensor, Tensor)",
-     TORCH_BOX(&layer_input)},
+     kernel<layer_input>()},
     // The weight and its gradient are float32. Without `of_weight`, that gradient is empty.
     {"_rms_norm_backward(Tensor grad, Tensor x, Tensor weight, float eps, bool of_weight) -> (Tensor, Tensor)",
-     TORCH_BOX(&rms_norm_backward)},
-    {"_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)", TORCH_BOX(&swiglu_backward)},
+     kernel<rms_norm_backward>()},
+    {"_swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)", kernel<swiglu_backward>()},
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ class Forward : public ExpertsCall {
     OptionalTensor rows = activate(first, keep_first);
     if (!keep_first) first.reset();
     rows = multiply("second product", *rows, as_view(down).transposed(), down_bias);
-    return {combine(*rows, routing_.positions, top_k_weights), first, std::nullopt};
+    return {combine(*rows, positions_, top_k_weights), first, std::nullopt};
   }
 
  private:
@@ -75,8 +75,7 @@ class Backward : public ExpertsCall {
     const Tensor grad_first = with_plain_rows(given);
     OptionalTensor of_hidden, of_gate_up, of_bias;
     if (wanted.gate_up_bias) of_bias = sums_by_expert(grad_first);
-    if (wanted.hidden)
-      of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), routing_.positions);
+    if (wanted.hidden) of_hidden = combine(multiply("hidden gradient", grad_first, as_view(gate_up)), positions_);
     if (wanted.gate_up) {
       const bool gathers = moe::plan_for(layer(), executor.info).gate_up_gradient == Feed::kGather;
       of_gate_up = empty_gradient(gate_up);
@@ -146,17 +145,17 @@ const std::string kLayer =
     "float? limit, bool allow_tf32, bool interleaved, int wanted) -> ";
 
 const Operators operators{
-    {"moe_experts" + kArguments + " -> Tensor", TORCH_BOX(&moe_experts<false>)},
-    {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor, Tensor?)", TORCH_BOX(&moe_experts<true>)},
+    {"moe_experts" + kArguments + " -> Tensor", kernel<moe_experts<false>>()},
+    {"_moe_experts_with_first" + kArguments + " -> (Tensor, Tensor, Tensor?)", kernel<moe_experts<true>>()},
     {"_moe_down_backward(Tensor grad, Tensor first, " + kLayer + "(Tensor, Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&BackwardStep<&Backward::through_down>::call)},
+     kernel<BackwardStep<&Backward::through_down>::call>()},
     {"_moe_gate_up_backward(Tensor tokens, Tensor grad_first, " + kLayer + "(Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&BackwardStep<&Backward::through_gate_up>::call)},
+     kernel<BackwardStep<&Backward::through_gate_up>::call>()},
     {"_moe_fp8_backward(Tensor grad, Tensor first, Tensor first_scales, " + kLayer +
          "(Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
-     TORCH_BOX(&BackwardStep<&Fp8ExpertsCall::backward>::call)},
+     kernel<BackwardStep<&Fp8ExpertsCall::backward>::call>()},
     {"_moe_fp8_gate_up_gradient(Tensor hidden, Tensor codes, Tensor scales, " + kLayer + "Tensor",
-     TORCH_BOX(&BackwardStep<&Fp8ExpertsCall::gate_up_gradient>::call)},
+     kernel<BackwardStep<&Fp8ExpertsCall::gate_up_gradient>::call>()},
 };
 
 }  // namespace

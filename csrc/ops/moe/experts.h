@@ -59,15 +59,17 @@ class ExpertsCall : public RoutingCall, protected Operands {
  protected:
   void route(bool with_weights) {
     tokens_ = with_plain_rows(model_.tensor);
-    const int64_t part = round_up(rows_, 64);
-    const Tensor all = integers().empty(2 * part + experts_ + 1);
-    routing_ = sort(top_k_index,
-                    {carved(all, 2 * part, experts_ + 1),
-                     carved(all, 0, top_k_index.size(0), top_k_index.size(1)),
-                     {carved(all, part, rows_), empty_weights(rows_, with_weights)}},
-                    with_weights ? OptionalTensor(top_k_weights) : std::nullopt);
-    ptr_ = routing_.offsets();
+    const int64_t part = round_up(rows_, 64), per_token = top_k_index.size(1);
+    int32_t* const positions = data_of<int32_t>(routing_.emplace(integers().empty(2 * part + experts_ + 1)));
+    int32_t* const ptr = positions + 2 * part;
+    row_weights_ = empty_weights(rows_, with_weights);
+    positions_ = {positions, false, static_cast<int>(per_token), top_k_index.size(0), per_token, 1};
+    sources_ = {positions + part, as_view(row_weights_)};
+    ptr_ = {{.data = ptr, .rows = experts_ + 1}};
+    sort(top_k_index, experts_, ptr, positions, sources_, with_weights ? as_view(top_k_weights) : TensorView{});
   }
+
+  Tensor positions_tensor() const { return leading_matrix(*routing_, top_k_index.size(0), top_k_index.size(1)); }
 
   moe::Layer layer() const { return {rows_, experts_, as_view(tokens_), as_view(gate_up), as_view(down), interleaved}; }
 
@@ -76,11 +78,11 @@ class ExpertsCall : public RoutingCall, protected Operands {
     return allocator.shaped(weights.sizes(), as_view(weights).is_transposed());
   }
 
-  Tensor sorted(const Tensor& values) { return gather(values, routing_.sources.plain(), rows_); }
+  Tensor sorted(const Tensor& values) { return gather(values, {sources_.tokens, {}}, rows_); }
 
   gemm::GatheredRows routed(const Tensor& values, const OptionalTensor& sorted_copy) const {
     if (sorted_copy) return {as_view(sorted_copy)};
-    return {as_view(values), data_of<int32_t>(routing_.sources.tokens)};
+    return {as_view(values), sources_.tokens};
   }
 
   Tensor multiply(const char* step, const Tensor& inputs, const TensorView& weights,
@@ -100,23 +102,22 @@ class ExpertsCall : public RoutingCall, protected Operands {
   OptionalTensor begin_backward(const Wanted& wanted) {
     route(true);
     if (!wanted.down_bias) return std::nullopt;
-    return sums_by_expert(gather(tokens_, routing_.sources.weighted(), rows_));
+    return sums_by_expert(gather(tokens_, sources_, rows_));
   }
 
   Tensor empty_dots() const { return accumulators().empty(rows_, ceil_div(inner_, moe::kDotCols)); }
 
   moe::GateBackward gate_backward(const Tensor& first, const Tensor& grad_first, const Tensor& weighted,
                                   const Tensor& dots) const {
-    return {gating_,           as_view(first), as_view(routing_.sources.weights), as_view(grad_first),
-            as_view(weighted), as_view(dots)};
+    return {gating_, as_view(first), sources_.weights, as_view(grad_first), as_view(weighted), as_view(dots)};
   }
 
   // The gradient of top_k_weights.
   Tensor slot_dots(const Tensor& dots) {
     const auto bias = down_bias ? OptionalTensor(with_plain_rows(*down_bias)) : std::nullopt;
     const Tensor out = dense_like(top_k_weights);
-    run(moe::SlotDots{as_view(tokens_), as_view(bias), as_indices(top_k_index), as_view(dots),
-                      as_indices(routing_.positions), as_view(out)},
+    run(moe::SlotDots{as_view(tokens_), as_view(bias), as_indices(top_k_index), as_view(dots), positions_,
+                      as_view(out)},
         nullptr);
     return out;
   }
@@ -131,7 +132,9 @@ class ExpertsCall : public RoutingCall, protected Operands {
   int experts_;
   Gating gating_;
   Tensor tokens_ = model_.tensor;
-  Routing routing_{tokens_, tokens_, {tokens_, {}}};  // until `route`; a Tensor of its own would be allocated
+  OptionalTensor routing_, row_weights_;  // the memory of these three, from `route` on
+  IndexView positions_;
+  moe::Sources sources_;
   Offsets ptr_;
 };
 

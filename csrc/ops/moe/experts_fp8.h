@@ -33,7 +33,7 @@ class Fp8ExpertsCall : public ExpertsCall {
     }
     rows.reset();
     rows = multiply("second product", std::exchange(activated.rows, {}), down, kForward, down_bias);
-    return {combine(*rows, routing_.positions, top_k_weights), kept.rows.codes, kept.rows.scales};
+    return {combine(*rows, positions_, top_k_weights), kept.rows.codes, kept.rows.scales};
   }
 
   // All but gate_up's gradient, the largest, which comes once the caller has freed what it can. Returns hidden's
@@ -57,7 +57,7 @@ class Fp8ExpertsCall : public ExpertsCall {
                                 gating_,
                                 kept,
                                 as_view(grad_activated),
-                                as_view(routing_.sources.weights),
+                                sources_.weights,
                                 as_view(dots),
                                 grad_first.views(),
                                 weighted.views()},
@@ -76,7 +76,7 @@ class Fp8ExpertsCall : public ExpertsCall {
       wgrad("down gradient", std::exchange(grad.columns, {}), std::exchange(weighted.columns, {}), as_view(of_down));
     }
     if (wanted.hidden) of_rows = multiply("hidden gradient", grad_first.rows, gate_up, kBackward);
-    return std::tuple(of_rows, routing_.positions, grad_first.columns.codes, grad_first.columns.scales, of_weights,
+    return std::tuple(of_rows, positions_tensor(), grad_first.columns.codes, grad_first.columns.scales, of_weights,
                       of_down, of_gate_up_bias, of_down_bias);
   }
 
@@ -93,7 +93,7 @@ class Fp8ExpertsCall : public ExpertsCall {
     for (int64_t first = 0; first < width_; first += step) {
       const int64_t cols = smaller(step, width_ - first);
       const Casts slice = empty_casts(cols, kByColumns);
-      cast_rows({as_view(tokens_).slice_cols(first, cols), data_of<int32_t>(routing_.sources.tokens)}, slice);
+      cast_rows({as_view(tokens_).slice_cols(first, cols), sources_.tokens}, slice);
       wgrad(first ? nullptr : "gate_up gradient", {codes, scales}, slice.columns, as_view(out).slice_cols(first, cols));
     }
     return out;

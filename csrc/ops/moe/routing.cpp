@@ -11,11 +11,11 @@ std::tuple<Tensor, Tensor, Tensor> moe_dispatch(const Tensor& hidden, const Tens
     call.fail("num_experts must be within 0..", moe::kMaxExperts, ", got ", num_experts);
   }
   const Allocator integers = call.integers();
-  const Routing routing = call.sort(top_k_index, {integers.empty(num_experts + 1),
-                                                  integers.shaped(top_k_index.sizes()),
-                                                  {integers.empty(top_k_index.numel()), {}}});
-  return {call.gather(with_plain_rows(hidden), routing.sources.plain(), top_k_index.numel(), "rows"), routing.ptr,
-          routing.positions};
+  const Tensor ptr = integers.empty(num_experts + 1), positions = integers.shaped(top_k_index.sizes());
+  const Tensor tokens = integers.empty(top_k_index.numel());
+  const moe::Sources sources{data_of<int32_t>(tokens), {}};
+  call.sort(top_k_index, num_experts, data_of<int32_t>(ptr), data_of<int32_t>(positions), sources);
+  return {call.gather(with_plain_rows(hidden), sources, top_k_index.numel(), "rows"), ptr, positions};
 }
 
 void check_row_count(const Checks& check, int64_t rows) {
@@ -27,7 +27,7 @@ Tensor moe_combine(const Tensor& rows, const Tensor& positions, const OptionalTe
   check_row_count(call, rows.size(0));
   call.check_slots({"positions", positions}, -1, "weights", weights);
   call.check_entries({"positions", positions}, rows.size(0), "rows");
-  return call.combine(with_plain_rows(rows), positions, weights, "forward");
+  return call.combine(with_plain_rows(rows), as_indices(positions), weights, "forward");
 }
 
 void check_distinct(const Checks& check, const IndexView& positions, int64_t rows) {
@@ -57,9 +57,11 @@ std::tuple<OptionalTensor, OptionalTensor> moe_combine_backward(const Tensor& gr
   OptionalTensor grad_rows, grad_weights;
   if (wants_rows) {
     if (const auto readable = values_to_check(positions)) check_distinct(call, as_indices(*readable), row_count);
-    const RowSources sources{call.integers().empty(row_count), call.empty_weights(row_count, weights.has_value())};
-    call.run(moe::FindSources{slots, as_view(weights), row_count, sources.weighted()});
-    grad_rows = call.gather(plain_grad, sources.weighted(), row_count);
+    const Tensor tokens = call.integers().empty(row_count);
+    const OptionalTensor row_weights = call.empty_weights(row_count, weights.has_value());
+    const moe::Sources sources{data_of<int32_t>(tokens), as_view(row_weights)};
+    call.run(moe::FindSources{slots, as_view(weights), row_count, sources});
+    grad_rows = call.gather(plain_grad, sources, row_count);
   }
   if (rows) {
     const Tensor table = with_plain_rows(*rows);
@@ -71,11 +73,11 @@ std::tuple<OptionalTensor, OptionalTensor> moe_combine_backward(const Tensor& gr
 
 const Operators operators{
     {"moe_dispatch(Tensor hidden, Tensor top_k_index, SymInt num_experts) -> (Tensor, Tensor, Tensor)",
-     TORCH_BOX(&moe_dispatch)},
-    {"moe_combine(Tensor rows, Tensor positions, Tensor? weights=None) -> Tensor", TORCH_BOX(&moe_combine)},
+     kernel<moe_dispatch>()},
+    {"moe_combine(Tensor rows, Tensor positions, Tensor? weights=None) -> Tensor", kernel<moe_combine>()},
     {"_moe_combine_backward(Tensor grad, Tensor positions, Tensor? weights, Tensor? rows, SymInt row_count, "
      "bool wants_rows) -> (Tensor?, Tensor?)",
-     TORCH_BOX(&moe_combine_backward)},
+     kernel<moe_combine_backward>()},
 };
 
 }  // namespace

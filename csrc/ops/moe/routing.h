@@ -6,23 +6,6 @@
 
 namespace tilewright::ops {
 
-// The tensors behind moe::Sources.
-struct RowSources {
-  Tensor tokens;
-  OptionalTensor weights;
-
-  moe::Sources plain() const { return {data_of<int32_t>(tokens), {}}; }
-  moe::Sources weighted() const { return {data_of<int32_t>(tokens), as_view(weights)}; }
-};
-
-struct Routing {
-  Tensor ptr;
-  Tensor positions;
-  RowSources sources;
-
-  Offsets offsets() const { return {as_indices(ptr)}; }
-};
-
 class RoutingCall : public Call {
  public:
   using Call::Call;
@@ -68,14 +51,11 @@ class RoutingCall : public Call {
     return wanted ? OptionalTensor(accumulators().empty(rows, 1)) : std::nullopt;
   }
 
-  // Fills `routing`.
-  Routing sort(const Tensor& top_k_index, Routing routing, const OptionalTensor& weights = std::nullopt) {
-    const int experts = routing.ptr.size(0) - 1;
+  // Fills `ptr`, `positions` and `sources`.
+  void sort(const Tensor& top_k_index, int experts, int32_t* ptr, int32_t* positions, const moe::Sources& sources,
+            const TensorView& weights = {}) {
     check_entries({"top_k_index", top_k_index}, experts, "experts");
-    run(moe::Sort{as_indices(top_k_index), experts, as_view(weights), data_of<int32_t>(routing.ptr),
-                  data_of<int32_t>(routing.positions), routing.sources.weighted()},
-        "sort");
-    return routing;
+    run(moe::Sort{as_indices(top_k_index), experts, weights, ptr, positions, sources}, "sort");
   }
 
   // Here and below, matrices have plain rows.
@@ -85,10 +65,10 @@ class RoutingCall : public Call {
     return out;
   }
 
-  Tensor combine(const Tensor& rows, const Tensor& positions, const OptionalTensor& weights = std::nullopt,
+  Tensor combine(const Tensor& rows, const IndexView& positions, const OptionalTensor& weights = std::nullopt,
                  const char* step = nullptr) {
-    const Tensor out = allocator.empty(positions.size(0), rows.size(1));
-    run(moe::Combine{as_view(rows), as_indices(positions), as_view(weights), as_view(out)}, step);
+    const Tensor out = allocator.empty(positions.rows, rows.size(1));
+    run(moe::Combine{as_view(rows), positions, as_view(weights), as_view(out)}, step);
     return out;
   }
 };

@@ -175,22 +175,22 @@ const std::string kOptions = "ScalarType? dtype=None, str rounding='ceil', bool 
 const Operators operators{
     {"mxfp8_quantize(Tensor x, ScalarType? dtype=None, int dim=-1, str rounding='ceil', bool swizzle=False) -> "
      "(Tensor, Tensor)",
-     TORCH_BOX(&quantize)},
+     kernel<quantize>()},
     {"mxfp8_dequantize(Tensor data, Tensor scales, ScalarType? dtype=None, int dim=-1, bool swizzle=False) -> Tensor",
-     TORCH_BOX(&dequantize)},
+     kernel<dequantize>()},
 
-    {"mxfp8_quantize_both(Tensor x, " + kOptions + "(Tensor, Tensor, Tensor, Tensor)", TORCH_BOX(&quantize_both)},
-    {"mxfp8_quantize_dbias(Tensor grad, " + kOptions + "(Tensor, Tensor, Tensor)", TORCH_BOX(&quantize_dbias)},
+    {"mxfp8_quantize_both(Tensor x, " + kOptions + "(Tensor, Tensor, Tensor, Tensor)", kernel<quantize_both>()},
+    {"mxfp8_quantize_dbias(Tensor grad, " + kOptions + "(Tensor, Tensor, Tensor)", kernel<quantize_dbias>()},
     {"mxfp8_quantize_both_dbias(Tensor grad, " + kOptions + "(Tensor, Tensor, Tensor, Tensor, Tensor)",
-     TORCH_BOX(&quantize_both_dbias)},
-    {"mxfp8_quantize_gated(Tensor x, str activation, " + kOptions + "(Tensor, Tensor)", TORCH_BOX(&quantize_gated)},
+     kernel<quantize_both_dbias>()},
+    {"mxfp8_quantize_gated(Tensor x, str activation, " + kOptions + "(Tensor, Tensor)", kernel<quantize_gated>()},
     {"mxfp8_quantize_both_gated(Tensor x, str activation, " + kOptions + "(Tensor, Tensor, Tensor, Tensor)",
-     TORCH_BOX(&quantize_both_gated)},
+     kernel<quantize_both_gated>()},
     {"mxfp8_quantize_gated_backward(Tensor grad, Tensor x, str activation, " + kOptions + "(Tensor, Tensor)",
-     TORCH_BOX(&quantize_gated_backward)},
+     kernel<quantize_gated_backward>()},
     {"mxfp8_quantize_both_gated_backward(Tensor grad, Tensor x, str activation, " + kOptions +
          "(Tensor, Tensor, Tensor, Tensor)",
-     TORCH_BOX(&quantize_both_gated_backward)},
+     kernel<quantize_both_gated_backward>()},
 };
 
 }  // namespace

@@ -201,19 +201,19 @@ Tensor pq2_linear_backward(const Tensor& grad, const Tensor& packed, int64_t gro
 
 // A dtype of None means float32.
 const Operators operators{
-    {"pq2_quantize(Tensor weight, int group=128) -> Tensor", TORCH_BOX(&pq2_quantize)},
+    {"pq2_quantize(Tensor weight, int group=128) -> Tensor", kernel<pq2_quantize>()},
     {"pq2_dequantize(Tensor packed, ScalarType? dtype=None, int group=128, int bits=2) -> Tensor",
-     TORCH_BOX(&pq2_dequantize)},
+     kernel<pq2_dequantize>()},
     {"pq2_embedding(Tensor ids, Tensor packed, ScalarType? dtype=None, int group=128, int bits=2) -> Tensor",
-     TORCH_BOX(&pq2_embedding)},
+     kernel<pq2_embedding>()},
     {"pq2_linear(Tensor x, Tensor packed, Tensor? bias=None, int group=128, int bits=2) -> Tensor",
-     TORCH_BOX(&pq2_linear)},
+     kernel<pq2_linear>()},
     // For a loaded model: see Linear::frozen.
     {"_pq2_frozen_linear(Tensor x, Tensor packed, Tensor? bias, int group, int bits, Tensor? digits, Tensor? "
      "following) -> Tensor",
-     TORCH_BOX(&pq2_frozen_linear)},
+     kernel<pq2_frozen_linear>()},
     {"_pq2_linear_backward(Tensor grad, Tensor packed, int group, int bits=2) -> Tensor",
-     TORCH_BOX(&pq2_linear_backward)},
+     kernel<pq2_linear_backward>()},
 };
 
 }  // namespace

@@ -9,7 +9,6 @@
 
 #include <memory>
 
-#pragma weak _Py_EllipsisObject
 #pragma weak _Py_FalseStruct
 #pragma weak _Py_NoneStruct
 #pragma weak _Py_NotImplementedStruct
@@ -28,8 +27,9 @@
 #pragma weak PyLong_AsLongLongAndOverflow
 #pragma weak PyLong_Type
 #pragma weak PyModule_Create2
-#pragma weak PyObject_CallFunctionObjArgs
+#pragma weak PyObject_CallMethodObjArgs
 #pragma weak PyObject_CallNoArgs
+#pragma weak PyObject_CallObject
 #pragma weak PyObject_GetAttr
 #pragma weak PyObject_GetAttrString
 #pragma weak PyObject_IsTrue

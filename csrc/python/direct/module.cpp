@@ -6,186 +6,151 @@
 
 #include "ops/checks.h"
 #include "ops/operators.h"
-#include "python/direct/signature.h"
 #include "python/direct/tensors.h"
 
 namespace tilewright::direct {
 namespace {
 
-using torch::stable::detail::from;
-using torch::stable::detail::to;
+using ops::Kind;
+using ops::Values;
 
-struct Kernel {
-  Signature signature;
-  void (*run)(StableIValue*, uint64_t, uint64_t);
+struct Operator {
+  const ops::UnboxedKernel* kernel = nullptr;  // none for one that is written in Python
+  PyObject* record = nullptr;
+  PyObject* observer = nullptr;
 };
 
 // What is looked up once. It is never released.
 struct Torch {
-  Torch(PyObject* torch, PyObject* observers_tuple, PyObject* has_storage_function)
-      : has_storage(shared(has_storage_function).release()) {
+  Torch(PyObject* torch, PyObject* observers_tuple) {
     const auto attribute = [](PyObject* of, const char* name) {
       return owned(PyObject_GetAttrString(of, name)).release();
     };
     tensor = attribute(torch, "Tensor");
     parameter = attribute(attribute(torch, "nn"), "Parameter");
-    is_neg = attribute(tensor, "is_neg");
     out_of_memory = attribute(torch, "OutOfMemoryError");
     for (Py_ssize_t place = 0; place < PyTuple_Size(observers_tuple); ++place)
       observers.push_back(shared(PyTuple_GetItem(observers_tuple, place)).release());
     for (const auto& [type, dtype] : ops::kKnownDtypes) dtypes[attribute(torch, ops::dtype_text(type).c_str())] = type;
   }
 
-  PyObject *tensor, *parameter, *is_neg, *has_storage, *out_of_memory;
-  PyObject* requires_grad = PyUnicode_InternFromString("requires_grad");
+  PyObject *tensor, *parameter, *out_of_memory;
   std::vector<PyObject*> observers;
   std::unordered_map<PyObject*, ops::ScalarType> dtypes;
-  std::unordered_map<PyObject*, std::optional<Kernel>> kernels;
-  TensorBridge bridge;
+  std::unordered_map<PyObject*, Operator> operators;
+  const TensorBridge* bridge =
+      StableBridge::is_available() ? static_cast<TensorBridge*>(new StableBridge) : new LayoutBridge;
 };
 
 Torch* known = nullptr;
 
 bool is_of(PyObject* object, const void* type) { return Py_TYPE(object) == type; }
 
-// Empty for an operator that is written in Python, and for one on lists of tensors, which torch converts faster.
-const std::optional<Kernel>& kernel_of(PyObject* op) {
-  if (const auto found = known->kernels.find(op); found != known->kernels.end()) return found->second;
+Operator& operator_of(PyObject* op) {
+  if (const auto found = known->operators.find(op); found != known->operators.end()) return found->second;
   const Owned name = owned(PyObject_CallNoArgs(owned(PyObject_GetAttrString(op, "name")).get()));
   const std::string qualified = PyUnicode_AsUTF8AndSize(name.get(), nullptr);
   const auto found = ops::Operators::by_name().find(qualified.substr(qualified.rfind(':') + 1));
-  std::optional<Kernel>& kernel = known->kernels[shared(op).release()];
-  if (found != ops::Operators::by_name().end()) kernel = {Signature(found->second.schema), found->second.kernel};
-  if (kernel && kernel->signature.has_tensor_lists()) kernel.reset();
-  return kernel;
+  Operator& entry = known->operators[shared(op).release()];
+  if (found != ops::Operators::by_name().end() && found->second.run) entry.kernel = &found->second;
+  return entry;
 }
 
-// A call's arguments. They are read in one pass and boxed in another, so that a refusal has nothing to release.
-class Arguments {
- public:
-  explicit Arguments(bool notes_gradients) : notes_gradients_(notes_gradients) {
-    values_.reserve(kMostValues);
-    tensors_.reserve(kMostValues);
-  }
-
-  bool wants_gradient() const { return wants_gradient_; }
-
-  // False for whatever the dispatcher must convert, or refuse.
-  bool read(Type type, PyObject* value) {
-    if (type.is_optional) values_.push_back(value != Py_None);
-    if (value == Py_None) return type.is_optional;
-    if (type.is_list) return read_list(type.element(), value);
-    switch (type.kind) {
-      case Kind::kTensor:
-        return read_tensor(value);
-      case Kind::kBool:
-        return add(value == Py_True, value == Py_True || value == Py_False);
-      case Kind::kFloat:
-        return is_of(value, &PyFloat_Type) && add(PyFloat_AsDouble(value));
-      case Kind::kInt: {
-        int overflow = 1;
-        const int64_t number = is_of(value, &PyLong_Type) ? PyLong_AsLongLongAndOverflow(value, &overflow) : 0;
-        return add(number, !overflow);
-      }
-      case Kind::kDtype: {
-        const auto found = known->dtypes.find(value);
-        return found != known->dtypes.end() && add(found->second);
-      }
-      case Kind::kText: {
-        Py_ssize_t length = 0;
-        const char* text = is_of(value, &PyUnicode_Type) ? PyUnicode_AsUTF8AndSize(value, &length) : nullptr;
-        if (!text) PyErr_Clear();
-        return add(text, text) && add<int64_t>(length);
-      }
-    }
-    return false;
-  }
-
-  StableIValue box(Type type) {
-    if (type.is_optional)
-      return next() ? from(new StableIValue(box({type.kind, type.is_list, false}))) : from(std::nullopt);
-    if (type.is_list) {
-      std::vector<StableIValue> items(next());
-      for (StableIValue& item : items) item = box(type.element());
-      return from(items);
-    }
-    if (type.kind == Kind::kTensor) return from(static_cast<void*>(tensors_[next()].release()));
-    if (type.kind != Kind::kText) return next();
-    const char* const text = to<const char*>(next());
-    return from(std::string(text, next()));
-  }
-
- private:
-  static constexpr int kMostValues = 32;
-
-  template <class T>
-  bool add(T value, bool valid = true) {
-    values_.push_back(from(value));
-    return valid;
-  }
-
-  StableIValue next() { return values_[boxed_++]; }
-
-  bool read_list(Type element, PyObject* list) {
-    if (!is_of(list, &PyList_Type) && !is_of(list, &PyTuple_Type)) return false;
-    const Owned items = owned(PySequence_Tuple(list));
-    const Py_ssize_t count = PyTuple_Size(items.get());
-    values_.push_back(count);
-    for (Py_ssize_t place = 0; place < count; ++place) {
-      if (!read(element, PyTuple_GetItem(items.get(), place))) return false;
-    }
-    return true;
-  }
-
-  // Subclasses, the wrappers of torch.func, negated views and lazy zeros do not hold their values in their memory.
-  bool read_tensor(PyObject* value) {
-    const auto holds = [&](PyObject* test) { return is_true(PyObject_CallFunctionObjArgs(test, value, nullptr)); };
-    if (!is_of(value, known->tensor) && !is_of(value, known->parameter)) return false;
-    if (!holds(known->has_storage) || holds(known->is_neg)) return false;
-    values_.push_back(tensors_.size());
-    if (!has_memory(tensors_.emplace_back(known->bridge.from_python(value)))) return false;
-    if (notes_gradients_ && !wants_gradient_) wants_gradient_ = is_true(PyObject_GetAttr(value, known->requires_grad));
-    return true;
-  }
-
-  bool notes_gradients_, wants_gradient_ = false;
-  std::vector<StableIValue> values_;
-  std::vector<Handle> tensors_;
-  size_t boxed_ = 0;
-};
-
-Owned unbox(Type type, StableIValue value) {
-  if (type.is_optional) {
-    const auto inner = to<std::optional<StableIValue>>(value);
-    return inner ? unbox(type.element(), *inner) : shared(Py_None);
-  }
-  return known->bridge.to_python(Handle(to<AtenTensorHandle>(value)));
+std::optional<int64_t> read_int(PyObject* object) {
+  int overflow = 1;
+  const int64_t number = is_of(object, &PyLong_Type) ? PyLong_AsLongLongAndOverflow(object, &overflow) : 0;
+  return overflow ? std::nullopt : std::optional(number);
 }
 
-Owned run(PyObject* op, PyObject* given, bool has_gradient) {
-  for (PyObject* observer : known->observers) {
-    if (is_true(PyObject_CallNoArgs(observer))) return shared(Py_NotImplemented);
+std::optional<ops::Sizes> read_ints(PyObject* object) {
+  if (!is_of(object, &PyList_Type) && !is_of(object, &PyTuple_Type)) return {};
+  const Owned items = owned(PySequence_Tuple(object));
+  ops::Sizes numbers(PyTuple_Size(items.get()));
+  for (size_t place = 0; place < numbers.size(); ++place) {
+    const auto number = read_int(PyTuple_GetItem(items.get(), place));
+    if (!number) return {};
+    numbers[place] = *number;
   }
-  const std::optional<Kernel>& kernel = kernel_of(op);
-  if (!kernel || PyTuple_Size(given) != std::ssize(kernel->signature.arguments)) return shared(Py_NotImplemented);
-  const auto& [inputs, results] = kernel->signature;
-  Arguments arguments(has_gradient && aoti_torch_grad_mode_is_enabled());
-  for (size_t place = 0; place < inputs.size(); ++place) {
-    if (!arguments.read(inputs[place], PyTuple_GetItem(given, place))) return shared(Py_NotImplemented);
-  }
-  if (arguments.wants_gradient()) return shared(Py_Ellipsis);
+  return numbers;
+}
 
-  std::vector<StableIValue> stack(std::max(inputs.size(), results.size()));
-  for (size_t place = 0; place < inputs.size(); ++place) stack[place] = arguments.box(inputs[place]);
-  {
-    const WithoutGil other_threads_may_run;
-    kernel->run(stack.data(), inputs.size(), results.size());
+std::optional<std::string> read_text(PyObject* object) {
+  Py_ssize_t length = 0;
+  if (const char* text = is_of(object, &PyUnicode_Type) ? PyUnicode_AsUTF8AndSize(object, &length) : nullptr)
+    return std::string(text, length);
+  PyErr_Clear();
+  return {};
+}
+
+ops::OptionalTensor read_tensor(PyObject* object) {
+  if (!is_of(object, known->tensor) && !is_of(object, known->parameter)) return {};
+  Tensor tensor = known->bridge->from_python(object);
+  if (!known->bridge->stores_its_values(object, tensor) || !has_memory(tensor.get())) return {};
+  return tensor;
+}
+
+// False for whatever the dispatcher must convert, or refuse.
+bool read(ops::Parameter parameter, PyObject* object, Values& values) {
+  const auto add = [&](auto value) { return value && (values.emplace_back(std::move(*value)), true); };
+  if (object == Py_None) return parameter.is_optional && add(std::optional(std::monostate{}));
+  switch (parameter.kind) {
+    case Kind::kTensor:
+      return add(read_tensor(object));
+    case Kind::kBool:
+      return (object == Py_True || object == Py_False) && add(std::optional(object == Py_True));
+    case Kind::kInt:
+      return add(read_int(object));
+    case Kind::kFloat:
+      return is_of(object, &PyFloat_Type) && add(std::optional(PyFloat_AsDouble(object)));
+    case Kind::kDtype: {
+      const auto found = known->dtypes.find(object);
+      return found != known->dtypes.end() && add(std::optional(found->second));
+    }
+    case Kind::kText:
+      return add(read_text(object));
+    case Kind::kInts:
+      return add(read_ints(object));
+    default:
+      return false;
   }
-  if (results.size() < 2) return results.empty() ? shared(Py_None) : unbox(results[0], stack[0]);
+}
+
+Owned to_python(std::span<const ops::Value> results) {
+  if (results.size() < 2) {
+    const Tensor* const tensor = results.empty() ? nullptr : std::get_if<Tensor>(&results[0]);
+    return tensor ? known->bridge->to_python(*tensor) : shared(Py_None);
+  }
   Owned tuple = owned(PyTuple_New(results.size()));
   for (size_t place = 0; place < results.size(); ++place)
-    PyTuple_SetItem(tuple.get(), place, unbox(results[place], stack[place]).release());
+    PyTuple_SetItem(tuple.get(), place, to_python(results.subspan(place, 1)).release());
   return tuple;
+}
+
+Owned run(const Operator& op, PyObject* arguments) {
+  constexpr int kMostResults = 8;
+  const auto observes = [](PyObject* observer) { return observer && is_true(PyObject_CallNoArgs(observer)); };
+  if (!op.kernel || std::ranges::any_of(known->observers, observes) || observes(op.observer))
+    return shared(Py_NotImplemented);
+  const std::vector<ops::Parameter>& parameters = op.kernel->parameters;
+  if (PyTuple_Size(arguments) != std::ssize(parameters)) return shared(Py_NotImplemented);
+
+  // They outlive the kernel, since dropping a tensor that Python holds would take the GIL again, for each.
+  Values values;
+  values.reserve(parameters.size() + kMostResults);
+  const bool records = op.record && aoti_torch_grad_mode_is_enabled();
+  bool wants_gradient = false;
+  for (size_t place = 0; place < parameters.size(); ++place) {
+    PyObject* const argument = PyTuple_GetItem(arguments, place);
+    if (!read(parameters[place], argument, values)) return shared(Py_NotImplemented);
+    wants_gradient |=
+        records && std::holds_alternative<Tensor>(values.back()) && known->bridge->requires_grad(argument);
+  }
+  if (wants_gradient) return owned(PyObject_CallObject(op.record, arguments));
+  {
+    const WithoutGil other_threads_may_run;
+    op.kernel->run(values);
+  }
+  return to_python(std::span(values).subspan(parameters.size()));
 }
 
 // Raises what torch would.
@@ -202,24 +167,37 @@ PyObject* with_python_errors(Body&& body) {
   return nullptr;
 }
 
-// See libtilewright.pyi.
-PyObject* configure(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  return with_python_errors([&] {
-    if (count != 3) throw std::runtime_error("configure takes torch, observers and has_storage");
-    known = new Torch(given[0], given[1], given[2]);
-    return shared(Py_None);
-  });
+// Each of these is described in libtilewright.pyi, and takes two arguments.
+
+Owned configure(PyObject* torch, PyObject* observers) {
+  known = new Torch(torch, observers);
+  return shared(Py_None);
 }
 
-PyObject* run_directly(PyObject*, PyObject* const* given, Py_ssize_t count) {
-  return with_python_errors([&] {
-    if (count != 3 || !known) throw std::runtime_error("run_directly takes op, args and has_gradient, after configure");
-    return run(given[0], given[1], given[2] == Py_True);
-  });
+Owned record_with(PyObject* op, PyObject* record) {
+  operator_of(op).record = shared(record).release();
+  return shared(Py_None);
 }
 
-PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
+Owned add_observer(PyObject* op, PyObject* observer) {
+  operator_of(op).observer = shared(observer).release();
+  return shared(Py_None);
+}
+
+Owned run_directly(PyObject* op, PyObject* arguments) { return run(operator_of(op), arguments); }
+
+Owned run_kernel(PyObject* op, PyObject* arguments) { return run({operator_of(op).kernel}, arguments); }
+
+template <Owned (*kFunction)(PyObject*, PyObject*)>
+PyMethodDef method(const char* name) {
+  const auto function = [](PyObject*, PyObject* const* given, Py_ssize_t count) {
+    return with_python_errors([&] {
+      if (count != 2 || (!known && kFunction != configure))
+        throw std::runtime_error("libtilewright's functions take two arguments, and configure comes first");
+      return kFunction(given[0], given[1]);
+    });
+  };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(+function)), METH_FASTCALL, nullptr};
 }
 
 }  // namespace
@@ -227,7 +205,9 @@ PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* 
 
 PyMODINIT_FUNC PyInit_libtilewright() {
   using namespace tilewright::direct;
-  static PyMethodDef methods[] = {method("configure", configure), method("run_directly", run_directly), {}};
+  static PyMethodDef methods[] = {method<configure>("configure"),       method<record_with>("record_with"),
+                                  method<add_observer>("add_observer"), method<run_directly>("run_directly"),
+                                  method<run_kernel>("run_kernel"),     {}};
   static PyModuleDef module{
       PyModuleDef_HEAD_INIT, "libtilewright", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
   return PyModule_Create(&module);

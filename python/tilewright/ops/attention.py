@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import (
     below_autograd,
@@ -100,7 +101,7 @@ def attention(
     """
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention(q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
     return call(_padded_out, q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset)
 
@@ -133,7 +134,7 @@ def attention_with_lse(
     """
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention_with_lse(
             q, k, v, *options, key_start, key_end, dropout_p, seed, key_offset
         )
@@ -178,7 +179,7 @@ def attention_varlen(
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention_varlen(q, k, v, *sequences, *options, dropout_p, seed, key_offset)
     return call(_packed_out, q, k, v, *sequences, *options, dropout_p, seed, key_offset)
 
@@ -210,7 +211,7 @@ def attention_varlen_with_lse(
     sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention_varlen_with_lse(
             q, k, v, *sequences, *options, dropout_p, seed, key_offset
         )
@@ -250,7 +251,7 @@ def attention_paged(
     sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention_paged(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
     return call(_paged_out, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
 
@@ -281,7 +282,7 @@ def attention_paged_with_lse(
     sequences = (block_table, cu_seqlens_q, cache_seqlens, max_seqlen_q)
     options = (softmax_scale, causal, window_size, softcap, deterministic)
     seed = _dropout_seed(q) if dropout_p > 0 else None
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.attention_paged_with_lse(q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
     return call(_paged, q, k_cache, v_cache, *sequences, *options, dropout_p, seed)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, call_writing, register_for_inference
 
@@ -45,7 +46,7 @@ def gated_delta_rule(
         >>> out[0, :, 0, 0].tolist()  # the third token replaces the first one's value
         [1.0, 3.0, 7.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.gated_delta_rule(q, k, v, g, beta, state, scale, normalize)
     return call(_rule, q, k, v, g, beta, state, scale, normalize)
 
@@ -73,7 +74,7 @@ def causal_conv_silu(x: Tensor, weight: Tensor, state: Tensor | None = None) -> 
         >>> state.item()
         40.0
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.causal_conv_silu(x, weight, state)
     if state is None and torch.compiler.is_compiling():  # see call_writing
         state = x.new_zeros(x.shape[0], weight.shape[-1] - 1, x.shape[-1])

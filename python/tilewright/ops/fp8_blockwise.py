@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, register_without_gradient
 
@@ -36,7 +37,7 @@ def fp8_quantize_blockwise(
         >>> data.tolist(), scale_inv.tolist()
         ([[448.0, 2.0], [448.0, 32.0]], [[1.0], [0.015625]])
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_quantize_blockwise(x, dtype, block, power_of_two)
     return call(_fp8_quantize_blockwise, x, dtype, block, power_of_two)
 
@@ -50,7 +51,7 @@ def fp8_quantize_blockwise_both(
         >>> [list(result.shape) for result in fp8_quantize_blockwise_both(torch.ones(300, 200))]
         [[300, 200], [300, 2], [200, 300], [200, 3]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_quantize_blockwise_both(x, dtype, block, power_of_two)
     return call(_fp8_quantize_blockwise_both, x, dtype, block, power_of_two)
 
@@ -66,7 +67,7 @@ def fp8_dequantize(data: Tensor, scale_inv: Tensor, dtype: torch.dtype = torch.b
         >>> fp8_dequantize(*fp8_quantize_blockwise(torch.tensor([[7.0, 0.5]]))).tolist()
         [[7.0, 0.5]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_dequantize(data, scale_inv, dtype)
     return call(_fp8_dequantize, data, scale_inv, dtype)
 

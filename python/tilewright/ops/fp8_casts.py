@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.jit import is_scripting
 
 from .library import below_autograd, call, call_writing, fence, register_function, register_without_gradient, spare
 from .transforms import Tangents, product_tangent
@@ -55,12 +57,12 @@ def fp8_cast(
     if out is None:
         if noop is not None:
             _refuse_noop("fp8_cast", "out")
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tilewright.fp8_cast(x, scale, dtype, amax)
-        if amax is None and torch.compiler.is_compiling():  # see call_writing
+        if amax is None and is_compiling():  # see call_writing
             amax = x.new_zeros(1, dtype=torch.float32)
         return call_writing(_cast, [amax], x, scale, dtype, amax)
-    if torch.jit.is_scripting():
+    if is_scripting():
         torch.ops.tilewright.fp8_cast_out(x, scale, dtype, amax, noop, out)
     else:
         call_writing(_cast_out, [amax, out], x, scale, dtype, amax, noop, out)
@@ -87,12 +89,12 @@ def fp8_cast_transpose(
     if noop is not None and (out is None or out_t is None):
         _refuse_noop("fp8_cast_transpose", "out and out_t")
     if out is None and out_t is None:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tilewright.fp8_cast_transpose(x, scale, dtype, amax)
         return call_writing(_cast_transpose, [amax], x, scale, dtype, amax)
     data = x.new_empty(x.shape, dtype=dtype) if out is None else out
     data_t = _new_transposed(x, dtype) if out_t is None else out_t
-    if torch.jit.is_scripting():
+    if is_scripting():
         torch.ops.tilewright.fp8_cast_transpose_out(x, scale, dtype, amax, noop, data, data_t)
     else:
         call_writing(_cast_transpose_out, [amax, out, out_t], x, scale, dtype, amax, noop, data, data_t)
@@ -108,7 +110,7 @@ def fp8_cast_transpose_dbias(
         >>> fp8_cast_transpose_dbias(torch.tensor([[1.0, 2.0], [10.0, 20.0]]), torch.ones(1))[2].tolist()
         [11.0, 22.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_cast_transpose_dbias(grad, scale, dtype, amax)
     return call_writing(_dbias, [amax], grad, scale, dtype, amax)
 
@@ -133,7 +135,7 @@ def fp8_cast_transpose_dact_dbias(
         >>> fp8_cast_transpose_dact_dbias(torch.ones(1, 2), x, "relu", torch.ones(1))[0].tolist()
         [[0.0, 1.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_cast_transpose_dact_dbias(grad, x, activation, scale, dtype, amax)
     return call_writing(_dact_dbias, [amax], grad, x, activation, scale, dtype, amax)
 
@@ -157,12 +159,12 @@ def fp8_multi_cast_transpose(
     if noop is not None and (outs is None or outs_t is None):
         _refuse_noop("fp8_multi_cast_transpose", "outs and outs_t")
     if amaxes is None and outs is None and outs_t is None:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tilewright.fp8_multi_cast_transpose(list(xs), list(scales), dtype)
         return call(_multi, list(xs), list(scales), dtype)
     data = [x.new_empty(x.shape, dtype=dtype) for x in xs] if outs is None else outs
     data_t = [_new_transposed(x, dtype) for x in xs] if outs_t is None else outs_t
-    if torch.jit.is_scripting():
+    if is_scripting():
         fence(data)
         torch.ops.tilewright.fp8_multi_cast_transpose_out(
             list(xs), list(scales), dtype, spare(amaxes), noop, list(data), list(data_t)
@@ -185,10 +187,10 @@ def transpose(x: Tensor, noop: Tensor | None = None, out: Tensor | None = None) 
     if out is None:
         if noop is not None:
             _refuse_noop("transpose", "out")
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tilewright.transpose(x)
         return call(_transpose, x)
-    if torch.jit.is_scripting():
+    if is_scripting():
         torch.ops.tilewright.transpose_out(x, noop, out)
     else:
         call_writing(_transpose_out, [out], x, noop, out)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, call_writing, fence, register_without_gradient, spare
 
@@ -22,10 +23,10 @@ def fp8_amax(x: Tensor, amax: Tensor | None = None) -> Tensor:
         3.0
     """
     if amax is None:
-        if torch.jit.is_scripting():
+        if is_scripting():
             return torch.ops.tilewright.fp8_amax(x)
         return call(_fp8_amax, x)
-    if torch.jit.is_scripting():
+    if is_scripting():
         torch.ops.tilewright.fp8_amax_out(x, amax)
     else:
         call_writing(_amax_out, [amax], x, amax)
@@ -48,7 +49,7 @@ def fp8_scale_from_amax(
         >>> fp8_scale_from_amax(torch.tensor([7.0, 0.0, torch.inf])).tolist()
         [64.0, 1.0, 1.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.fp8_scale_from_amax(amax, dtype, margin, power_of_two)
     return call(_fp8_scale_from_amax, amax, dtype, margin, power_of_two)
 
@@ -80,7 +81,7 @@ def fp8_update_scales(
         >>> amax.item(), history.tolist(), scale.item()
         (0.0, [7.0, 14.0], 32.0)
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         fence(amaxes)
         torch.ops.tilewright.fp8_update_scales(
             list(amaxes), list(histories), list(scales), spare(scale_invs), dtype, margin, power_of_two

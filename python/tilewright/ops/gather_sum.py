@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import below_autograd, call, register_function
 from .offsets import offsets_of
@@ -31,7 +32,7 @@ def gather_sum(values: Tensor, index: Tensor, ptr: Tensor, weights: Tensor | Non
         >>> gather_sum(torch.tensor([[1.0], [10.0]]), torch.tensor([1, 0, 1, 1]), torch.tensor([0, 3, 3, 4])).tolist()
         [[21.0], [0.0], [10.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.gather_sum(values, index, ptr, weights)
     return call(_gather_sum, values, index, ptr, weights)
 

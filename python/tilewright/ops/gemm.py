@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
 from .transforms import Tangents, product_tangent, sum_of
@@ -37,7 +38,7 @@ def segment_matmul(
         >>> segment_matmul(torch.ones(3, 1), torch.tensor([0, 2, 3]), other).tolist()
         [[1.0], [1.0], [10.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.segment_matmul(inputs, ptr, other, bias, allow_tf32)
     return call(_segment, inputs, ptr, other, bias, tf32_allowed(allow_tf32, inputs))
 

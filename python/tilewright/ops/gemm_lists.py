@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .gemm import fake_gemm, is_transposed
 from .library import below_autograd, call, follow_autocast, register_function, spare, tf32_allowed
@@ -38,7 +39,7 @@ def grouped_matmul(
     """
     # Autograd looks for tensors only in real lists, and these may be any sequence, such as a ParameterList.
     inputs, others, biases = list(inputs), list(others), spare(biases)
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.grouped_matmul(inputs, others, biases, allow_tf32)
     if biases and inputs and is_transforming():  # the dispatcher does not see vmap's tensors in an optional list
         inputs[0] = inputs[0] + torch.stack([bias.new_zeros(()) for bias in biases]).sum()

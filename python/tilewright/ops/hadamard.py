@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .hadamard_gradients import norm_gradients, norm_tangent, swiglu_gradients, swiglu_tangent
 from .library import below_autograd, call, register_function
@@ -32,7 +33,7 @@ def hadamard(x: Tensor, block: int = 1024, signs: Tensor | None = None, inverse:
         >>> hadamard(torch.ones(64), block=64)[:3].tolist()
         [8.0, 0.0, 0.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.hadamard(x, block, signs, inverse)
     return call(_hadamard, x, block, signs, inverse)
 
@@ -48,7 +49,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
         >>> rms_norm(torch.tensor([2.0, -2.0]), torch.tensor([1.0, 3.0]), eps=0.0).tolist()
         [1.0, -3.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.rms_norm(x, weight, eps)
     return call(_rms_norm, x, weight, eps)
 
@@ -62,7 +63,7 @@ def rms_norm_hadamard(
         >>> rms_norm_hadamard(torch.full([64], 4.0), torch.ones(64), eps=0.0, block=64)[:3].tolist()
         [8.0, 0.0, 0.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.rms_norm_hadamard(x, weight, eps, block, signs)
     return call(_rms_norm_hadamard, x, weight, eps, block, signs)
 
@@ -77,7 +78,7 @@ def add_rms_norm_hadamard(
         >>> out[:2].tolist(), total[:2].tolist()
         ([8.0, 0.0], [2.0, 2.0])
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.add_rms_norm_hadamard(x, residual, weight, eps, block, signs)
     return call(_add_rms_norm_hadamard, x, residual, weight, eps, block, signs)
 
@@ -89,7 +90,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
         >>> swiglu(torch.tensor([0.0, 32.0]), torch.tensor([5.0, 2.0])).tolist()
         [0.0, 64.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.swiglu(gate, up)
     return call(_swiglu, gate, up)
 
@@ -101,7 +102,7 @@ def swiglu_hadamard(gate: Tensor, up: Tensor, block: int = 1024, signs: Tensor |
         >>> swiglu_hadamard(torch.full([64], 32.0), torch.ones(64), block=64)[:3].tolist()
         [256.0, 0.0, 0.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.swiglu_hadamard(gate, up, block, signs)
     return call(_swiglu_hadamard, gate, up, block, signs)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..libtilewright import configure, run_directly
+from ..libtilewright import add_observer, configure, record_with, run_directly, run_kernel
 from . import torch_private as private
 from .invariance import compile_for_the_switch
 from .sharding import is_sharded, run_on_shards
@@ -28,7 +28,7 @@ torch.ops.load_library(str(LIBRARY_PATH))
 
 _has_torch_function_mode = partial(torch.overrides.has_torch_function_unary, None)
 _OBSERVERS = (private.is_transforming, private.in_forward_mode, private.dispatch_mode_count, private.is_profiling)
-configure(torch, (*_OBSERVERS, _has_torch_function_mode, private.is_tracing), private.has_storage)
+configure(torch, (*_OBSERVERS, _has_torch_function_mode, private.is_tracing))
 
 registrations = torch.library.Library("tilewright", "FRAGMENT")
 vmap_kernels: dict[OpOverload, Callable[..., Any]] = {}
@@ -64,14 +64,7 @@ def _wants_gradient(args: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and private.any_requires_grad(*args)
 
 
-def call(op: OpOverload, *args: Any) -> Any:
-    """Calls `op` with all its arguments: past the dispatcher, unless something there must see the call."""
-    if is_dynamo_compiling():
-        compile_for_the_switch()
-        return op(*args)
-    autocasts = is_any_autocast_enabled() and op in _following_autocast
-    if not autocasts and (result := run_directly(op, args, True)) is not NotImplemented:
-        return _recorders[op](*args) if result is ... else result
+def _dispatch(op: OpOverload, args: tuple[Any, ...]) -> Any:
     if is_compiling():
         compile_for_the_switch()
     elif is_sharded(op, args):  # in inference mode there is no Autograd kernel to see it
@@ -82,13 +75,20 @@ def call(op: OpOverload, *args: Any) -> Any:
     elif not private.is_tracing():  # spares a trip from the dispatcher back into Python
         if not _wants_gradient(args):
             return private.dispatch_below_autograd(op, args)
-        if op in _appliers and not autocasts:
+        if op in _appliers and not (op in _following_autocast and is_any_autocast_enabled()):
             return _appliers[op](*args)
     return op(*args)
 
 
+def call(op: OpOverload, *args: Any) -> Any:
+    """Calls `op` with all its arguments: past the dispatcher, unless something there must see the call."""
+    if is_dynamo_compiling() or (result := run_directly(op, args)) is NotImplemented:
+        return _dispatch(op, args)
+    return result
+
+
 def below_autograd(op: OpOverload, *args: Any) -> Any:
-    result = run_directly(op, args, False)
+    result = run_kernel(op, args)
     return private.dispatch_below_autograd(op, args) if result is NotImplemented else result
 
 
@@ -97,7 +97,8 @@ def call_writing(op: OpOverload, written: Sequence[Tensor | list[Tensor] | None]
 
     Inductor fails on an operator with one result that is given nothing to write, so a compiled call needs a tensor.
     """
-    result = call(op, *args)
+    if is_dynamo_compiling() or (result := run_directly(op, args)) is NotImplemented:
+        result = _dispatch(op, args)
     for tensors in written:
         if tensors is not None and not is_compiling():
             torch.autograd.graph.increment_version(tensors)
@@ -110,13 +111,12 @@ def with_defaults(op: OpOverload) -> Callable[[tuple[Any, ...]], tuple[Any, ...]
     return lambda args: (*args, *defaults[len(args) :])
 
 
-def _register(op: OpOverload, autograd_kernel: Callable[..., Any], record: Callable[..., Any]) -> None:
+def _register(op: OpOverload, autograd_kernel: Callable[..., Any]) -> None:
     def under_vmap(*args: Any) -> Any:
         if op not in vmap_kernels:  # torch would loop over the samples
             raise NotImplementedError(f"{public_name(op)} does not run under vmap")
         return vmap_kernels[op](*args)
 
-    _recorders[op] = record
     registrations.impl(op, autograd_kernel, "Autograd")
     torch.library.register_vmap(op, under_vmap, lib=registrations)
 
@@ -126,8 +126,8 @@ def _register_autograd_kernel(op: OpOverload, record: Callable[..., Any], transf
 
     def kernel(*given: Any) -> Any:
         args = completed(given)
-        if (result := run_directly(op, args, True)) is not NotImplemented:
-            return record(*args) if result is ... else result
+        if (result := run_directly(op, args)) is not NotImplemented:
+            return result
         if is_sharded(op, args):
             return run_on_shards(op, args)
         if has_tangents(args):
@@ -136,7 +136,9 @@ def _register_autograd_kernel(op: OpOverload, record: Callable[..., Any], transf
             return transform(*args) if private.is_transforming() else record(*args)
         return private.dispatch_below_autograd(op, args)
 
-    _register(op, kernel, record)
+    _recorders[op] = record
+    record_with(op, record)
+    _register(op, kernel)
 
 
 def register_function(
@@ -184,26 +186,20 @@ def register_as_last_derivative(op: OpOverload, message: str) -> None:
 
 def register_as_first_result(op: OpOverload, full: OpOverload) -> None:
     """Gives `op`, which returns the first result of `full`, that operator's gradient, autocast and fake kernel."""
-
-    completed = with_defaults(op)
+    record = _recorders[full]
 
     def first(*args: Any) -> Any:
         return full(*args)[0]
 
-    def kernel(*args: Any) -> Any:
-        result = run_directly(op, completed(args), True)
-        return first(*args) if result is NotImplemented or result is ... else result
-
     torch.library.register_fake(op, first)
-    record = _recorders[full]
-    _register(op, kernel, lambda *args: record(*args)[0])
+    _register_autograd_kernel(op, lambda *args: record(*args)[0], first)
     follow_autocast(op)
 
 
 def register_without_gradient(op: OpOverload, fake: Callable[..., Any]) -> None:
     """Registers the fake kernel of an operator whose results never require a gradient."""
     torch.library.register_fake(op, fake)
-    _register(op, torch.library.fallthrough_kernel, partial(below_autograd, op))
+    _register(op, torch.library.fallthrough_kernel)
     _without_gradient.add(op)
 
 
@@ -287,5 +283,6 @@ def follow_autocast(op: OpOverload, keep: str = "") -> None:
     The argument named `keep` is not cast.
     """
     _following_autocast.add(op)
+    add_observer(op, is_any_autocast_enabled)
     for device_type in ("cpu", "cuda"):
         registrations.impl(op, _autocast_kernel(op, device_type, keep), f"Autocast{device_type.upper()}")

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .gemm import is_transposed
 from .library import below_autograd, call, follow_autocast, register_function, tf32_allowed
@@ -28,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, allow_tf32: bo
         >>> linear(torch.ones(2), torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([0.5, 0.0])).tolist()
         [3.5, 7.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.linear(x, weight, bias, allow_tf32)
     return call(_linear, x, weight, bias, tf32_allowed(allow_tf32, x))
 

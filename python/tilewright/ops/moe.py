@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .gemm import is_transposed
 from .library import (
@@ -83,7 +84,7 @@ def moe_experts(
         [[25.0]]
     """
     operands = (hidden, top_k_index, top_k_weights, gate_up, down, gate_up_bias, down_bias)
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.moe_experts(*operands, activation, limit, allow_tf32, recipe, interleaved)
     return call(
         _experts,

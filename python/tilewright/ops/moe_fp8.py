@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, register_without_gradient
 
@@ -38,7 +39,7 @@ def segment_matmul_fp8(
         >>> segment_matmul_fp8(*inputs, torch.tensor([0, 1]), data.mT, scale.mT).tolist()
         [[128.0, 128.0, 128.0], [0.0, 0.0, 0.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.segment_matmul_fp8(inputs, inputs_scale, ptr, other, other_scale, out_dtype)
     return call(_segment_matmul_fp8, inputs, inputs_scale, ptr, other, other_scale, out_dtype)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import below_autograd, call, register_function
 from .transforms import Tangents, product_tangent, sum_of
@@ -33,7 +34,7 @@ def moe_dispatch(hidden: Tensor, top_k_index: Tensor, num_experts: int) -> tuple
         >>> [result.tolist() for result in moe_dispatch(hidden, top_k_index, 2)]
         [[[2.0], [1.0], [2.0], [0.0]], [0, 1, 3], [[1, -1], [0, 2]]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.moe_dispatch(hidden, top_k_index, num_experts)
     return call(_dispatch, hidden, top_k_index, num_experts)
 
@@ -55,7 +56,7 @@ def moe_combine(rows: Tensor, positions: Tensor, weights: Tensor | None = None) 
         >>> moe_combine(rows, positions, torch.full((2, 2), 0.5)).tolist()
         [[5.0], [50.5]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.moe_combine(rows, positions, weights)
     return call(_combine, rows, positions, weights)
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, register_without_gradient
 
@@ -36,7 +37,7 @@ def mxfp8_quantize(
         >>> data.tolist(), scales.tolist()
         ([[256.0, 1.5], [448.0, 32.0]], [[2.0], [0.015625]])
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize(x, dtype, dim, rounding, swizzle)
     return call(_mxfp8_quantize, x, dtype, dim, rounding, swizzle)
 
@@ -50,7 +51,7 @@ def mxfp8_quantize_both(
         >>> [list(result.shape) for result in mxfp8_quantize_both(torch.ones(100, 64))]
         [[100, 64], [100, 2], [64, 100], [64, 4]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_both(x, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_both, x, dtype, rounding, swizzle)
 
@@ -66,7 +67,7 @@ def mxfp8_dequantize(
         >>> mxfp8_dequantize(*mxfp8_quantize(torch.tensor([500.0, 3.0]))).tolist()
         [512.0, 3.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_dequantize(data, scales, dtype, dim, swizzle)
     return call(_mxfp8_dequantize, data, scales, dtype, dim, swizzle)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import call, register_without_gradient
 from .mxfp8 import both_fake, rows_fake
@@ -28,7 +29,7 @@ def mxfp8_quantize_dbias(
         >>> mxfp8_quantize_dbias(torch.tensor([[1.0, 2.0], [3.0, 4.0]]))[2].tolist()
         [4.0, 6.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_dbias(grad, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_dbias, grad, dtype, rounding, swizzle)
 
@@ -42,7 +43,7 @@ def mxfp8_quantize_both_dbias(
         >>> [list(result.shape) for result in mxfp8_quantize_both_dbias(torch.ones(100, 64))]
         [[100, 64], [100, 2], [64, 100], [64, 4], [64]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_both_dbias(grad, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_both_dbias, grad, dtype, rounding, swizzle)
 
@@ -61,7 +62,7 @@ def mxfp8_quantize_gated(
         >>> (data.float() * scales.float()).tolist()
         [[60.0, 0.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_gated(x, activation, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_gated, x, activation, dtype, rounding, swizzle)
 
@@ -75,7 +76,7 @@ def mxfp8_quantize_both_gated(
         >>> [list(result.shape) for result in mxfp8_quantize_both_gated(torch.ones(100, 128), "silu")]
         [[100, 64], [100, 2], [64, 100], [64, 4]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_both_gated(x, activation, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_both_gated, x, activation, dtype, rounding, swizzle)
 
@@ -98,7 +99,7 @@ def mxfp8_quantize_gated_backward(
         >>> (data.float() * scales.float()).tolist()
         [[3.0, 20.0]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_gated_backward(grad, x, activation, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_gated_backward, grad, x, activation, dtype, rounding, swizzle)
 
@@ -118,7 +119,7 @@ def mxfp8_quantize_both_gated_backward(
         >>> [list(result.shape) for result in results]
         [[100, 128], [100, 4], [128, 100], [128, 4]]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.mxfp8_quantize_both_gated_backward(grad, x, activation, dtype, rounding, swizzle)
     return call(_mxfp8_quantize_both_gated_backward, grad, x, activation, dtype, rounding, swizzle)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting
 
 from .library import below_autograd, call, follow_autocast, register_function, register_without_gradient
 from .transforms import Tangents, product_tangent
@@ -32,7 +33,7 @@ def pq2_quantize(weight: Tensor, group: int = 128) -> Tensor:
         >>> bytes(pq2_quantize(weight)[0, :5]).hex(" ")
         '00 38 92 12 55'
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.pq2_quantize(weight, group)
     return call(_pq2_quantize, weight, group)
 
@@ -44,7 +45,7 @@ def pq2_dequantize(packed: Tensor, dtype: torch.dtype = torch.float32, group: in
         >>> pq2_dequantize(pq2_quantize(torch.tensor([[2.0, -1.5, 0.5, 1.0] * 32])))[0, :4].tolist()
         [2.0, -2.0, 0.0, 2.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.pq2_dequantize(packed, dtype, group, bits)
     return call(_pq2_dequantize, packed, dtype, group, bits)
 
@@ -61,7 +62,7 @@ def pq2_embedding(
         >>> pq2_embedding(torch.tensor([1, 1, 0]), packed)[:, 0].tolist()
         [-3.0, -3.0, 1.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.pq2_embedding(ids, packed, dtype, group, bits)
     return call(_pq2_embedding, ids, packed, dtype, group, bits)
 
@@ -80,7 +81,7 @@ def pq2_linear(x: Tensor, packed: Tensor, bias: Tensor | None = None, group: int
         >>> pq2_linear(torch.ones(128), pq2_quantize(torch.tensor([[1.0], [-0.5]]).expand(2, 128))).tolist()
         [128.0, -64.0]
     """
-    if torch.jit.is_scripting():
+    if is_scripting():
         return torch.ops.tilewright.pq2_linear(x, packed, bias, group, bits)
     return call(_linear, x, packed, bias, group, bits)
 

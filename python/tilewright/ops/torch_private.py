@@ -23,7 +23,6 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_profiling = torch._C._autograd._profiler_enabled
 is_tracing = torch._C._is_tracing  # torch.jit.is_tracing takes three times as long, on every call
-has_storage = torch._C._has_storage
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 
