@@ -141,7 +141,7 @@ def test_our_own_layer_has_pygs_state_and_can_be_copied(bias):
     ours.to_empty(device="cpu").load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
     exported = torch.export.export(ours, args).module()
-    for layer in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), exported):
+    for layer in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), exported, torch.jit.script(ours)):
         torch.testing.assert_close(layer(*args), theirs(*args))
     assert ours.bfloat16()(args[0].bfloat16(), args[1]).dtype == torch.bfloat16
 

@@ -11,9 +11,18 @@ from ..ops.offsets import guarded, offsets_of
 from ..ops.torch_private import is_transforming
 
 
+def _is_transformed() -> bool:
+    return False if torch.jit.is_scripting() else is_transforming()
+
+
+def _can_dispatch(num_types: int, most: int = MAX_EXPERTS) -> bool:
+    """The limit is an argument since TorchScript reads no global number."""
+    return num_types <= most and not _is_transformed()
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether its values cost neither a wait nor a break in a traced graph, and vmap does not hide them."""
-    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_transforming()
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not _is_transformed()
 
 
 def check_ids(name: str, ids: Tensor, count: int) -> None:
@@ -46,7 +55,7 @@ def hetero_linear(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | No
     if is_sorted:
         return segment_matmul(x, _sorted_offsets(types, num_types), weight, bias)
     types = types.to(x.device)
-    if num_types <= MAX_EXPERTS and not is_transforming():
+    if _can_dispatch(num_types):
         in_order, ptr, positions = moe_dispatch(x, types[:, None], num_types)
         return moe_combine(segment_matmul(in_order, guarded(ptr, ptr[-1] == rows), weight, bias), positions)
     types, order = types.sort(stable=True)
