@@ -14,7 +14,7 @@ import torch
 import tilewright as tw
 from tests.fp8.reference import FORMATS, name_of
 from tests.fp8.test_candidates import CALLS
-from tests.helpers.promises import run_python
+from tests.helpers.promises import launches, run_python
 from tilewright._explain import cast_candidates
 from tilewright._info import host_module
 
@@ -178,22 +178,32 @@ def test_the_compiled_kernel_takes_over_with_the_same_bits(cuda):
     assert run_python("-c", WHILE_COMPILING, "stay", cwd=Path(__file__).parents[2]).strip() == "True"
 
 
+def test_a_repeated_shape_follows_the_switch(cuda, monkeypatch):
+    x, scale = torch.ones(300, 200, device="cuda"), torch.ones(1, device="cuda")
+    for use in ("always", "never", "always"):
+        monkeypatch.setenv("TILEWRIGHT_NVRTC", use)
+        (name,) = launches(lambda: tw.fp8_cast_transpose(x, scale))
+        assert ("tilewright_kernel" in name) == (use == "always")
+
+
 def test_a_process_can_end_during_a_compile(cuda, cache):
     run_python("-c", WHILE_COMPILING, "exit", cwd=Path(__file__).parents[2])
     assert [entry.suffix for entry in cache.iterdir()] == [".cubin"]
 
 
-# Makes a compile take a minute, by replacing the loader's dlsym for it.
-SLOW_NVRTC = """
+# Runs STATEMENT whenever the library looks up a `name` of NVRTC's.
+DLSYM = """
 #include <dlfcn.h>
 #include <unistd.h>
 #include <cstring>
 extern "C" void* dlsym(void* library, const char* name) noexcept {
   static const auto real = reinterpret_cast<void* (*)(void*, const char*)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34"));
-  if (!std::strcmp(name, "nvrtcCompileProgram") && write(1, "compiling\\n", 10)) sleep(60);
+  if (!std::strncmp(name, "nvrtc", 5)) { STATEMENT; }
   return real(library, name);
 }
 """
+SLOW_NVRTC = 'if (!std::strcmp(name, "nvrtcCompileProgram") && write(1, "compiling\\n", 10)) sleep(60)'
+HIDE_NVRTC = "return nullptr"  # as if it were too old to have them
 CHANGING_SHAPES = """
 import os, random, time, torch, tilewright as tw
 values, scale = torch.randn(4200 * 4200, device="cuda").bfloat16(), torch.ones(1, device="cuda")
@@ -208,9 +218,9 @@ os._exit(0)
 """
 
 
-def run_with_preloaded(source, program, folder, **variables):
+def run_with_preloaded(statement, program, folder, **variables):
     compiler = [os.environ.get("CXX", "c++"), "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", folder / "shim.so"]
-    subprocess.run(compiler, input=source, text=True, check=True)
+    subprocess.run(compiler, input=DLSYM.replace("STATEMENT", statement), text=True, check=True)
     environment = os.environ | {"LD_PRELOAD": str(folder / "shim.so"), **variables}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -233,15 +243,6 @@ try:
     tw.fp8_cast_transpose(x, scale)
 except RuntimeError as error:
     print(error)
-"""
-# Replaces the loader's dlsym for NVRTC's entry points, as if the library were too old to have them.
-HIDE_NVRTC = """
-#include <dlfcn.h>
-#include <cstring>
-extern "C" void* dlsym(void* library, const char* name) noexcept {
-  static const auto real = reinterpret_cast<void* (*)(void*, const char*)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34"));
-  return std::strncmp(name, "nvrtc", 5) ? real(library, name) : nullptr;
-}
 """
 
 

@@ -1,4 +1,6 @@
 // Runs a cast as config.h plans it.
+#include <map>
+
 #include "kernels/fp8/launchers.cuh"
 
 namespace tilewright::fp8 {
@@ -18,19 +20,52 @@ struct TileKernel {
   }
 };
 
-TileKernel choose_kernel(const Work& work, Gpu& gpu) {
-  const NvrtcUse use = nvrtc_use(gpu.info);
-  Plan plan = plan_for(work, gpu.info, use);
-#if !TILEWRIGHT_HIP
-  if (plan.built_in == Plan::kNvrtc) {
-    if (const void* function = nvrtc_kernel(gpu, source_of(plan.spec), use)) {
-      return {function, plan.spec};
-    }
-    plan = built_in_plan(work, gpu.info);
-  }
-#endif
+// All that the plan for one tensor depends on.
+using PlanKey = std::array<int64_t, 15>;
+
+PlanKey plan_key(const Work& work, const Gpu& gpu, NvrtcUse use) {
+  const auto& [load, store, store_t] = work.alignment;
+  const Options& options = work.options;
+  const TensorView& x = work.operands[0].x;
+  return {x.rows,
+          x.cols,
+          x.layers,
+          load,
+          store,
+          store_t,
+          work.stores,
+          work.transposes,
+          int(options.mode),
+          int(options.input),
+          int(options.format),
+          int(options.block),
+          gpu.index,
+          int(use),
+          gpu.info.overrides.fp8_candidate};
+}
+
+TileKernel built_in(const Plan& plan) {
   TileKernel kernel{nullptr, plan.spec};
   with_tile_dtype(plan.spec.input, [&]<DType kInput>() { kernel.function = built_in_kernel<kInput>(plan.built_in); });
+  return kernel;
+}
+
+// Weighing the candidates can take as long as the launch, and a job repeats its shapes. So choices are remembered.
+TileKernel choose_kernel(const Work& work, Gpu& gpu) {
+  constexpr size_t kMostRemembered = 1024;
+  static thread_local std::map<PlanKey, TileKernel> chosen;
+  const NvrtcUse use = nvrtc_use(gpu.info);
+  const PlanKey key = plan_key(work, gpu, use);
+  if (const auto found = chosen.find(key); !work.batched && found != chosen.end()) return found->second;
+
+  const Plan plan = plan_for(work, gpu.info, use);
+  TileKernel kernel = plan.built_in == Plan::kNvrtc ? TileKernel{nullptr, plan.spec} : built_in(plan);
+#if !TILEWRIGHT_HIP
+  if (!kernel.function) kernel.function = nvrtc_kernel(gpu, source_of(plan.spec), use);
+#endif
+  if (!kernel.function) return built_in(built_in_plan(work, gpu.info));  // until the compile ends
+  if (chosen.size() == kMostRemembered) chosen.clear();
+  if (!work.batched) chosen.emplace(key, kernel);
   return kernel;
 }
 
