@@ -333,6 +333,7 @@ __global__ void __launch_bounds__(Kernel::kThreads, 1)
     shared.queue.initialise(Kernel::kWarps + 3);
   }
   __syncthreads();
+  if (!call.claimed) pdl_wait();  // else the kernel before only clears that counter, and the claims wait for it
 
   const int warp = warp_index();
   if (warp < 4) {
@@ -364,8 +365,8 @@ void launch_kernel(const Forward& problem, const Plan& plan, const uint32_t* bou
                                          Scoring::of(problem.scale, problem.softcap).for_maximum(),
                                          bounds_valid,
                                          claimed};
-  launch<forward_sm90<Kernel>>(
-      gpu, {dim3(plan.blocks), Kernel::kThreads, sizeof(typename Kernel::Shared), 1, claimed != nullptr}, call);
+  launch<forward_sm90<Kernel>>(gpu, {dim3(plan.blocks), Kernel::kThreads, sizeof(typename Kernel::Shared), 1, true},
+                               call);
 }
 
 }  // namespace

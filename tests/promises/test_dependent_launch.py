@@ -1,4 +1,4 @@
-"""No kernel of the two decode families reads an argument before the kernel in front has written it."""
+"""No kernel that may start early reads an argument before the kernel in front has written it."""
 
 from functools import cache
 
@@ -90,6 +90,14 @@ def test_the_operators_of_a_decoding_step(gpu, tokens):
     assert_waits(step_inputs, [x, taps, y, gate_weight])
     assert_waits(attend, [x, norm, frequencies, torch.full([tokens], 5, device=gpu)])
     assert (cache[:, :, :5] == 1).all()
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(1, 2), (200, 2), (200, 100)], ids=["decoding", "one wave", "several"])
+def test_attention(gpu, queries, heads):
+    args = [torch.randn(1, rows, heads, 64, device=gpu).bfloat16() for rows in (queries, 200, 200)]
+    ends = torch.tensor([150], dtype=torch.int32, device=gpu)
+    assert_waits(tw.attention, args)
+    assert_waits(lambda q, k, v, ends: tw.attention(q, k, v, key_end=ends), [*args, ends])
 
 
 def test_packing(gpu):
