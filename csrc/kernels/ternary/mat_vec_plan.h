@@ -115,17 +115,17 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
     plan.overlap_steps = INT32_MAX;
     return;
   }
-  // An SM that fell idle before the next mat-vec was launched would take two of its blocks, and that launch takes some
-  // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads. With
-  // more tokens a step lasts longer.
-  plan.overlap_steps = larger(plan.tokens > 4 && !plan.is_wide() ? 3 : 4, plan.tiles * plan.steps / 8);
-  if (plan.is_wide()) return;
   // A block with few weights is soon done, and its prefetch would compete with all the loads of the kernel in front.
   // One with very few must still pause, or it would end before the next mat-vec is launched.
   const int64_t block_bytes = int64_t{plan.tiles} * plan.tile_rows * problem.packed.row_bytes();
   const bool few = block_bytes > (20 << 10) && block_bytes < (48 << 10);
-  plan.pause_cycles = few ? 200 : 400;
-  plan.prefetch_bytes = ((few ? 20 : 40) << 10) / plan.tile_rows;
+  const bool short_steps = plan.tokens <= 4;
+  // An SM that fell idle before the next mat-vec was launched would take two of its blocks, and that launch takes some
+  // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
+  plan.overlap_steps = larger(plan.is_wide() || (few && short_steps) ? 4 : 3, plan.tiles * plan.steps / 8);
+  if (plan.is_wide()) return;
+  plan.pause_cycles = few ? 200 : short_steps ? 300 : 400;
+  plan.prefetch_bytes = ((few ? 20 : short_steps ? 48 : 40) << 10) / plan.tile_rows;
 }
 
 // Up to 8 tokens get a tile of rows that does not depend on their number.
