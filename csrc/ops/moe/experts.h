@@ -132,7 +132,7 @@ class ExpertsCall : public RoutingCall, protected Operands {
   int experts_;
   Gating gating_;
   Tensor tokens_ = model_.tensor;
-  OptionalTensor routing_, row_weights_;  // the memory of these three, from `route` on
+  OptionalTensor routing_, row_weights_;  // from `route` on, the memory of the views below
   IndexView positions_;
   moe::Sources sources_;
   Offsets ptr_;

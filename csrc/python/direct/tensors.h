@@ -57,7 +57,7 @@ class TensorBridge {
 // From torch 2.14 on.
 class StableBridge final : public TensorBridge {
  public:
-  static bool is_available() { return find_symbol(kToPython); }
+  static bool is_available() { return find_symbol(kToPython) && find_symbol(kHasStorage); }
 
   Tensor from_python(PyObject* object) const override {
     AtenTensorHandle handle = nullptr;
@@ -81,12 +81,13 @@ class StableBridge final : public TensorBridge {
 
  private:
   static constexpr const char* kToPython = "torch_tensor_to_pyobject";
+  static constexpr const char* kHasStorage = "torch_has_storage";
 
-  PyObject *requires_grad_ = PyUnicode_InternFromString("requires_grad"),
-           *is_neg_ = PyUnicode_InternFromString("is_neg");
+  PyObject* requires_grad_ = PyUnicode_InternFromString("requires_grad");
+  PyObject* is_neg_ = PyUnicode_InternFromString("is_neg");
   Symbol<AOTITorchError(PyObject*, AtenTensorHandle*)> from_python_{"torch_tensor_from_pyobject"};
   Symbol<AOTITorchError(AtenTensorHandle, void*, PyObject**)> to_python_{kToPython};
-  Symbol<AOTITorchError(AtenTensorHandle, bool*)> has_storage_{"torch_has_storage"};
+  Symbol<AOTITorchError(AtenTensorHandle, bool*)> has_storage_{kHasStorage};
 };
 
 // For torch 2.11 to 2.13, which can no longer change. A Python tensor there starts with the at::Tensor that a handle
