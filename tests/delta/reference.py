@@ -51,6 +51,12 @@ def operands(device, dtype, batch, tokens, key_heads=2, value_heads=4, key_dim=3
     return q.to(dtype), k.to(dtype), v.to(dtype), g, torch.rand_like(g).to(dtype), state
 
 
+def alike_keys(device, dtype, beta):
+    """The hardest system for the chunked form: nothing decays, and near 2 its updates are large and cancel."""
+    q, k, v, g, _, state = (each.to(device) for each in operands("cpu", dtype, 1, 200))
+    return q, k[:, :1] + k / 4, v, torch.zeros_like(g), torch.full_like(g, beta), state, None, True
+
+
 def convolution(x, weight, state=None, activation=silu):
     """In float32 or float64, and rounded once."""
     real, taps = torch.promote_types(x.dtype, torch.float32), weight.shape[1]

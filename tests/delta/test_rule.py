@@ -6,11 +6,10 @@ from torch.nn.functional import softplus
 
 import tilewright as tw
 from tests.hadamard.reference import every_dtype
-from tests.helpers.accuracy import error_bound
 from tests.helpers.promises import assert_same_bits, layouts, poisoned_allocations
 from tilewright.ops.delta import gated_delta_layer
 
-from .reference import assert_is_delta_rule, operands, rule_and_baseline
+from .reference import alike_keys, assert_is_delta_rule, operands
 
 both_forms = pytest.mark.parametrize("tokens", [3, 150])
 either_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -46,13 +45,17 @@ def test_the_heads_of_the_27b_over_a_long_prompt(gpu, dtype):
 
 
 @either_half
-@pytest.mark.parametrize(("beta", "times"), [(1.0, 1), (1.9, 4)])
-def test_keys_that_hardly_differ_and_nothing_forgotten(device, dtype, beta, times):
-    """The hardest system for the chunked form. Near 2, its updates are large and cancel each other."""
-    q, k, v, g, _, state = operands(device, dtype, 1, 200)
-    args = q, k[:, :1] + k / 4, v, torch.zeros_like(g), torch.full_like(g, beta), state, None, True
-    for actual, (exact, *rule) in zip(tw.gated_delta_rule(*args), rule_and_baseline(*args), strict=True):
-        assert (actual - exact).abs().max() <= times * error_bound(exact, *rule)
+@pytest.mark.parametrize("beta", [1.0, 1.9])
+def test_keys_that_hardly_differ_and_nothing_forgotten(device, dtype, beta):
+    args = alike_keys(device, dtype, beta)
+    assert_is_delta_rule(tw.gated_delta_rule(*args), *args)
+
+
+@either_half
+@pytest.mark.parametrize("key_dim", [64, 128])
+def test_a_batch_that_fills_the_gpu_gives_the_same_bits(gpu, dtype, key_dim):
+    args = operands(gpu, dtype, 100, 200, key_dim=key_dim)
+    assert_same_bits([each[-1:] for each in tw.gated_delta_rule(*args)], tw.gated_delta_rule(*(x[-1:] for x in args)))
 
 
 @either_half

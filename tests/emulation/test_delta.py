@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.delta.reference import assert_is_delta_rule, convolution, convolution_and_baseline, operands
+from tests.delta.reference import alike_keys, assert_is_delta_rule, convolution, convolution_and_baseline, operands
 from tests.helpers.accuracy import assert_error_rule
 
 
@@ -21,6 +21,12 @@ def test_both_forms(emulated, dtype, tokens, key_dim, value_dim):
     *args, state = operands("cpu", dtype, 1 + (key_dim < 64), tokens, 1, 2, key_dim, value_dim)
     for options in [(state, None, True), (None, 2.0, False)]:
         assert_is_delta_rule(emulated.gated_delta_rule(*args, *options), *args, *options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_keys_that_hardly_differ_and_nothing_forgotten(emulated, dtype):
+    args = alike_keys("cpu", dtype, beta=1.9)
+    assert_is_delta_rule(emulated.gated_delta_rule(*args), *args)
 
 
 @pytest.mark.parametrize(("tokens", "channels", "taps"), [(1, 16, 4), (2, 7, 4), (19, 136, 3)])

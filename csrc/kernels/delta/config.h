@@ -19,9 +19,13 @@ inline constexpr int kScanCols = 64;  // of the state, for a block
 // What is known of a chunk and a value head before their state is. Let d[i] be the decay from the chunk's start through
 // token i, and A[i][j] = beta[i] * k[i] . k[j] * d[i] / d[j] for j < i. The two lower triangles are
 //   solver = (I + A)^-1 * diag(beta)    and    scores[i][j] = q[i] . k[j] * d[i] / d[j]
-// in blocks of 16 x 16. The solver's lie in their own places, and the scores' in those that it leaves.
+// Where keys are alike, the solver's terms cancel and 16 bits are too few. So a third holds what its rounding lost.
+enum class Triangle { kSolver, kSolverRemainder, kScores };
+
 struct alignas(16) ChunkSummary {
-  static constexpr int kRows = kChunk + 16;
+  // The triangles' blocks of 16 x 16 follow each other, row by row, and lie four abreast.
+  static constexpr int kBlocksOfTriangle = 10, kSpareBlocks = 2, kAbreast = 4;
+  static constexpr int kRows = (3 * kBlocksOfTriangle + kSpareBlocks) / kAbreast * 16;
 
   struct Decays {
     float from_start[kChunk];
@@ -31,14 +35,19 @@ struct alignas(16) ChunkSummary {
   uint16_t triangles[kRows][kChunk];
   Decays decays;
 
-  // The place of a block of the scores. Each of these is its own inverse.
-  TW_HOST_DEVICE static constexpr int scores_strip(int strip) { return strip < 3 ? 2 - strip : 7 - strip; }
-  TW_HOST_DEVICE static constexpr int scores_step(int step) { return 3 - step; }
+  TW_HOST_DEVICE static constexpr int first_block(Triangle triangle, int strip) {
+    return static_cast<int>(triangle) * kBlocksOfTriangle + strip * (strip + 1) / 2;
+  }
 };
 
 // Tensor cores need 16 bits, and a warp's registers hold its columns of the state for up to 128 keys' features.
 inline bool is_chunked(const DeltaRule& problem) {
   return problem.v.bytes() == 2 && problem.key_dim <= 128 && problem.tokens() > 16;
+}
+
+// A block that has an SM to itself idles while it starts copies, so it gets warps for that. The bits stay the same.
+inline bool scan_is_helped(const DeltaRule& problem, const DeviceInfo& device) {
+  return problem.parts(kScanCols) <= device.sm_count;
 }
 
 inline int64_t summary_count(const DeltaRule& problem) { return problem.heads() * ceil_div(problem.tokens(), kChunk); }

@@ -6,8 +6,10 @@
 //
 // Tile: a chunk by 64 columns of the state. All is computed transposed, so that each result is the left operand of the
 // next GEMM and never leaves the registers.
-// Warps: each holds 16 columns of the state in float32, and rounds a copy for each GEMM.
+// Warps: each holds 16 columns of the state in float32, and rounds a copy for each GEMM. The first line's product also
+// takes what the rounding of its two operands lost.
 // Pipeline: the next chunk's k, v and summary arrive in a second stage, and its q once this one's is used.
+// With kHelped, four more warps in front do all the copying.
 // Order: one warp takes a column's chunks from first to last.
 #include "kernels/delta/launchers.cuh"
 #include "tile/smem_tile.cuh"
@@ -15,9 +17,10 @@
 namespace tilewright::delta {
 namespace {
 
-template <class T, int kDim>
+template <class T, int kDim, bool kHelped>
 class ScanBlock {
  public:
+  static constexpr int kThreads = (1 + kHelped) * kChunkThreads, kResident = kHelped ? 1 : 2;
   static constexpr int kStages = kForAmd ? 1 : 2;  // AMD has no asynchronous copies, and 64 KB
 
   struct Stage {
@@ -41,24 +44,26 @@ class ScanBlock {
         value_col_(part_.head * problem_.value_dim + part_.first_col) {}
 
   TW_DEVICE void run() {
-    const bool multiplies = threadIdx.x < kChunkWarps * kWarpLanes;
+    const bool copies = !kHelped || threadIdx.x < kChunkThreads;
+    const bool multiplies = kHelped ? !copies : threadIdx.x < kChunkWarps * kWarpLanes;
     if (multiplies && problem_.first_state)
       for_each_of_state([&](float& held, int64_t at) { held = problem_.first_state[at]; });
-    start_q(0);
-    if (kStages > 1) start_stage(0);
+    if (copies) start_q(0);
+    if (copies && kStages > 1) start_stage(0);
 #pragma unroll 1
     for (int chunk = 0; chunk < job_.chunks; ++chunk) {
       Stage& stage = shared_.stages[chunk % kStages];
+      const bool copies_next = copies && chunk + 1 < job_.chunks;
       if (kStages == 1) __syncthreads(), start_stage(chunk);
       finish_copies();
-      if (kStages > 1 && chunk + 1 < job_.chunks) start_stage(chunk + 1);
+      if (kStages > 1 && copies_next) start_stage(chunk + 1);
       Strip<kChunk> out[1] = {}, recalled[1] = {};
       if (multiplies) read_state(stage, out, recalled);
       __syncthreads();
-      if (chunk + 1 < job_.chunks) start_q(chunk + 1);
+      if (copies_next) start_q(chunk + 1);
       if (multiplies) advance(stage, out, recalled[0]);
       __syncthreads();
-      store_output(stage, chunk);
+      if (copies) store_output(stage, chunk);
     }
     if (multiplies) for_each_of_state([&](float& held, int64_t at) { problem_.last_state[at] = held; });
   }
@@ -68,7 +73,7 @@ class ScanBlock {
   static constexpr int kSteps = kChunk / kFragment;
   using Tokens = RoundedStrips<1, kSteps>;
 
-  TW_DEVICE static int warp_col() { return threadIdx.x / kWarpLanes * kFragment; }
+  TW_DEVICE static int warp_col() { return (threadIdx.x - kHelped * kChunkThreads) / kWarpLanes * kFragment; }
   TW_DEVICE int tokens_from(int chunk) const { return problem_.tokens() - chunk * kChunk; }
 
   template <class Body>
@@ -131,18 +136,28 @@ class ScanBlock {
     return tokens;
   }
 
-  // result += tokens @ triangle^T, without the blocks above the diagonal.
-  template <bool kScores>
-  TW_DEVICE static void add_triangle(Strip<kChunk>& result, const Tokens& tokens, const Stage& stage) {
+  // What rounding the strip to `leading` has lost.
+  TW_DEVICE static Tokens remainder(const Strip<kChunk>& strip, const Tokens& leading) {
+    Strip<kChunk> lost;
+#pragma unroll
+    for (int index = 0; index < kSteps * Lanes::kValues; ++index) {
+      const uint32_t pair = leading.fragments[0][index / Lanes::kValues][index % Lanes::kValues / 2];
+      lost[index] = strip[index] - widen<kDTypeOf<T>>(pair >> index % 2 * 16 & 0xffff);
+    }
+    return rounded(lost);
+  }
+
+  // result += sum of the parts @ triangle^T, without the blocks above the diagonal.
+  template <Triangle kTriangle>
+  TW_DEVICE static void add_triangle(Strip<kChunk>& result, const Stage& stage, const auto&... parts) {
     const auto triangles = stage.triangles.right(0);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const Mma::Operand left = tokens.at(0, step);
 #pragma unroll
       for (int strip = step; strip < kSteps; ++strip) {
-        Mma::add<T>(result + strip * Lanes::kValues, left,
-                    kScores ? triangles.at(ChunkSummary::scores_strip(strip), ChunkSummary::scores_step(step))
-                            : triangles.at(strip, step));
+        const int block = ChunkSummary::first_block(kTriangle, strip) + step;
+        const Mma::Operand right = triangles.at(block / ChunkSummary::kAbreast, block % ChunkSummary::kAbreast);
+        (Mma::add<T>(result + strip * Lanes::kValues, parts.at(0, step), right), ...);
         end_lookahead();
       }
     }
@@ -160,10 +175,12 @@ class ScanBlock {
     stage.v.for_each_transposed(
         warp_col(), [&](int index, uint16_t& bits) { errors[index] = widen<kDTypeOf<T>>(bits) - errors[index]; });
     Strip<kChunk> updates = {};
-    add_triangle<false>(updates, rounded(errors), stage);
+    const Tokens leading = rounded(errors);
+    add_triangle<Triangle::kSolverRemainder>(updates, stage, leading);
+    add_triangle<Triangle::kSolver>(updates, stage, remainder(errors, leading), leading);
 
     scale_tokens(out[0], stage.decays.from_start);
-    add_triangle<true>(out[0], rounded(updates), stage);
+    add_triangle<Triangle::kScores>(out[0], stage, rounded(updates));
     stage.v.for_each_transposed(
         warp_col(), [&](int index, uint16_t& bits) { bits = narrow<kDTypeOf<T>>(problem_.scale * out[0][index]); });
 
@@ -194,7 +211,7 @@ class ScanBlock {
 };
 
 template <class Block>
-__global__ void TW_LAUNCH_BOUNDS(kChunkThreads, 2) scan_kernel(const __grid_constant__ ChunkJob job) {
+__global__ void TW_LAUNCH_BOUNDS(Block::kThreads, Block::kResident) scan_kernel(const __grid_constant__ ChunkJob job) {
   pdl_wait();
   Block(read_on_use(job), block_shared<typename Block::Shared>()).run();
 }
@@ -203,10 +220,13 @@ __global__ void TW_LAUNCH_BOUNDS(kChunkThreads, 2) scan_kernel(const __grid_cons
 
 void launch_scan(const ChunkJob& job, Gpu& gpu) {
   with_chunk_instance(job.problem, [&]<class T, int kDim>() {
-    using Block = ScanBlock<T, kDim>;
-    LaunchShape shape = pdl_launch(job.problem.parts(kScanCols), kChunkThreads);
-    shape.shared_bytes = kBlockSharedBytes<typename Block::Shared>;
-    launch<scan_kernel<Block>>(gpu, shape, job);
+    const auto launch_with = [&]<class Block>() {
+      LaunchShape shape = pdl_launch(job.problem.parts(kScanCols), Block::kThreads);
+      shape.shared_bytes = kBlockSharedBytes<typename Block::Shared>;
+      launch<scan_kernel<Block>>(gpu, shape, job);
+    };
+    if (scan_is_helped(job.problem, gpu.info)) return launch_with.template operator()<ScanBlock<T, kDim, !kForAmd>>();
+    launch_with.template operator()<ScanBlock<T, kDim, false>>();
   });
 }
 

@@ -203,20 +203,35 @@ class SummaryBlock {
   TW_DEVICE void store_summary() const {
     using Values = typename Run::Values;
     ChunkSummary& summary = job_.summaries[blockIdx.x];
-    const int col = threadIdx.x % 8 * 8, step = col / kFragment;
+    constexpr int kRunsOfBlock = 2 * kFragment, kBlocksAtOnce = kChunkThreads / kRunsOfBlock;
+    constexpr int kBlocks = ChunkSummary::kBlocksOfTriangle, kPlaces = kBlocks + ChunkSummary::kSpareBlocks;
+    const int row = threadIdx.x % kRunsOfBlock / 2, col = threadIdx.x % 2 * 8;
 #pragma unroll
-    for (int lap = 0; lap < ceil_div(ChunkSummary::kRows, kRowsAtOnce); ++lap) {
-      const int row = row_of(lap), strip = row / kFragment;
-      if (row >= ChunkSummary::kRows) break;
-      const bool of_solver = step <= strip && row < kChunk;
-      const int scores_row = ChunkSummary::scores_strip(strip) * kFragment + row % kFragment;
-      const int scores_col = ChunkSummary::scores_step(step) * kFragment + col % kFragment;
-      Values values = reinterpret_cast<Values&>(of_solver ? shared_.matrices.system[row][col]
-                                                          : shared_.matrices.scores[scores_row][scores_col]);
-      const Values betas = reinterpret_cast<Values&>(shared_.betas[col]);
+    for (int lap = 0; lap < ceil_div(kPlaces, kBlocksAtOnce); ++lap) {
+      const int place = lap * kBlocksAtOnce + threadIdx.x / kRunsOfBlock;
+      if (place >= kPlaces) break;
+      const auto store = [&](Triangle triangle, const Run& run) {
+        const uint32_t block = ChunkSummary::first_block(triangle, 0) + place;
+        reinterpret_cast<Run&>(summary.triangles[block / ChunkSummary::kAbreast * kFragment + row]
+                                                [block % ChunkSummary::kAbreast * kFragment + col]) = run;
+      };
+      if (place >= kBlocks) {  // the scan copies the spare places too
+        store(Triangle::kScores, Run{});
+        break;
+      }
+      const int strip = (place >= 1) + (place >= 3) + (place >= 6);
+      const int from_row = strip * kFragment + row;
+      const int from_col = (place - ChunkSummary::first_block(Triangle::kSolver, strip)) * kFragment + col;
+      store(Triangle::kScores, Run::nearest(reinterpret_cast<Values&>(shared_.matrices.scores[from_row][from_col])));
+      Values solver = reinterpret_cast<Values&>(shared_.matrices.system[from_row][from_col]);
+      const Values betas = reinterpret_cast<Values&>(shared_.betas[from_col]);
 #pragma unroll
-      for (int at = 0; at < 8; ++at) values[at] *= of_solver ? betas[at] : 1;
-      reinterpret_cast<Run&>(summary.triangles[row][col]) = Run::nearest(values);
+      for (int at = 0; at < 8; ++at) solver[at] *= betas[at];
+      const Run leading = Run::nearest(solver);
+#pragma unroll
+      for (int at = 0; at < 8; ++at) solver[at] -= leading.value(0, at);
+      store(Triangle::kSolver, leading);
+      store(Triangle::kSolverRemainder, Run::nearest(solver));
     }
     if (const int token = threadIdx.x; token < kChunk) {
       summary.decays.from_start[token] = math::exp2(shared_.totals[token]);
