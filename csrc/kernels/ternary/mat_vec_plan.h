@@ -121,11 +121,13 @@ inline void plan_overlap(MatVecPlan& plan, const Linear& problem, const DeviceIn
   const bool few = block_bytes > (20 << 10) && block_bytes < (48 << 10);
   const bool short_steps = plan.tokens <= 4;
   // An SM that fell idle before the next mat-vec was launched would take two of its blocks, and that launch takes some
-  // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads.
-  plan.overlap_steps = larger(plan.is_wide() || (few && short_steps) ? 4 : 3, plan.tiles * plan.steps / 8);
+  // microseconds if a norm comes between. Launched much sooner, its prefetch would delay this one's loads. Equal calls
+  // in a row do not show the first cost, so tune this on the decode chain.
+  const int least_overlap = plan.is_wide() ? 4 : !short_steps ? 3 : few ? 4 : 5;
+  plan.overlap_steps = larger(least_overlap, plan.tiles * plan.steps / 8);
   if (plan.is_wide()) return;
   plan.pause_cycles = few ? 200 : short_steps ? 300 : 400;
-  plan.prefetch_bytes = ((few ? 20 : short_steps ? 48 : 40) << 10) / plan.tile_rows;
+  plan.prefetch_bytes = ((few ? 20 : short_steps ? 32 : 40) << 10) / plan.tile_rows;
 }
 
 // Up to 8 tokens get a tile of rows that does not depend on their number.
