@@ -31,8 +31,8 @@ def as_seen_by(tool, stop):
     if tool == "initcheck" and stop.operator.startswith(("attention", "moe_experts", "float8_linear")):
         return replace(stop, path="cuda-portable")
     # memcheck stops a thread at a partial cp.async at a tensor's end, and the mat-vec would wait for it for ever.
-    if tool == "memcheck" and stop.operator == "pq2_linear" and stop.path == "cuda-portable" and "rows" in stop.fixed:
-        return replace(stop, fixed=stop.fixed | {"rows": -(-stop.fixed["rows"] // 8) * 8})
+    if tool == "memcheck" and stop.operator == "pq2_linear" and stop.path == "cuda-portable":
+        return replace(stop, fixed=stop.fixed | {"dense": True, "rows": -(-stop.fixed.get("rows", 40) // 8) * 8})
     return stop
 
 

@@ -6,10 +6,12 @@ from argparse import Namespace
 
 import pytest
 
+from tests.properties import catalogue
 from tests.properties.paths import available_paths
 from tests.sanitizer.coverage import launched_instances
 from tests.sanitizer.findings import Findings, Reader
 from tests.sanitizer.kernels import CSRC, CUTLASS_KERNEL, NVRTC_KERNEL, kernels_in_sources, template_of
+from tests.sanitizer.launch import stops
 from tests.sanitizer.tools import ToolRun
 
 # Prints what compute-sanitizer would for two faults in each process's first call, and dies in call 1.
@@ -67,3 +69,9 @@ def test_a_partial_copy_must_start_in_its_tensor(place, count):
         reader.take(f"========= {line}", "a call")
     reader.finish()
     assert len(reader.findings) == count
+
+
+def test_memcheck_gives_the_portable_mat_vec_no_partial_copy_at_the_end():
+    calls = [stop for stop in stops("memcheck", 500, "pq2_linear") if stop.path == "cuda-portable"]
+    weights = [catalogue.build(stop.name, **stop.fixed)[0].args[-1][0] for stop in calls]
+    assert {len(packed.memory) % 16 for packed in weights} == {0}
