@@ -60,8 +60,9 @@ def gathered_in_float8(recipe, steps):
         model = wrapped(convert_to_float8(model, recipe, gather_in_float8=in_float8), "fsdp")
         with torch.profiler.profile(record_shapes=True) as profile:
             gradients(model, batch_of(0))
-        gathers = [event for event in profile.events() if event.name == "c10d::_allgather_base_"]
-        sent = sum(event.input_shapes[1][0] * (4 if event.input_dtypes[1] == "float" else 1) for event in gathers)
+        events = profile.profiler.kineto_results.events()  # in torch 2.11, profile.events() have no dtypes
+        gathers = [event for event in events if event.name() == "c10d::_allgather_base_"]
+        sent = sum(event.shapes()[1][0] * (4 if event.dtypes()[1] == "float" else 1) for event in gathers)
         results.append((sent, whole(train(model, steps))))
     return results
 
