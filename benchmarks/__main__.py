@@ -4,6 +4,7 @@ import argparse
 import json
 import platform
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -113,6 +114,8 @@ def main() -> None:
         if args.out:
             report = {**machine, "torch": torch.__version__, "results": rows}
             (args.out / f"{family}.json").write_text(json.dumps(report, indent=1) + "\n")
+    # torch aborts if Python exits while autograd's GPU thread still frees the tensors of the last backward pass.
+    time.sleep(0.2)
 
 
 if __name__ == "__main__":
